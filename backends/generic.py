@@ -1,0 +1,29 @@
+"""The rules for a backend that has no file: keep together whatever compilers commonly fuse."""
+
+from ettap.backends.base import Backend
+from ettap.passes.fusion import Fusion, FusionRules
+
+MATMULS = frozenset({"convolution", "linear", "addmm", "mm", "bmm", "matmul"})
+BATCH_NORMS = frozenset({"_native_batch_norm_legit_no_training", "native_batch_norm", "batch_norm"})
+POOLS = frozenset({"avg_pool2d", "max_pool2d", "max_pool2d_with_indices"})
+ARITHMETIC = frozenset({"add", "sub", "mul", "div"})
+CLAMPS = frozenset({"relu", "relu6", "hardtanh", "clamp"})
+ACTIVATIONS = CLAMPS | {
+    *("elu", "gelu", "hardsigmoid", "hardswish", "leaky_relu", "prelu", "sigmoid", "silu", "tanh")
+}
+
+GENERIC_FUSION = FusionRules(
+    pairs=(
+        Fusion(MATMULS, BATCH_NORMS),
+        Fusion(MATMULS | BATCH_NORMS | ARITHMETIC, ACTIVATIONS),
+        Fusion(POOLS | CLAMPS, CLAMPS),
+        Fusion({"constant_pad_nd"}, {"convolution"} | POOLS),
+    ),
+    rebuilt=ACTIVATIONS
+    | {"linear", "matmul", "scaled_dot_product_attention", "upsample_bilinear2d"}
+    | {"group_norm", "instance_norm", "layer_norm", "rms_norm"},
+)
+
+
+def generic_backend(backend_id: str) -> Backend:
+    return Backend(name=backend_id, backend_id=backend_id, fusion=GENERIC_FUSION)

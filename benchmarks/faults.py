@@ -1,0 +1,122 @@
+"""Faults planted inside a delegate, where ettap cannot see them.
+
+The backend's `preprocess` is handed a changed copy of its graph. The program's own graph, its
+weights and the delegate's `original_module` stay right.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import torch
+from executorch.backends.xnnpack.xnnpack_preprocess import XnnpackBackend
+from executorch.exir.dialects._ops import ops
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+aten = ops.edge.aten
+
+_WEIGHTED = (aten.convolution.default, aten.linear.default)
+_SWAPS = {
+    aten.add.Tensor: aten.sub.Tensor,
+    aten.gelu.default: aten.hardswish.default,
+    aten.sigmoid.default: aten.tanh.default,
+}
+
+
+@dataclass
+class Fault:
+    """One wrong thing in the module `module`. `size` is relative: 0.01 is an error of 1%."""
+
+    module: str
+    kind: str = "weight"
+    size: float = 0.01
+    planted: int = 0
+
+    def plant(self, program: ExportedProgram) -> None:
+        for node in program.graph.nodes:
+            if module_of(node) == self.module and applies(self.kind, node):
+                KINDS[self.kind](program, node, self.size)
+                program.graph_module.recompile()
+                self.planted += 1
+                return
+
+
+@contextmanager
+def planted(*faults: Fault, backend: Any = XnnpackBackend) -> Iterator[None]:
+    """Every lowering inside this block has the faults. Not planting one at all is an error."""
+    preprocess = backend.preprocess_multimethod
+
+    def spoil(programs: dict[str, list[ExportedProgram]], specs: Any) -> Any:
+        for fault in faults:
+            before = fault.planted
+            for program in (program for method in programs.values() for program in method):
+                if fault.planted == before:
+                    fault.plant(program)
+        return preprocess(programs, specs)
+
+    with mock.patch.object(backend, "preprocess_multimethod", spoil):
+        yield
+    assert all(fault.planted for fault in faults), f"No delegate had a place for {faults}"
+
+
+def module_of(node: Node) -> str | None:
+    stack = node.meta.get("nn_module_stack")
+    return list(stack.values())[-1][0] if stack and node.op == "call_function" else None
+
+
+def applies(kind: str, node: Node) -> bool:
+    if kind == "operator":
+        return node.target in _SWAPS
+    if kind == "constant":
+        return node.target in (aten.hardtanh.default, aten.relu.default)
+    has_bias = len(node.args) > 2 and node.args[2] is not None
+    return node.target in _WEIGHTED and (has_bias or kind != "bias")
+
+
+def _change(program: ExportedProgram, node: Any, change: Callable[[Any], torch.Tensor]) -> None:
+    """Replace the tensor behind a placeholder; of a quantized weight, its scales."""
+    if node.op != "placeholder":
+        node = node.all_input_nodes[1]
+    target = next(s.target for s in program.graph_signature.input_specs if s.arg.name == node.name)
+    store = program.state_dict if target in program.state_dict else program.constants
+    old = store[target]
+    new = change(old.detach().float()).to(old.dtype)
+    store[target] = torch.nn.Parameter(new, False) if isinstance(old, torch.nn.Parameter) else new
+
+
+def _weight(program: ExportedProgram, node: Node, size: float) -> None:
+    _change(program, node.args[1], lambda weight: weight * (1 + size))
+
+
+def _channel(program: ExportedProgram, node: Node, size: float) -> None:
+    def change(weight: torch.Tensor) -> torch.Tensor:
+        strongest = weight.reshape(len(weight), -1).abs().sum(1).argmax()
+        return weight.index_put((strongest,), weight[strongest] * (1 + size))
+
+    _change(program, node.args[1], change)
+
+
+def _bias(program: ExportedProgram, node: Node, size: float) -> None:
+    _change(program, node.args[2], lambda bias: bias + size)
+
+
+def _operator(program: ExportedProgram, node: Node, size: float) -> None:
+    node.target, node.kwargs = _SWAPS[node.target], {}
+
+
+def _constant(program: ExportedProgram, node: Node, size: float) -> None:
+    """The activation's lower bound is `size` in place of 0."""
+    upper = node.args[2] if len(node.args) > 2 else 60000.0
+    node.target, node.args = aten.hardtanh.default, (node.args[0], size, upper)
+
+
+KINDS = {
+    "weight": _weight,
+    "channel": _channel,
+    "bias": _bias,
+    "operator": _operator,
+    "constant": _constant,
+}

@@ -1,0 +1,1 @@
+"""All that follows lowering, one folder per step."""

@@ -1,0 +1,1 @@
+"""Describe a lowered program: which node each instruction puts out."""

@@ -1,0 +1,147 @@
+"""An ETRecord that the stock Inspector reads rightly, with ettap's manifest inside."""
+
+import io
+import itertools
+import warnings
+import zipfile
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from executorch.exir import ExecutorchProgramManager
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from ettap import _upstream
+from ettap._files import StrPath, existing, replacing, writable
+from ettap.devtools.record.describe import describe
+from ettap.devtools.record.inputs import Call, Inputs, flat_calls, laid_out, slots_of_graph
+from ettap.devtools.record.limits import inspector_limits
+from ettap.devtools.record.manifest import Instruction, Manifest
+from ettap.errors import EttapError, EttapWarning
+from ettap.passes.insert_taps import add_alias
+from ettap.passes.nodes import first_input, is_getitem, is_tensor, op_name
+
+_MANIFEST_KEY = "ettap"
+# `parse_etrecord` passes over an unknown entry only if its name has this ending.
+_LATER_CALLS = "ettap_later_calls_constants"
+
+
+@dataclass(frozen=True)
+class Record:
+    manifest: Manifest
+    reference: ExportedProgram
+    calls: list[Call]
+
+
+def save_etrecord(
+    program: ExecutorchProgramManager, path: StrPath, inputs: Inputs, *, method: str = "forward"
+) -> None:
+    """Write all that is needed to compare a run of `program` with PyTorch, in any process.
+
+    Warns if the stock Inspector cannot be right about this program; docs/record.md has the list.
+
+    Args:
+        program: The result of `to_executorch()`, lowered with a `TappingPartitioner`.
+        path: The file to write. It is replaced only once the new one is whole.
+        inputs: What the program will be run on: a tuple, or a list of tuples for several calls.
+        method: The one method that this record describes.
+
+    Raises:
+        EttapError: If a tap did not arrive, or the inputs do not fit.
+    """
+    writable(path)
+    manifest, snapshot = describe(program, method)
+    reference = snapshot.program()
+    slots = slots_of_graph(reference)
+    calls = [laid_out(call, slots) for call in flat_calls(inputs, slots)]
+    for limit in inspector_limits(manifest, reference, len(calls)):
+        warnings.warn(limit, EttapWarning, stacklevel=2)
+
+    # Handles that no node has, for unused outputs. The Inspector passes over those.
+    unused = itertools.count(-2, -1)
+    _name_getitems(reference)
+    etrecord = _upstream.new_etrecord(
+        reference,
+        handles={
+            instruction.id: _handle_list(instruction, manifest.handles, unused)
+            for instruction in manifest.instructions
+        },
+        output_counts={
+            instruction.id: 1 if instruction.is_list else len(instruction.outputs)
+            for instruction in manifest.instructions
+        },
+        delegate_map={"forward": program.delegate_map[method], _MANIFEST_KEY: manifest.to_dict()},
+        inputs=calls[0],
+    )
+    with replacing(path) as scratch:
+        etrecord.save(scratch)
+        with zipfile.ZipFile(scratch, "a") as archive, archive.open(_LATER_CALLS, "w", force_zip64=True) as entry:
+            torch.save(calls[1:], entry)
+
+
+def _handle_list(
+    instruction: Instruction, handles: dict[str, int], unused: "itertools.count[int]"
+) -> list[int]:
+    """The Inspector pairs output -k with entry -k of this list, so the outputs go last."""
+    if instruction.is_list:  # One entry, which the Inspector pairs with the whole list.
+        return [handles[instruction.nodes[0]]]
+    tail = [handles[output.node] if output.node else next(unused) for output in instruction.outputs]
+    return [handles[name] for name in instruction.nodes if handles[name] not in tail] + tail
+
+
+def _name_getitems(reference: ExportedProgram) -> None:
+    """The Inspector skips nodes named getitem, so a live copy of each takes over its handle."""
+    for item in [node for node in reference.graph.nodes if is_getitem(node) and is_tensor(node)]:
+        source = first_input(item)
+        add_alias(reference, item, f"{source.name.replace('getitem', 'item')}_out{item.args[1]}")
+        item.meta["debug_handle"] = source.meta["debug_handle"]
+    reference.graph_module.recompile()
+
+
+def value_nodes(reference: ExportedProgram, manifest: Manifest) -> dict[str, Node]:
+    """The nodes of a stored reference by the manifest's names: a getitem's leads to its copy."""
+    nodes = {n.meta.get("debug_handle"): n for n in reference.graph.nodes if not is_getitem(n)}
+    return {name: nodes[handle] for name, handle in manifest.handles.items() if handle in nodes}
+
+
+def _restore(reference: ExportedProgram, manifest: Manifest) -> None:
+    """Undo `_name_getitems`, and give the nodes their names back."""
+    for name, node in value_nodes(reference, manifest).items():
+        if op_name(node) == "alias_copy" and is_getitem(item := first_input(node)):
+            item.meta, item.name = node.meta, name
+            node.replace_all_uses_with(item)
+            reference.graph.erase_node(node)
+        else:
+            node.name = name
+
+
+def manifest_of(etrecord: Any) -> Manifest:
+    data = _upstream.delegate_map_of(etrecord).get(_MANIFEST_KEY)
+    if data is None:
+        raise EttapError(
+            "This ETRecord was not written by ettap, so its outputs cannot be told apart. "
+            "Write it with ettap.save_etrecord."
+        )
+    return Manifest.from_dict(data)
+
+
+def load_record(path: StrPath) -> Record:
+    """Read what `save_etrecord` wrote. Like any ETRecord, the file must be trusted."""
+    from executorch.devtools.etrecord import parse_etrecord
+
+    file = existing(path, "ETRecord")
+    try:
+        etrecord = parse_etrecord(str(file))
+        manifest = manifest_of(etrecord)
+        with zipfile.ZipFile(file) as archive:
+            later = torch.load(io.BytesIO(archive.read(_LATER_CALLS)), weights_only=True)
+    except EttapError:
+        raise
+    except Exception as error:
+        raise EttapError(
+            f"{str(file)!r} cannot be read as an ETRecord ({str(error).splitlines()[0][:200]}). "
+            "If it was cut short, copy it again; ettap.save_etrecord writes a new one."
+        ) from error
+    _restore(etrecord.edge_dialect_program, manifest)
+    return Record(manifest, etrecord.edge_dialect_program, [_upstream.inputs_of(etrecord), *later])

@@ -1,0 +1,70 @@
+"""The manifest: which node of the reference graph each output of each instruction is."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from ettap.errors import EttapError
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Output:
+    node: str | None
+    """None if the graph does not use this output, or it is no tensor."""
+    dtype: str | None
+    dim_order: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Instruction:
+    id: int
+    kind: Literal["delegate", "kernel"]
+    name: str
+    """The backend's id, or the kernel's operator."""
+    nodes: tuple[str, ...]
+    """The nodes that it computes."""
+    inputs: tuple[int | None, ...]
+    """For each argument of a delegate, which input of the method it is, if any."""
+    outputs: tuple[Output, ...]
+    is_list: bool = False
+    """Whether the outputs are logged as one list of tensors."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    method: str
+    program_sha256: str
+    instructions: tuple[Instruction, ...]
+    handles: dict[str, int]
+    """Each operator's debug handle. Names do not all survive serialization; handles do."""
+
+    def observed(self) -> Iterator[tuple[Instruction, int, str]]:
+        """Each observed value in the order of the run: its instruction, output index and node."""
+        for instruction in self.instructions:
+            for index, output in enumerate(instruction.outputs):
+                if output.node is not None:
+                    yield instruction, index, output.node
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"version": FORMAT_VERSION, **asdict(self)}
+
+    @staticmethod
+    def from_dict(data: dict[str, Any]) -> "Manifest":
+        if data.get("version") != FORMAT_VERSION:
+            raise EttapError(
+                f"This record has format version {data.get('version')!r}, and this ettap reads "
+                f"version {FORMAT_VERSION}. Upgrade ettap."
+            )
+        fields = _with_tuples({key: data[key] for key in data if key != "version"})
+        return Manifest(**fields | {"instructions": tuple(map(_instruction, data["instructions"]))})
+
+
+def _instruction(data: dict[str, Any]) -> Instruction:
+    outputs = tuple(Output(**_with_tuples(output)) for output in data["outputs"])
+    return Instruction(**_with_tuples(data) | {"outputs": outputs})
+
+
+def _with_tuples(data: dict[str, Any]) -> dict[str, Any]:
+    return {key: tuple(value) if isinstance(value, list) else value for key, value in data.items()}

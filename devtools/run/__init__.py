@@ -1,0 +1,1 @@
+"""Run a program on the real runtime, and bring the tapped values home."""

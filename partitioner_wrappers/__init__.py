@@ -1,0 +1,1 @@
+"""Partitioners that wrap a backend's own."""

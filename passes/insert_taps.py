@@ -1,0 +1,47 @@
+"""The graph edits that make a value come out of a program."""
+
+from collections.abc import Iterable
+
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
+
+from ettap import _upstream
+
+
+def add_sinks(module: GraphModule, tapped: Iterable[Node]) -> None:
+    """Give each node a user outside its partition, so that lowering makes it a delegate output.
+
+    A sink erases itself when its node moves into the delegate. Left in the graph, it would break
+    the sorting in executorch 1.5.1, and a later partitioner could claim it.
+    """
+    sinks = {node.name: _alias(node, f"{node.name}_sink").name for node in tapped}
+    if not sinks:
+        return
+
+    def erase_sink(node: Node) -> None:
+        # Nodes are known by name here, because sorting replaces the graph with a copy.
+        if node.graph is module.graph and (name := sinks.pop(node.name, None)):
+            aliases = node.graph.find_nodes(op="call_function", target=_upstream.ALIAS_COPY)
+            if not sinks:
+                stop()
+            node.graph.erase_node(next(alias for alias in aliases if alias.name == name))
+
+    stop = _upstream.on_erase(module, erase_sink)
+
+
+def add_alias(program: ExportedProgram, node: Node, name: str) -> Node:
+    """Put a copy of `node` between it and all its users, and return the copy."""
+    alias = _alias(node, name)
+    alias.meta = dict(node.meta)
+    node.replace_all_uses_with(alias, delete_user_cb=lambda user: user is not alias)
+    for spec in program.graph_signature.output_specs:
+        if spec.arg.name == node.name:
+            spec.arg.name = alias.name
+    return alias
+
+
+def _alias(node: Node, name: str) -> Node:
+    with node.graph.inserting_after(node):
+        alias = node.graph.create_node("call_function", _upstream.ALIAS_COPY, (node,), name=name)
+    alias.meta["val"] = node.meta["val"]
+    return alias

@@ -1,0 +1,117 @@
+"""What a graph node is, and where in the user's model it came from."""
+
+import operator
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from ettap import _upstream
+
+_FRAME = re.compile(r'File "(?P<file>[^"]+)", line (?P<line>\d+)')
+_TORCH_FOLDER = str(Path(torch.__file__).parent)
+
+
+def is_call(node: Node) -> bool:
+    return node.op == "call_function"
+
+
+def is_getitem(node: Node) -> bool:
+    return node.target is operator.getitem
+
+
+def is_delegate_call(node: Node) -> bool:
+    return is_call(node) and op_name(node) == "executorch_call_delegate"
+
+
+def is_tensor(node: Node) -> bool:
+    return isinstance(node.meta.get("val"), torch.Tensor)
+
+
+def has_several_outputs(node: Node) -> bool:
+    return isinstance(node.meta.get("val"), list | tuple)
+
+
+def short_name(op: Any) -> str:
+    """`add` for `aten.add.Tensor`, whatever its dialect."""
+    qualified = _upstream.qualified_name(op)
+    return qualified.split("::")[-1] if qualified else str(getattr(op, "__name__", op))
+
+
+def op_name(node: Node) -> str:
+    return short_name(node.target) if is_call(node) else node.op
+
+
+def first_input(node: Node) -> Node:
+    return node.all_input_nodes[0]
+
+
+def producer(node: Node) -> Node:
+    """The operator that computes `node`: itself, or the one that a getitem picks from."""
+    return first_input(node) if is_getitem(node) else node
+
+
+def is_quantize(node: Node) -> bool:
+    return op_name(node).startswith("quantize_")
+
+
+def is_dequantize(node: Node) -> bool:
+    return op_name(node).startswith("dequantize_")
+
+
+def chooses_qparams(node: Node) -> bool:
+    return op_name(producer(node)).startswith("choose_qparams")
+
+
+def is_quantization(node: Node) -> bool:
+    """Whether `node` is part of the quantization around a layer, and no layer itself."""
+    return is_quantize(node) or is_dequantize(node) or chooses_qparams(node)
+
+
+def is_dynamic_quantization(node: Node) -> bool:
+    """Whether `node` chooses a scale at run time, or uses a scale so chosen."""
+    return chooses_qparams(node) or (
+        is_quantization(node) and any(map(chooses_qparams, node.all_input_nodes))
+    )
+
+
+def ancestors(node: Node) -> Iterator[Any]:
+    """The `NodeSource` of every node that `node` was made from, in earlier graphs."""
+    pending = list(node.meta.get("from_node") or ())
+    while pending:
+        source = pending.pop()
+        yield source
+        pending.extend(source.from_node or ())
+
+
+def source_ops(node: Node) -> set[str]:
+    """The operators that `node` was decomposed from: `linear` for an `addmm`."""
+    if is_quantization(node):  # It inherits the lineage of the layer that it follows.
+        return set()
+    parts = (str(source.target).split(".") for source in ancestors(node))
+    return {part[1] for part in parts if len(part) == 3}
+
+
+def _layer_of(node: Node) -> Node:
+    """The nearest node that knows its place in the model. Quantizers and passes leave it out."""
+    while node.all_input_nodes and (is_quantization(node) or "nn_module_stack" not in node.meta):
+        node = first_input(node)
+    return node
+
+
+def module_of(node: Node) -> str:
+    """The qualified name of the innermost module that `node` belongs to; "" for the root."""
+    stack = _layer_of(node).meta.get("nn_module_stack") or {}
+    paths = [str(path) for path, _ in stack.values()]
+    return paths[-1] if paths else ""
+
+
+def source_of(node: Node) -> str | None:
+    """`file:line` of the innermost frame that is not torch's own."""
+    frames = list(_FRAME.finditer(_layer_of(node).meta.get("stack_trace") or ""))
+    outside = [frame for frame in frames if not frame["file"].startswith(_TORCH_FOLDER + "/")]
+    frame = (outside or frames or [None])[-1]
+    return f"{frame['file']}:{frame['line']}" if frame else None

@@ -1,0 +1,86 @@
+"""From the nodes that the user selected to the nodes that are tapped."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from torch.fx import Node
+
+from ettap.passes.fusion import Groups
+from ettap.passes.nodes import has_several_outputs, is_quantization, is_tensor, module_of
+from ettap.passes.selectors import Selection
+
+_MOST_NAMED = 6
+
+
+@dataclass(frozen=True)
+class Placement:
+    taps: list[Node]
+    """Nodes inside partitions whose values must be outputs of their delegates."""
+    notices: list[str]
+    """Where that is not what was selected."""
+
+
+def default_placement(nodes: Iterable[Node], groups: Groups) -> Placement:
+    """A tap at the end of every fused group."""
+    return Placement(_unique(end for node in nodes for end in groups.places(node)), [])
+
+
+def selected_placement(nodes: Iterable[Node], groups: Groups, selection: Selection) -> Placement:
+    """A tap on each selected node, or at the end of its group unless it is forced."""
+    places = {
+        node: groups.places(node, force=node in selection.forced)
+        for node in nodes
+        if node in selection.nodes
+    }
+    taps = _unique(end for ends in places.values() for end in ends)
+    # A tap that lands on another selected node loses a row too, so the user hears of each one.
+    moved = [
+        f"{_label(node)} -> {', '.join(end.name for end in ends)}"
+        for node, ends in places.items()
+        if ends and ends != values_of(node) and not is_quantization(node)
+    ]
+    dropped = [_label(node) for node, ends in places.items() if not ends]
+    splitting = [_label(tap) for tap in taps if groups.places(tap) != [tap]]
+    notices = [
+        f"{len(items)} {text}: {_listed(items)}. {advice}".rstrip()
+        for items, text, advice in (
+            (
+                moved,
+                "selected node(s) are inside a fused group or have a twin with the same value, "
+                "so the tap moved",
+                "To force a tap inside a group, select it with `everything() & ...`.",
+            ),
+            (
+                dropped,
+                "selected node(s) are not tapped, since they hold only weights, no tensor, or an "
+                "input of their delegate",
+                "",
+            ),
+            (
+                splitting,
+                "forced tap(s) split a fused group",
+                "The backend may now compute other results, or fail to lower.",
+            ),
+        )
+        if items
+    ]
+    return Placement(taps, notices)
+
+
+def values_of(node: Node) -> list[Node]:
+    """The nodes that hold the tensors which `node` computes."""
+    return list(filter(is_tensor, node.users if has_several_outputs(node) else [node]))
+
+
+def _unique(nodes: Iterable[Node]) -> list[Node]:
+    return list(dict.fromkeys(nodes))
+
+
+def _label(node: Node) -> str:
+    module = module_of(node)
+    return f"{node.name} ({module})" if module else node.name
+
+
+def _listed(items: list[str]) -> str:
+    rest = len(items) - _MOST_NAMED
+    return "; ".join(items[:_MOST_NAMED]) + (f"; and {rest} more" if rest > 0 else "")

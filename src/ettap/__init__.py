@@ -1,0 +1,50 @@
+"""ettap, the numerical debugger for ExecuTorch.
+
+Names are imported on first use, so that the command line starts without torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from ettap.errors import EttapError, EttapWarning
+
+if TYPE_CHECKING:
+    from ettap import taps
+    from ettap.devtools.record.comparator import comparator
+    from ettap.devtools.record.etrecord import save_etrecord
+    from ettap.devtools.run.api import run
+    from ettap.partitioner_wrappers.tapping import TappingPartitioner
+    from ettap.passes.resolve_debug_handle import ResolveDebugHandle
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "EttapError",
+    "EttapWarning",
+    "ResolveDebugHandle",
+    "TappingPartitioner",
+    "comparator",
+    "run",
+    "save_etrecord",
+    "taps",
+]
+
+_HOMES = {
+    "ResolveDebugHandle": "passes.resolve_debug_handle",
+    "TappingPartitioner": "partitioner_wrappers.tapping",
+    "comparator": "devtools.record.comparator",
+    "run": "devtools.run.api",
+    "save_etrecord": "devtools.record.etrecord",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"ettap.{_HOMES[name]}"), name)
+    if name in __all__:
+        return importlib.import_module(f"ettap.{name}")
+    raise AttributeError(f"module 'ettap' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,26 @@
+"""What ettap raises and warns."""
+
+__all__ = ["EttapError", "EttapWarning", "MissingTapError", "RunError"]
+
+
+class EttapError(Exception):
+    """Something that the caller can mend. The message gives the cause and the way out."""
+
+
+class MissingTapError(EttapError):
+    """A tap was asked for, and no instruction of the program puts its value out.
+
+    The usual cause is a list of partitioners in which the one that took the node is not wrapped.
+    Wrap it too, or narrow the selector.
+    """
+
+
+class RunError(EttapError):
+    """The runtime refused the program, failed in it, crashed or ran out of time.
+
+    The message ends with the runtime's own last words.
+    """
+
+
+class EttapWarning(UserWarning):
+    """ettap did something other than what was asked, or knows of a limit that applies."""

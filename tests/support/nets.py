@@ -1,0 +1,64 @@
+"""Small models that several tests share."""
+
+import torch
+from torch import nn
+
+
+class Net(nn.Module):
+    """Convolution, batch norm, relu and max pool, then two same-shaped siblings."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Conv2d(3, 8, 3, padding=1)
+        self.norm = nn.BatchNorm2d(8)
+        self.act = nn.ReLU()
+        self.pool = nn.MaxPool2d(2)
+        self.left = nn.Conv2d(8, 8, 3, padding=1)
+        self.right = nn.Conv2d(8, 8, 3, padding=1)
+        self.head = nn.Conv2d(8, 4, 1)
+        nn.init.normal_(self.norm.running_mean, std=0.1)
+
+    def forward(self, x):
+        h = self.pool(self.act(self.norm(self.stem(x))))
+        return self.head(self.left(h) * self.right(h) + h)
+
+
+class Function(nn.Module):
+    """`forward(self, *inputs)` with the given layers as attributes."""
+
+    def __init__(self, forward, **layers):
+        super().__init__()
+        self.function = forward
+        for name, layer in layers.items():
+            setattr(self, name, layer)
+        self.eval()
+
+    def forward(self, *inputs):
+        return self.function(self, *inputs)
+
+
+class Counter(nn.Module):
+    """Adds each projected input to a mutable buffer."""
+
+    def __init__(self, start):
+        super().__init__()
+        self.proj = nn.Linear(4, 4).requires_grad_(False)
+        self.head = nn.Linear(4, 4)
+        self.register_buffer("total", torch.full((2, 4), float(start)))
+        self.eval()
+
+    def forward(self, x):
+        self.total.add_(self.proj(x))
+        return self.head(self.total)
+
+
+def net():
+    return Net().eval(), (torch.randn(1, 3, 12, 10),)
+
+
+def mlp(**extra):
+    layers = {"first": nn.Linear(8, 16), "act": nn.Tanh(), **extra, "last": nn.Linear(16, 4)}
+    model = nn.Sequential()
+    for name, layer in layers.items():
+        model.add_module(name, layer)
+    return model.eval(), (torch.randn(4, 8),)
