@@ -17,8 +17,6 @@ _FUSION = FusionRules(
         # Lowering folds relu and hardtanh; the XNNPACK library folds any clamp, and padding.
         Fusion(_GEMMS | BATCH_NORMS | ARITHMETIC | POOLS | CLAMPS, CLAMPS),
         Fusion({"constant_pad_nd"}, {"convolution"}),
-        # A decomposed linear layer ends in a view, which lowering drops.
-        Fusion({"view_copy"}, CLAMPS),
     ),
     rebuilt={"linear", "upsample_bilinear2d"},
     quantized_tap="quantize",

@@ -99,7 +99,9 @@ class Groups:
         return list(dict.fromkeys(end for node in nodes for end in self.places(node, force=force)))
 
     def _inside(self, node: Node, others: Iterable[Node]) -> list[Node]:
-        return [other for other in others if self.partition_of.get(other) == self.partition_of[node]]
+        return [
+            other for other in others if self.partition_of.get(other) == self.partition_of[node]
+        ]
 
     def _copies(self, node: Node) -> list[Node]:
         direct = [user for user in self._inside(node, node.users) if is_no_op(user)]
@@ -122,15 +124,18 @@ class Groups:
             return users
         if parts := [user for user in users if self._rebuilt_together(node, user)]:
             return parts
-        if len(users) == 1 and any(
-            op_name(producer(node)) in pair.producers and op_name(users[0]) in pair.consumers
-            for pair in self.rules.pairs
-        ):
-            return users
+        # A decomposed activation, such as silu, reads its input more than once.
+        if users and all(self._rebuilt_together(users[0], other) for other in users[1:]):
+            before, after = self._names(producer(node)), self._names(users[0])
+            if any(before & pair.producers and after & pair.consumers for pair in self.rules.pairs):
+                return users
         return None
 
-    def _rebuilt_together(self, node: Node, user: Node) -> bool:
-        if is_quantization(user) or is_getitem(user) or not source_ops(node) & self.rules.rebuilt:
+    def _names(self, node: Node) -> set[str]:
+        return {op_name(node)} | source_ops(node).intersection(self.rules.rebuilt)
+
+    def _rebuilt_together(self, node: Node, other: Node) -> bool:
+        if is_quantization(other) or is_getitem(other) or not source_ops(node) & self.rules.rebuilt:
             return False
         origins = {(source.graph_id, source.name) for source in ancestors(node)}
-        return any((source.graph_id, source.name) in origins for source in ancestors(user))
+        return any((source.graph_id, source.name) in origins for source in ancestors(other))

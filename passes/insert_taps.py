@@ -24,7 +24,11 @@ def add_sinks(module: GraphModule, tapped: Iterable[Node]) -> None:
             aliases = node.graph.find_nodes(op="call_function", target=_upstream.ALIAS_COPY)
             if not sinks:
                 stop()
-            node.graph.erase_node(next(alias for alias in aliases if alias.name == name))
+            sink = next(alias for alias in aliases if alias.name == name)
+            item = sink.all_input_nodes[0]
+            node.graph.erase_node(sink)
+            if item is not node and not item.users:
+                node.graph.erase_node(item)
 
     stop = _upstream.on_erase(module, erase_sink)
 

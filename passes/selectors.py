@@ -108,7 +108,9 @@ def node_range(first: str | int, last: str | int) -> Selector:
         if not isinstance(end, int):
             return min(map(graph.index, nodes(end).select(graph).nodes))
         if not -len(graph) <= end < len(graph):
-            raise EttapError(f"node_range: no position {end}; the graph has {len(graph)} operators.")
+            raise EttapError(
+                f"node_range: no position {end}; the graph has {len(graph)} operators."
+            )
         return end % len(graph)
 
     def pick(graph: Sequence[Node]) -> Selection:
@@ -153,7 +155,9 @@ def _by_name(
                 index.setdefault(name, []).append(node)
         chosen: set[Node] = set()
         for pattern in patterns:
-            matches = [pattern] if pattern in index else [n for n in index if fnmatchcase(n, pattern)]
+            matches = (
+                [pattern] if pattern in index else [n for n in index if fnmatchcase(n, pattern)]
+            )
             if not matches:
                 near = difflib.get_close_matches(pattern, filter(None, index), n=5, cutoff=0)
                 raise EttapError(

@@ -21,7 +21,9 @@ def stretch_of(end: Node, observed: Container[Node]) -> list[Node]:
     stack = [(end, iter(end.all_input_nodes))]
     while stack:
         node, inputs = stack[-1]
-        fresh = next((n for n in inputs if is_call(n) and n not in seen and n not in observed), None)
+        fresh = next(
+            (n for n in inputs if is_call(n) and n not in seen and n not in observed), None
+        )
         if fresh is None:
             order.append(stack.pop()[0])
         else:

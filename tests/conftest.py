@@ -2,12 +2,13 @@ import os
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 settings.register_profile(
     "ettap",
     max_examples=int(os.environ.get("ETTAP_EXAMPLES", 15)),
     derandomize=True,
+    phases=[Phase.explicit, Phase.generate],  # Shrinking would lower hundreds of models.
     database=None,
     deadline=None,
     suppress_health_check=list(HealthCheck),

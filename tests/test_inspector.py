@@ -21,7 +21,9 @@ pytestmark = pytest.mark.core
 
 
 def stock_gaps(program, inputs, folder):
-    return [gap for (gap,) in inspector(program, inputs, folder).calculate_numeric_gap("SNR")["gap"]]
+    return [
+        gap for (gap,) in inspector(program, inputs, folder).calculate_numeric_gap("SNR")["gap"]
+    ]
 
 
 def test_a_healthy_model_has_a_clean_row_for_each_tap(tmp_path):
@@ -109,7 +111,9 @@ def test_tied_weights_constants_and_two_inputs(tmp_path):
         h = torch.erf(self.proj(x) * torch.tensor([1.0, 2.0, 3.0, 4.0]))
         return self.proj(h + y) + self.offset
 
-    model = Function(forward, proj=nn.Linear(4, 4), offset=nn.Buffer(torch.randn(4), persistent=False))
+    model = Function(
+        forward, proj=nn.Linear(4, 4), offset=nn.Buffer(torch.randn(4), persistent=False)
+    )
     inputs = (torch.randn(2, 4), torch.randn(2, 4))
 
     table = rows(lower_tapped(model, inputs), inputs, tmp_path)
@@ -189,7 +193,9 @@ def test_the_record_is_enough_for_a_process_without_ettap(tmp_path):
         "print(sum(gap > 90 for gap, in i.calculate_numeric_gap('SNR')['gap']))"
     )
 
-    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True
+    )
 
     assert done.stdout.split()[-1:] == ["7"], done.stderr
 
@@ -207,7 +213,10 @@ def test_the_record_is_a_stock_etrecord_with_a_version_and_the_weights_once(tmp_
 def test_a_record_from_the_future_is_refused(tmp_path):
     model, inputs = mlp()
     ettap.save_etrecord(lower_tapped(model, inputs), tmp_path / "now", inputs)
-    with zipfile.ZipFile(tmp_path / "now") as now, zipfile.ZipFile(tmp_path / "later", "w") as later:
+    with (
+        zipfile.ZipFile(tmp_path / "now") as now,
+        zipfile.ZipFile(tmp_path / "later", "w") as later,
+    ):
         for name in now.namelist():
             newer = json.dumps({"ettap": {"version": 99}})
             later.writestr(name, newer if name == "delegate_map" else now.read(name))

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import ettap
 from ettap import taps
 from ettap.devtools.record.etrecord import load_record
-from ettap.passes.nodes import module_of
+from ettap.passes.nodes import is_call, module_of
 from tests.support.lowering import compute_operators, lower, lower_tapped, rows, same_bits
 from tests.support.random_graphs import random_graphs, random_inputs
 
@@ -48,7 +48,8 @@ def test_every_tapped_value_is_its_nodes_eager_value(model, data):
             row.runtime_intermediate_output, row.aot_intermediate_output, atol=1e-4, rtol=1e-4
         )
     # The same again, against the module itself and not the record's graph.
-    last_of_layer = {module_of(n).split(".")[1]: n.name for n in reference.graph.nodes if module_of(n)}
+    operators = filter(is_call, reference.graph.nodes)
+    last_of_layer = {module_of(node).split(".")[1]: node.name for node in operators}
     for index, value in enumerate(model.values(*inputs)[2:]):
         name = last_of_layer.get(str(index))
         if name in as_outputs or (forced and index in chosen and model.steps[index][0] != "clone"):

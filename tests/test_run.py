@@ -51,7 +51,9 @@ def test_a_pte_file_runs_and_its_record_finds_the_taps(lowered, tmp_path):
     (tmp_path / "m.pte").write_bytes(program.buffer)
     ettap.save_etrecord(program, tmp_path / "m.etrecord", inputs)
 
-    result = ettap.run(tmp_path / "m.pte", inputs, taps_as_outputs=True, etrecord=tmp_path / "m.etrecord")
+    result = ettap.run(
+        tmp_path / "m.pte", inputs, taps_as_outputs=True, etrecord=tmp_path / "m.etrecord"
+    )
 
     torch.testing.assert_close(result.taps["aten_linear_default"], model.first(*inputs))
     with pytest.raises(ettap.EttapError, match="another program"):
@@ -86,7 +88,10 @@ def test_the_debug_buffer_grows_for_a_loop(tmp_path):
     inputs = (torch.randn(64, 64),)
 
     result = ettap.run(
-        lower_tapped(model, inputs), inputs, etdump=tmp_path / "m.etdp", debug_buffer=tmp_path / "m.bin"
+        lower_tapped(model, inputs),
+        inputs,
+        etdump=tmp_path / "m.etdp",
+        debug_buffer=tmp_path / "m.bin",
     )
 
     torch.testing.assert_close(result[0], model(*inputs))
@@ -122,7 +127,7 @@ def test_an_input_in_another_layout_is_converted_and_told_of(lowered):
     [
         (torch.zeros(4, 8), {}, "`inputs` is a tuple"),
         ([], {}, "an empty list"),
-        ((), {}, "takes 1 input(s) (input) and got 0"),
+        ((), {}, "takes 1 input(s) (input_1) and got 0"),
         ((torch.zeros(4, 9),), {}, "[4, 9], but the model takes torch.float32 [4, 8]"),
         ((torch.zeros(4, 8).double(),), {}, "is torch.float64"),
         (None, {"method": "encode"}, "one of: forward"),

@@ -37,7 +37,10 @@ CONVS = ["blocks.0.0", "blocks.1.0"]
         (taps.ops(torch.ops.aten.conv2d), CONVS),
         (taps.ops(ops.edge.aten.convolution.default), CONVS),
         (taps.nodes("aten_tanh_default_1") | taps.modules("head"), ["blocks.1.1", "head"]),
-        (taps.node_range("aten_tanh_default", "aten_convolution_default_1"), ["blocks.0.1", CONVS[1]]),
+        (
+            taps.node_range("aten_tanh_default", "aten_convolution_default_1"),
+            ["blocks.0.1", CONVS[1]],
+        ),
         (taps.node_range(3, -1), ["blocks.1.1", "head"]),
         ((lambda node: "conv" in node.name) & taps.modules("blocks.0"), ["blocks.0.0"]),
     ],
@@ -75,7 +78,12 @@ def test_a_selector_that_matches_nothing_is_an_error(graph, selector, message):
 
 @pytest.mark.parametrize(
     "make",
-    [taps.modules, lambda: taps.ops(["relu"]), lambda: as_selector("head"), lambda: as_selector(taps.everything)],
+    [
+        taps.modules,
+        lambda: taps.ops(["relu"]),
+        lambda: as_selector("head"),
+        lambda: as_selector(taps.everything),
+    ],
 )
 def test_what_is_no_selector_is_refused(make):
     with pytest.raises(ettap.EttapError):

@@ -73,7 +73,10 @@ def test_a_list_of_partitioners(wrapped, tmp_path):
     def partitioners():
         return [XnnpackPartitioner(configs=[LinearConfig]), XnnpackPartitioner()]
 
-    mixed = [ettap.TappingPartitioner(p) if w else p for p, w in zip(partitioners(), wrapped, strict=True)]
+    mixed = [
+        ettap.TappingPartitioner(p) if w else p
+        for p, w in zip(partitioners(), wrapped, strict=True)
+    ]
     tapped = lower(model, inputs, mixed)
 
     assert_undisturbed(lower(model, inputs, partitioners()), tapped, inputs)
@@ -183,7 +186,9 @@ def test_an_unknown_backend_gets_the_generic_rules():
 
     program = lower(model.eval(), (torch.randn(1, 3, 5, 5),), [ettap.TappingPartitioner(TakeAll())])
 
-    assert outputs_of(program) == [["aten_mul_tensor", "aten_gelu_default", "aten__softmax_default"]]
+    assert outputs_of(program) == [
+        ["aten_mul_tensor", "aten_gelu_default", "aten__softmax_default"]
+    ]
 
 
 def test_a_later_partitioner_finds_no_sinks_to_claim():
@@ -191,7 +196,9 @@ def test_a_later_partitioner_finds_no_sinks_to_claim():
 
     program = lower(model, inputs, [tapping(), TakeAll()])
 
-    assert [module.backend_id for module in delegates(program)] == ["XnnpackBackend"]
+    plain = lower(model, inputs, [XnnpackPartitioner(), TakeAll()])
+    assert len(delegates(program)) == len(delegates(plain)) == 3
+    assert outputs_of(program)[1] == outputs_of(plain)[1]
 
 
 @pytest.mark.parametrize("inner", [XnnpackPartitioner, [XnnpackPartitioner()], None, tapping()])

@@ -86,7 +86,9 @@ def _pair(instruction: Instruction, pairs: list[Any]) -> Iterator[tuple[Output, 
     if instruction.is_list and pairs:
         handles, references, actuals = pairs[0]
         pieces = zip(instruction.outputs, references, actuals, strict=True)
-        pairs = [(handles, reference, actual) for out, reference, actual in pieces if out.node][::-1]
+        pairs = [(handles, reference, actual) for out, reference, actual in pieces if out.node][
+            ::-1
+        ]
     if len(pairs) != len(outputs):
         raise MissingTapError(
             f"The ETDump has {len(pairs)} of the {len(outputs)} outputs of instruction "

@@ -82,7 +82,11 @@ class _Describer:
             return None
         twin = self.twins[mark.name]
         is_piece_copy = is_getitem(twin) and op_name(node) == "alias_copy"
-        return twin if is_piece_copy or op_name(node).rstrip("_") == op_name(twin).rstrip("_") else None
+        return (
+            twin
+            if is_piece_copy or op_name(node).rstrip("_") == op_name(twin).rstrip("_")
+            else None
+        )
 
     def instructions(self, graph: Any) -> Iterator[Instruction]:
         """The emitter has replaced each emitted node's handle with its instruction's id."""

@@ -76,7 +76,10 @@ def save_etrecord(
     )
     with replacing(path) as scratch:
         etrecord.save(scratch)
-        with zipfile.ZipFile(scratch, "a") as archive, archive.open(_LATER_CALLS, "w", force_zip64=True) as entry:
+        with (
+            zipfile.ZipFile(scratch, "a") as archive,
+            archive.open(_LATER_CALLS, "w", force_zip64=True) as entry,
+        ):
             torch.save(calls[1:], entry)
 
 

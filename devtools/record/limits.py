@@ -16,7 +16,9 @@ def inspector_limits(manifest: Manifest, reference: ExportedProgram, calls: int)
             "An ETDump cannot hold fp16 or bf16 tensors, so the Inspector cannot read a run of "
             "this program. Use ettap.run(..., taps_as_outputs=True)."
         )
-    if any(output.node and list(output.dim_order) != sorted(output.dim_order) for output in outputs):
+    if any(
+        output.node and list(output.dim_order) != sorted(output.dim_order) for output in outputs
+    ):
         yield (
             "The stock Inspector ignores strides, so its rows for channels-last tensors are false. "
             "Pass ettap.comparator(...) to calculate_numeric_gap, which mends them."

@@ -80,7 +80,9 @@ def run(
         EttapError: If the inputs do not fit, or the runtime fails, crashes or runs out of time.
     """
     if (etdump is None) != (debug_buffer is None):
-        raise EttapError("Give both etdump= and debug_buffer=: the dump only points to its tensors.")
+        raise EttapError(
+            "Give both etdump= and debug_buffer=: the dump only points to its tensors."
+        )
     files = [writable(path) for path in (etdump, debug_buffer) if path is not None]
     if files and taps_as_outputs:
         raise EttapError("Taps come home in an ETDump or as outputs. Ask for one of the two.")

@@ -37,7 +37,9 @@ def expose_taps(pte: bytes, manifest: Manifest) -> bytes:
     inserted = sorted(index for index, calls in copies.items() for _ in calls)
     for step in chain.instructions:
         if isinstance(jump := step.instr_args, schema.JumpFalseCall):
-            jump.destination_instruction += bisect.bisect_left(inserted, jump.destination_instruction)
+            jump.destination_instruction += bisect.bisect_left(
+                inserted, jump.destination_instruction
+            )
     chain.instructions = [
         step
         for index, original in enumerate(chain.instructions)

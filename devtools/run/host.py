@@ -90,7 +90,12 @@ class _Worker:
                 self._scratch = tempfile.TemporaryDirectory(prefix="ettap-")
                 with open(Path(self._scratch.name, "log"), "wb") as log:
                     self._process = subprocess.Popen(
-                        [sys.executable, "-P", Path(__file__).with_name("worker.py"), str(their_end)],
+                        [
+                            sys.executable,
+                            "-P",
+                            Path(__file__).with_name("worker.py"),
+                            str(their_end),
+                        ],
                         stdin=subprocess.PIPE,
                         stdout=log,
                         stderr=log,

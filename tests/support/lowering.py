@@ -18,7 +18,9 @@ from ettap.backends import backend_for
 def lower(model, inputs, partitioners=None, dynamic_shapes=None, **options):
     exported = torch.export.export(model, inputs, dynamic_shapes=dynamic_shapes)
     partitioners = [XnnpackPartitioner()] if partitioners is None else partitioners
-    return to_edge_transform_and_lower(exported, partitioner=partitioners, **options).to_executorch()
+    return to_edge_transform_and_lower(
+        exported, partitioner=partitioners, **options
+    ).to_executorch()
 
 
 def tapping(taps=None, **options):
@@ -41,7 +43,9 @@ def quantized(model, inputs, **config):
 
 
 def delegates(program):
-    return [module for _, module, _ in get_lowered_submodules(program.exported_program().graph_module)]
+    return [
+        module for _, module, _ in get_lowered_submodules(program.exported_program().graph_module)
+    ]
 
 
 def compute_operators(program):

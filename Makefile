@@ -1,0 +1,49 @@
+# Every target sets up its own environment; only Python 3.11 or later and make are needed.
+PYTHON ?= python3
+VENV := .venv
+OLDEST := .venv-oldest
+JOBS ?= 2
+
+# Without cached bytecode, importing torch and executorch takes three times as long.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-models test-oldest lint benchmarks
+
+demo: $(VENV)/.ready
+	$(VENV)/bin/ettap demo
+
+test: $(VENV)/.ready
+	$(VENV)/bin/pytest -q -n $(JOBS)
+
+test-models: $(VENV)/.models
+	$(VENV)/bin/pytest -q -n $(JOBS) -m models -rP
+
+test-oldest: $(OLDEST)/.ready
+	$(OLDEST)/bin/pytest -q -n $(JOBS) -m core
+
+lint: $(VENV)/.ready
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
+
+benchmarks: $(VENV)/.models
+	$(VENV)/bin/python -m benchmarks.cost
+	$(VENV)/bin/python -m benchmarks.accuracy
+
+$(VENV)/bin/uv:
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install --quiet $$(grep '^uv==' constraints.txt)
+
+$(VENV)/.ready: pyproject.toml constraints.txt | $(VENV)/bin/uv
+	$(VENV)/bin/uv pip install --quiet --python $(VENV) -c constraints.txt -e '.[dev]'
+	touch $@
+
+$(VENV)/.models: $(VENV)/.ready
+	$(VENV)/bin/uv pip install --quiet --python $(VENV) -c constraints.txt -e '.[models]'
+	touch $@
+
+$(OLDEST)/.ready: pyproject.toml constraints-oldest.txt | $(VENV)/bin/uv
+	$(PYTHON) -m venv --without-pip $(OLDEST)
+	$(VENV)/bin/uv pip install --quiet --python $(OLDEST) -c constraints-oldest.txt -e '.[test]'
+	touch $@
