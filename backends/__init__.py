@@ -3,12 +3,12 @@
 import functools
 from importlib.metadata import entry_points
 
-from ettap.backends.base import Backend
+from ettap.backends.base import Arithmetic, Backend
 from ettap.backends.generic import generic_backend
 from ettap.backends.xnnpack import XNNPACK
 from ettap.errors import EttapError
 
-__all__ = ["Backend", "backend_for", "backend_named", "known_backends"]
+__all__ = ["Arithmetic", "Backend", "backend_for", "backend_named", "known_backends"]
 
 
 @functools.cache

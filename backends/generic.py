@@ -26,4 +26,4 @@ GENERIC_FUSION = FusionRules(
 
 
 def generic_backend(backend_id: str) -> Backend:
-    return Backend(name=backend_id, backend_id=backend_id, fusion=GENERIC_FUSION)
+    return Backend(name=backend_id, title=backend_id, backend_id=backend_id, fusion=GENERIC_FUSION)

@@ -1,11 +1,15 @@
 """XNNPACK."""
 
+from collections.abc import Sequence
+from functools import partial
 from importlib.resources import files
+from typing import Any
 
+import torch
 from executorch.exir.backend.partitioner import Partitioner
 
 from ettap import _upstream
-from ettap.backends.base import Backend
+from ettap.backends.base import Arithmetic, Backend
 from ettap.backends.generic import ARITHMETIC, BATCH_NORMS, CLAMPS, POOLS
 from ettap.passes.fusion import Fusion, FusionRules
 
@@ -29,6 +33,23 @@ def _partitioner() -> Partitioner:
     return XnnpackPartitioner()
 
 
+def _quantizer(**settings: Any) -> Any:
+    from executorch.backends.xnnpack.quantizer.xnnpack_quantizer import (
+        XNNPACKQuantizer,
+        get_symmetric_quantization_config,
+    )
+
+    config = get_symmetric_quantization_config(is_per_channel=True, **settings)
+    return XNNPACKQuantizer().set_global(config)
+
+
+def _arithmetic(compile_specs: Sequence[Any]) -> Arithmetic:
+    # An x86 processor without fp16 instructions widens the products; Arm sums them in fp16.
+    cpu = torch.cpu.get_capabilities()
+    wide = cpu["architecture"] == "x86_64" and not cpu.get("avx512_fp16")
+    return Arithmetic(wide_products=wide, requantize_slack=0.125)
+
+
 def _payload_operators(payload: bytes) -> list[str]:
     from executorch.backends.xnnpack.serialization.xnnpack_graph_serialize import XNNHeader
 
@@ -46,8 +67,15 @@ def _payload_operators(payload: bytes) -> list[str]:
 
 XNNPACK = Backend(
     name="xnnpack",
+    title="XNNPACK",
     backend_id="XnnpackBackend",
     fusion=_FUSION,
     partitioner=_partitioner,
+    arithmetic=_arithmetic,
+    quantizers={
+        "int8": _quantizer,
+        "dynamic_int8": partial(_quantizer, is_dynamic=True),
+        "8da4w": partial(_quantizer, is_dynamic=True, weight_qmin=-8, weight_qmax=7),
+    },
     payload_operators=_payload_operators,
 )

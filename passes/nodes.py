@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.export.graph_signature import ExportGraphSignature, InputKind
+from torch.fx import Graph, Node
 
 from ettap import _upstream
 
@@ -76,6 +77,22 @@ def is_dynamic_quantization(node: Node) -> bool:
     return chooses_qparams(node) or (
         is_quantization(node) and any(map(chooses_qparams, node.all_input_nodes))
     )
+
+
+def constant_nodes(graph: Graph, signature: ExportGraphSignature) -> set[Node]:
+    """The weights, and every node that depends on nothing else."""
+    mutable = set(signature.buffers_to_mutate.values())
+    found = {
+        node
+        for node, spec in zip(
+            graph.find_nodes(op="placeholder"), signature.input_specs, strict=True
+        )
+        if spec.kind != InputKind.USER_INPUT and spec.target not in mutable
+    }
+    for node in filter(is_call, graph.nodes):
+        if found.issuperset(node.all_input_nodes):
+            found.add(node)
+    return found
 
 
 def ancestors(node: Node) -> Iterator[Any]:

@@ -16,7 +16,14 @@ from torch.export.graph_signature import InputKind, InputSpec, OutputKind, Outpu
 from torch.fx import Graph, Node
 
 from ettap import _upstream
-from ettap.passes.nodes import first_input, is_call, is_delegate_call, is_getitem, is_tensor
+from ettap.passes.nodes import (
+    constant_nodes,
+    first_input,
+    is_call,
+    is_delegate_call,
+    is_getitem,
+    is_tensor,
+)
 
 _KEY = "ettap"
 _serials = itertools.count()
@@ -55,18 +62,7 @@ class Snapshot(_Shared):
                 self.state_dict[name] = tensor
 
     def constant_nodes(self) -> set[Node]:
-        """The weights, and every node that depends on nothing else."""
-        mutable = set(self.signature.buffers_to_mutate.values())
-        fixed = {
-            spec.arg.name
-            for spec in self.signature.input_specs
-            if spec.kind != InputKind.USER_INPUT and spec.target not in mutable
-        }
-        found: set[Node] = set()
-        for node in self.graph.nodes:
-            if node.name in fixed or (is_call(node) and found.issuperset(node.all_input_nodes)):
-                found.add(node)
-        return found
+        return constant_nodes(self.graph, self.signature)
 
     def program(self) -> ExportedProgram:
         """The snapshot as a program of its own, which the caller may change."""

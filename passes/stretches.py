@@ -7,7 +7,7 @@ from torch.fx import Node
 from ettap.passes.fusion import is_no_op
 from ettap.passes.nodes import is_call, is_getitem, is_quantization, op_name
 
-_HEAVY = {"convolution", "linear", "addmm", "mm", "bmm", "matmul", "embedding"} | {
+_PRODUCTS = {"convolution", "linear", "addmm", "mm", "bmm", "matmul"} | {
     *("conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d")
 }
 _EPILOGUES = {"relu", "relu6", "hardtanh"}
@@ -32,16 +32,30 @@ def stretch_of(end: Node, observed: Container[Node]) -> list[Node]:
     return order
 
 
+def is_product(node: Node) -> bool:
+    """Whether `node` is a convolution or a matrix product."""
+    return op_name(node) in _PRODUCTS
+
+
+def is_move(node: Node) -> bool:
+    """Whether `node` only gives its input another shape."""
+    return op_name(node).rstrip("_").removesuffix("_copy") in _MOVES
+
+
+def is_epilogue(node: Node) -> bool:
+    """Whether `node` is commonly folded into the operator before it."""
+    return op_name(node).rstrip("_") in _EPILOGUES or "batch_norm" in op_name(node)
+
+
 def weight_of(node: Node) -> int:
     """How good a name for a stretch `node` is: 0 for plumbing, up to 4 for a matrix product."""
-    name = op_name(node).rstrip("_")
     if is_getitem(node) or is_quantization(node) or is_no_op(node):
         return 0
-    if name.removesuffix("_copy") in _MOVES:
+    if is_move(node):
         return 1
-    if name in _EPILOGUES or "batch_norm" in name:
+    if is_epilogue(node):
         return 2
-    return 4 if name in _HEAVY else 3
+    return 4 if is_product(node) else 3
 
 
 def main_operator(stretch: Sequence[Node]) -> Node:

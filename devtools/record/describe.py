@@ -7,10 +7,12 @@ from typing import Any
 
 from executorch.exir import ExecutorchProgramManager, schema
 from executorch.exir.tensor import get_scalar_type
+from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 from torch.fx import Node
 
 from ettap import _upstream
+from ettap.backends import Arithmetic, backend_for
 from ettap.devtools.record.manifest import Instruction, Manifest, Output
 from ettap.devtools.record.plans import plan_of, results_of
 from ettap.errors import EttapError, MissingTapError
@@ -35,6 +37,7 @@ from ettap.passes.snapshot import (
 
 # What `to_executorch` adds to a graph by itself, or makes out of a view.
 _EMITTER_OPS = {"alloc", "free", "view", "copy_", "_to_dim_order_copy", "_h2d_copy", "_d2h_copy"}
+_PORTABLE = Arithmetic(requantize_slack=0.125)
 
 
 def describe(program: ExecutorchProgramManager, method: str) -> tuple[Manifest, Snapshot]:
@@ -60,10 +63,21 @@ def describe(program: ExecutorchProgramManager, method: str) -> tuple[Manifest, 
         method=method,
         program_sha256=hashlib.sha256(program.buffer).hexdigest(),
         instructions=instructions,
+        uninitialized=_uninitialized(program.exported_program(method), snapshot),
         handles={node.name: node.meta["debug_handle"] for node in computing_nodes(snapshot.graph)},
     )
     _check_arrival(snapshot, manifest)
     return manifest, snapshot
+
+
+def _uninitialized(emitted: ExportedProgram, snapshot: Snapshot) -> tuple[str, ...]:
+    mutable = set(snapshot.signature.buffers_to_mutate.values())
+    buffers = emitted.graph_signature.inputs_to_buffers
+    return tuple(
+        buffers[node.name]
+        for node in emitted.graph.find_nodes(op="placeholder")
+        if buffers.get(node.name) in mutable and not node.meta.get("et_init_buffer")
+    )
 
 
 class _Describer:
@@ -127,6 +141,7 @@ class _Describer:
             nodes=tuple(twin.name for twin in map(self.twin, original.graph.nodes) if twin),
             inputs=tuple(map(positions.get, args[: len(args) - len(results)])),
             outputs=self._outputs(index, results),
+            arithmetic=backend_for(lowered.backend_id).arithmetic(lowered.compile_specs),
         )
 
     def _kernel(self, index: int, twin: Node, claims: Counter[Node]) -> Instruction:
@@ -142,6 +157,7 @@ class _Describer:
             nodes=tuple(dict.fromkeys(node.name for node in (twin, *results) if node)),
             inputs=(),
             outputs=self._outputs(index, results),
+            arithmetic=_PORTABLE,
             is_list=_upstream.returns_list(twin.target),
         )
 

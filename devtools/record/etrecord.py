@@ -18,7 +18,7 @@ from ettap.devtools.record.describe import describe
 from ettap.devtools.record.inputs import Call, Inputs, flat_calls, laid_out, slots_of_graph
 from ettap.devtools.record.limits import inspector_limits
 from ettap.devtools.record.manifest import Instruction, Manifest
-from ettap.errors import EttapError, EttapWarning
+from ettap.errors import EttapError, EttapWarning, first_line
 from ettap.passes.insert_taps import add_alias
 from ettap.passes.nodes import first_input, is_getitem, is_tensor, op_name
 
@@ -143,7 +143,7 @@ def load_record(path: StrPath) -> Record:
         raise
     except Exception as error:
         raise EttapError(
-            f"{str(file)!r} cannot be read as an ETRecord ({str(error).splitlines()[0][:200]}). "
+            f"{str(file)!r} cannot be read as an ETRecord ({first_line(error)}). "
             "If it was cut short, copy it again; ettap.save_etrecord writes a new one."
         ) from error
     _restore(etrecord.edge_dialect_program, manifest)

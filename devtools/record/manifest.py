@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
+from ettap.backends import Arithmetic
 from ettap.errors import EttapError
 
 FORMAT_VERSION = 1
@@ -28,6 +29,7 @@ class Instruction:
     inputs: tuple[int | None, ...]
     """For each argument of a delegate, which input of the method it is, if any."""
     outputs: tuple[Output, ...]
+    arithmetic: Arithmetic
     is_list: bool = False
     """Whether the outputs are logged as one list of tensors."""
 
@@ -37,6 +39,8 @@ class Manifest:
     method: str
     program_sha256: str
     instructions: tuple[Instruction, ...]
+    uninitialized: tuple[str, ...]
+    """The mutable buffers whose initial contents are not in the program."""
     handles: dict[str, int]
     """Each operator's debug handle. Names do not all survive serialization; handles do."""
 
@@ -63,7 +67,8 @@ class Manifest:
 
 def _instruction(data: dict[str, Any]) -> Instruction:
     outputs = tuple(Output(**_with_tuples(output)) for output in data["outputs"])
-    return Instruction(**_with_tuples(data) | {"outputs": outputs})
+    arithmetic = Arithmetic(**data["arithmetic"])
+    return Instruction(**_with_tuples(data) | {"outputs": outputs, "arithmetic": arithmetic})
 
 
 def _with_tuples(data: dict[str, Any]) -> dict[str, Any]:

@@ -30,7 +30,7 @@ from ettap.devtools.record.plans import plan_of
 from ettap.devtools.run.etdump import debug_buffer_size, seal
 from ettap.devtools.run.expose import expose_taps
 from ettap.devtools.run.host import Job, run_job
-from ettap.errors import EttapError, EttapWarning, RunError
+from ettap.errors import EttapError, EttapWarning, RunError, first_line
 
 Program = ExecutorchProgramManager | bytes | StrPath
 
@@ -180,7 +180,7 @@ def _read(program: Program) -> tuple[bytes, schema.Program]:
         return pte, _upstream.read_pte(pte).program
     except Exception as error:
         raise EttapError(
-            f"{name} cannot be read as an ExecuTorch program ({str(error)[:200]}). "
+            f"{name} cannot be read as an ExecuTorch program ({first_line(error)}). "
             "Give a whole .pte file."
         ) from error
 

@@ -1,11 +1,18 @@
 """The ETDump and its debug buffer: how large a run's are, and what is in them."""
 
 import hashlib
+import math
 import struct
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import torch
 from executorch.exir import schema
+from executorch.exir.tensor import get_scalar_type
 
+from ettap._files import StrPath, existing
+from ettap.devtools.record.manifest import Manifest
 from ettap.devtools.record.plans import byte_size, expand
 from ettap.errors import EttapError
 
@@ -39,3 +46,107 @@ def seal(debug_buffer: Path, *, etdump: Path, pte: bytes) -> None:
     hashes = hashlib.sha256(pte).digest(), hashlib.sha256(etdump.read_bytes()).digest()
     with debug_buffer.open("ab") as file:
         file.write(_SEAL.pack(_MAGIC, _SEAL_VERSION, *hashes))
+
+
+@dataclass(frozen=True)
+class DumpedCall:
+    values: dict[str, torch.Tensor]
+    """Each observed value, by its node's name."""
+    inputs: dict[int, torch.Tensor]
+    """Those inputs of the method that a delegate took, and so logged, by position."""
+
+
+def read_etdump(etdump: StrPath, debug_buffer: StrPath, manifest: Manifest) -> list[DumpedCall]:
+    """The values of each call. Unlike the Inspector, this honours strides and invents no zeros."""
+    from executorch.devtools.etdump.serialize import deserialize_from_etdump_flatcc
+
+    data = existing(etdump, "ETDump").read_bytes()
+    buffer = existing(debug_buffer, "debug buffer").read_bytes()
+    try:
+        # flatc reads past the end of a short file, so the length prefix is checked first.
+        if data[8:10] != b"ED" or struct.unpack_from("<I", data)[0] + 4 > len(data):
+            raise ValueError("not a whole ETDump")
+        runs = deserialize_from_etdump_flatcc(data).run_data
+    except Exception as error:
+        raise EttapError(
+            f"{str(etdump)!r} cannot be read as an ETDump: it is another kind of file, was cut "
+            "short, or comes from a run with fp16 or bf16 tensors. Run the program again; for "
+            "half precision use ettap.run(..., taps_as_outputs=True)."
+        ) from error
+    _check_seal(buffer, data, manifest)
+    logs = [log for run in runs if (log := _logged_by_instruction(run))]
+    if not logs:
+        raise EttapError(
+            f"{str(etdump)!r} holds no tensors. Run with a debug buffer, and with the event "
+            "tracer's debug level at kIntermediateOutputs."
+        )
+    return [_read_call(log, buffer, manifest) for log in logs]
+
+
+def _check_seal(buffer: bytes, etdump: bytes, manifest: Manifest) -> None:
+    magic, version, program, dump = _SEAL.unpack(buffer[-_SEAL.size :].rjust(_SEAL.size))
+    if (magic, version) != (_MAGIC, _SEAL_VERSION):
+        return  # Another runtime wrote it.
+    if dump != hashlib.sha256(etdump).digest():
+        raise EttapError("The debug buffer and the ETDump are from different runs. Use one run's.")
+    if program.hex() != manifest.program_sha256:
+        raise foreign_run("the .pte that was run is not the one that was recorded")
+
+
+def foreign_run(evidence: str) -> EttapError:
+    return EttapError(
+        f"The run is of another program than the ETRecord: {evidence}. Save the .pte and the "
+        "record from one lowering, and run that .pte."
+    )
+
+
+def _logged_by_instruction(run: Any) -> dict[int, list[Any]]:
+    """The tensors that each instruction logged, with None for other values."""
+    log: dict[int, list[Any]] = {}
+    for event in filter(None, (event.debug_event for event in run.events or ())):
+        entry = event.debug_entry
+        is_backends_own = event.delegate_debug_id_str or event.delegate_debug_id_int not in (
+            None,
+            -1,
+        )
+        # The method's outputs are logged too, under a misleading instruction id.
+        if not is_backends_own and not (entry.output and entry.output.bool_val):
+            tensors = entry.tensor_list.tensors if entry.tensor_list else [entry.tensor]
+            log.setdefault(event.instruction_id, []).extend(tensors)
+    return log
+
+
+def _read_call(log: dict[int, list[Any]], buffer: bytes, manifest: Manifest) -> DumpedCall:
+    call = DumpedCall({}, {})
+    for instruction in manifest.instructions:
+        logged, count = log.get(instruction.id, []), len(instruction.outputs)
+        # Newer runtimes log a delegate's inputs before its outputs.
+        if len(logged) not in (count, count + len(instruction.inputs)):
+            raise foreign_run(
+                f"instruction {instruction.id} ({instruction.name}) has {count} output(s), and "
+                f"the ETDump has {len(logged)} value(s) for it"
+            )
+        for position, tensor in zip(instruction.inputs, logged[:-count], strict=False):
+            if position is not None and tensor is not None:
+                call.inputs.setdefault(position, _tensor(tensor, buffer))
+        for output, tensor in zip(instruction.outputs, logged[-count:], strict=True):
+            if output.node is None:
+                continue
+            if tensor is None or str(get_scalar_type(tensor.scalar_type)) != output.dtype:
+                raise foreign_run(f"{output.node} is not logged as a {output.dtype} tensor")
+            call.values[output.node] = _tensor(tensor, buffer)
+    return call
+
+
+def _tensor(logged: Any, buffer: bytes) -> torch.Tensor:
+    dtype = get_scalar_type(logged.scalar_type)
+    size = math.prod(logged.sizes) * dtype.itemsize
+    if size == 0:
+        return torch.empty(logged.sizes, dtype=dtype)
+    if logged.offset is None or not 0 <= logged.offset <= len(buffer) - size:
+        raise EttapError(
+            f"The debug buffer is too small: it has {len(buffer)} bytes, and the ETDump points "
+            "past its end. Copy the whole file, or run again with a larger buffer."
+        )
+    flat = torch.frombuffer(bytearray(memoryview(buffer)[logged.offset :][:size]), dtype=dtype)
+    return flat.as_strided(logged.sizes, logged.strides)

@@ -10,8 +10,11 @@ from ettap.errors import EttapError, EttapWarning
 
 if TYPE_CHECKING:
     from ettap import taps
+    from ettap.devtools.diagnose.analyze import analyze
+    from ettap.devtools.diagnose.api import diagnose
     from ettap.devtools.record.comparator import comparator
     from ettap.devtools.record.etrecord import save_etrecord
+    from ettap.devtools.report.report import Report
     from ettap.devtools.run.api import run
     from ettap.partitioner_wrappers.tapping import TappingPartitioner
     from ettap.passes.resolve_debug_handle import ResolveDebugHandle
@@ -21,18 +24,24 @@ __version__ = "0.1.0"
 __all__ = [
     "EttapError",
     "EttapWarning",
+    "Report",
     "ResolveDebugHandle",
     "TappingPartitioner",
+    "analyze",
     "comparator",
+    "diagnose",
     "run",
     "save_etrecord",
     "taps",
 ]
 
 _HOMES = {
+    "Report": "devtools.report.report",
     "ResolveDebugHandle": "passes.resolve_debug_handle",
     "TappingPartitioner": "partitioner_wrappers.tapping",
+    "analyze": "devtools.diagnose.analyze",
     "comparator": "devtools.record.comparator",
+    "diagnose": "devtools.diagnose.api",
     "run": "devtools.run.api",
     "save_etrecord": "devtools.record.etrecord",
 }

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import torch.utils._pytree as pytree
+from executorch.exir import EdgeCompileConfig, EdgeProgramManager
 from executorch.exir._serialize._flatbuffer import _flatc_decompile
 from executorch.exir._serialize._program import (
     PTEFile,
@@ -48,6 +49,20 @@ def on_erase(module: GraphModule, hook: Callable[[Node], None]) -> Callable[[], 
     """Call `hook` before a node of `module` is erased. Returns the function that stops this."""
     module._register_erase_node_hook(hook)
     return lambda: module._unregister_erase_node_hook(hook)
+
+
+def argument_names(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments] if hasattr(op, "_schema") else []
+
+
+def example_of(size: Any) -> Any:
+    """The value that a symbolic size had when the model was exported."""
+    return (size.node.hint or 2) if isinstance(size, torch.SymInt) else size
+
+
+def edge_manager(program: torch.export.ExportedProgram) -> EdgeProgramManager:
+    """A manager for a graph that has been verified once, and keeps undecomposed operators."""
+    return EdgeProgramManager(program, compile_config=EdgeCompileConfig(_check_ir_validity=False))
 
 
 def read_pte(data: bytes) -> PTEFile:

@@ -24,3 +24,11 @@ class RunError(EttapError):
 
 class EttapWarning(UserWarning):
     """ettap did something other than what was asked, or knows of a limit that applies."""
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error in a few words. Passes wrap theirs, so the innermost is taken."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__

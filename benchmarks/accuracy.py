@@ -1,0 +1,125 @@
+"""Is the right layer named, and only that? `python -m benchmarks.accuracy --help`
+
+Healthy models must not be called faulty. Then faults are planted inside the delegate, at seeded
+random layers. A trial is right if its only culprit is the planted one, after at most two builds.
+"""
+
+import argparse
+import functools
+import itertools
+import math
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from executorch.exir import to_edge_transform_and_lower
+from executorch.exir.lowered_backend_module import get_lowered_submodules
+from torch.export import ExportedProgram
+
+import ettap
+from benchmarks import faults
+from benchmarks.models import MODELS
+from benchmarks.quiet import be_quiet
+from ettap.backends import backend_named
+from ettap.devtools.diagnose.quantize import quantized
+from ettap.devtools.diagnose.subject import prepare_subject
+
+PLANTED_MODELS = ("resnet18", "mobilenetv2", "minilm", "vit")
+PRECISIONS = ("fp32", "fp16", "int8")
+HEALTHY = [
+    *itertools.product(PLANTED_MODELS, PRECISIONS),
+    *itertools.product(("resnet50", "distilbert", "dinov2"), ("fp32", "int8")),
+    *itertools.product(("minilm", "vit"), ("bf16", "dynamic_int8", "8da4w")),
+    ("dinov2", "fp16"),
+]
+# Relative for a weight or one channel of it; absolute for a bias or an activation's bound.
+SIZES = {"fp32": 0.01, "fp16": 0.05, "int8": 0.1}
+_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+@functools.cache
+def exported(name: str, precision: str, backend: str) -> tuple[ExportedProgram, tuple[Any, ...]]:
+    model, inputs = MODELS[name]()
+    dtype = _DTYPES.get(precision, torch.float32)
+    inputs = tuple(x.to(dtype) if x.is_floating_point() else x for x in inputs)
+    with torch.no_grad():
+        subject = prepare_subject(model.to(dtype), inputs)
+        if precision not in _DTYPES:
+            subject = quantized(subject, precision, backend_named(backend), None)
+    return subject.exported, inputs
+
+
+@functools.cache
+def places(name: str, precision: str, backend: str) -> dict[str, list[str]]:
+    """For each kind of fault, the modules in which the delegates have a place for it."""
+    partitioner = backend_named(backend).partitioner
+    assert partitioner is not None
+    program = exported(name, precision, backend)[0]
+    edge = to_edge_transform_and_lower(program, partitioner=[partitioner()])
+    lowered = get_lowered_submodules(edge.exported_program().graph_module)
+    nodes = [node for _, module, _ in lowered for node in module.original_module.graph.nodes]
+    found = {
+        kind: sorted({m for n in nodes if faults.applies(kind, n) and (m := faults.module_of(n))})
+        for kind in faults.KINDS
+    }
+    return {kind: modules for kind, modules in found.items() if modules}
+
+
+def healthy(pairs: list[tuple[str, str]], backend: str) -> Iterator[bool]:
+    for name, precision in pairs:
+        report = ettap.diagnose(*exported(name, precision, backend), backend=backend)
+        inexact = [row for row in report.rows if math.isfinite(row.local_sqnr)]
+        nearest = min(inexact, key=lambda row: row.local_sqnr - row.noise_floor)
+        print(
+            f"{name:12} {precision:13} {report.verdict:8} {report.fidelity:8} "
+            f"{len(report.rows):4} rows; outputs {report.outputs.sqnr:5.1f} dB; nearest its floor: "
+            f"{nearest.local_sqnr:5.1f} over {nearest.noise_floor:5.1f} dB ({' '.join(nearest.ops)})",
+            *(culprit.module for culprit in report.culprits),
+            flush=True,
+        )
+        yield report.verdict != "faulty"
+
+
+def planted(seeds: range, backend: str) -> Iterator[bool]:
+    settings = list(itertools.product(PLANTED_MODELS, PRECISIONS))
+    for seed in sorted(seeds, key=lambda seed: seed % len(settings)):
+        name, precision = settings[seed % len(settings)]
+        choices, rng = places(name, precision, backend), random.Random(seed)
+        kind = rng.choice(sorted(choices))
+        fault = faults.Fault(rng.choice(choices[kind]), kind, SIZES[precision])
+        with faults.planted(fault):
+            report = ettap.diagnose(*exported(name, precision, backend), backend=backend)
+        # An activation is named by the fused group that it ends.
+        named = [
+            fault.module in culprit.modules
+            if kind == "constant"
+            else culprit.module == fault.module
+            for culprit in report.culprits
+        ]
+        right = named == [True] and report.builds <= 2
+        print(
+            f"{seed:3} {name:12} {precision} {kind:8} {fault.module:52} "
+            + ("right" if right else f"WRONG: {report.verdict}, {report.builds} builds,"),
+            *(f"{'' if right else c.module} {c.local_sqnr:.1f} dB" for c in report.culprits),
+            flush=True,
+        )
+        yield right
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--backend", default="xnnpack")
+    parser.add_argument("--healthy", nargs="*", metavar="MODEL:PRECISION", help="default: all")
+    parser.add_argument("--seeds", nargs=2, type=int, default=(0, 100), metavar=("FIRST", "STOP"))
+    options = parser.parse_args()
+    be_quiet()
+    pairs = HEALTHY if options.healthy is None else [tuple(p.split(":")) for p in options.healthy]
+    clean = list(healthy(pairs, options.backend))
+    found = list(planted(range(*options.seeds), options.backend))
+    print(f"Not called faulty: {sum(clean)} of {len(clean)} healthy models.")
+    print(f"Named, and nothing else: {sum(found)} of {len(found)} planted faults.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Measure a run against PyTorch, and judge it. docs/method.md explains how."""

@@ -1,0 +1,120 @@
+"""Lowering and running one model, as often as a diagnosis needs."""
+
+import contextlib
+import copy
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from executorch.exir import ExecutorchProgramManager, to_edge_transform_and_lower
+from executorch.exir.backend.partitioner import Partitioner
+
+from ettap import _upstream
+from ettap.devtools.diagnose.examination import Examination
+from ettap.devtools.diagnose.metrics import Tolerance
+from ettap.devtools.diagnose.subject import Subject
+from ettap.devtools.record.describe import describe
+from ettap.devtools.record.inputs import Call
+from ettap.devtools.record.manifest import Manifest
+from ettap.devtools.run.api import Outputs, Session
+from ettap.errors import EttapError, EttapWarning, first_line
+from ettap.partitioner_wrappers.tapping import TappingPartitioner
+from ettap.passes.selectors import Predicate, Selector
+from ettap.passes.snapshot import Snapshot
+
+
+@dataclass(frozen=True)
+class Lowering:
+    """The user's lowering script, as arguments."""
+
+    partitioners: Sequence[Partitioner]
+    transform_passes: Any = None
+    compile_config: Any = None
+    backend_config: Any = None
+
+
+@dataclass(frozen=True)
+class TappedBuild:
+    program: ExecutorchProgramManager
+    manifest: Manifest
+    snapshot: Snapshot
+    notices: list[str]
+
+    def run(self, *runs: list[Call]) -> list[list[Outputs]]:
+        """Each run loads the program afresh, and brings the taps home as outputs."""
+        with Session(self.program, self.program.buffer, "forward") as session:
+            session.expose(self.manifest)
+            return [session.call(calls) for calls in runs]
+
+
+class Bench:
+    """Counts its builds. After the first, they start from the edge graph that it left."""
+
+    def __init__(
+        self,
+        subject: Subject,
+        lowering: Lowering,
+        tolerance: Tolerance | None,
+        progress: Callable[[str], None],
+    ) -> None:
+        self.builds = 0
+        self.progress = progress
+        self._subject = subject
+        self._lowering = lowering
+        self._tolerance = tolerance
+        self._edge: Snapshot | None = None
+
+    def tapped(self, taps: Selector | Predicate | None) -> TappedBuild:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", EttapWarning)
+            program = self._lower(
+                [TappingPartitioner(p, taps) for p in self._lowering.partitioners]
+            )
+        for other in caught:
+            if other.category is not EttapWarning:
+                warnings.warn_explicit(other.message, other.category, other.filename, other.lineno)
+        manifest, snapshot = describe(program, "forward")
+        # With several partitioners the last snapshot is a graph that was cut up and joined again.
+        if self._edge is None and len(self._lowering.partitioners) == 1:
+            self._edge = snapshot
+        notices = [str(item.message) for item in caught if item.category is EttapWarning]
+        return TappedBuild(program, manifest, snapshot, notices)
+
+    def untapped_outputs(self) -> list[Outputs]:
+        program = self._lower(list(self._lowering.partitioners))
+        with Session(program, program.buffer, "forward") as session:
+            return session.call(self._subject.calls)
+
+    def examine(self, build: TappedBuild, outputs: list[Outputs] | None = None) -> Examination:
+        calls = self._subject.calls
+        outputs = outputs or build.run(calls)[0]
+        taps = [call.taps for call in outputs]
+        reference = build.snapshot.program()
+        return Examination(build.manifest, reference, calls, taps, outputs, self._tolerance)
+
+    def _lower(self, partitioners: list[Partitioner]) -> ExecutorchProgramManager:
+        # Portable quantize and dequantize kernels are emitted only if their library is loaded.
+        with contextlib.suppress(ImportError):
+            import executorch.kernels.quantized  # noqa: F401
+
+        self.builds += 1
+        lowering = self._lowering
+        try:
+            if self._edge is None:
+                edge = to_edge_transform_and_lower(
+                    self._subject.exported,
+                    transform_passes=lowering.transform_passes,
+                    partitioner=partitioners,
+                    compile_config=copy.copy(lowering.compile_config),
+                )
+            else:
+                edge = _upstream.edge_manager(self._edge.program()).to_backend(partitioners[0])
+            return edge.to_executorch(lowering.backend_config)
+        except EttapError:
+            raise
+        except Exception as error:
+            raise EttapError(
+                f"The model does not lower ({first_line(error)}). Check whether it lowers without "
+                "ettap; if it does, choose fewer taps with taps=."
+            ) from error

@@ -1,0 +1,259 @@
+"""Local and accumulated error of every observed value."""
+
+import math
+from collections import ChainMap
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from ettap.devtools.diagnose.layers import Stretch
+from ettap.devtools.diagnose.metrics import (
+    Tolerance,
+    as_real,
+    compare,
+    first_mismatches,
+    is_finite,
+    unequal,
+)
+from ettap.devtools.diagnose.quantized import grid_step
+from ettap.devtools.diagnose.replay import Replay, Values, evaluate
+from ettap.devtools.diagnose.rounding import Rounding, explain
+from ettap.devtools.record.inputs import Call
+from ettap.devtools.report.findings import Culprit, Error, Kind, Mismatch, Status
+from ettap.errors import EttapError
+from ettap.passes.stretches import stretch_of
+
+Observed = Mapping[Node, Tensor]
+
+_SEVERITY: tuple[Status, ...] = ("ok", "victim", "random", "unreliable", "suspect", "wrong")
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One observed value in one call."""
+
+    stretch: Stretch
+    call: int
+    shape: tuple[int, ...]
+    status: Status
+    local: Error
+    accumulated: Error
+    noise_floor: float
+    float_type: torch.dtype
+    peak: float
+    """The largest finite magnitude."""
+    makes: str | None
+    """"NaN" or "Inf", if the value has one although all the stretch's inputs are finite."""
+    eager_is_finite: bool
+    mismatches: tuple[Mismatch, ...] = ()
+    mismatched_share: float = 0.0
+
+    def culprit(self, kind: Kind, problem: str) -> Culprit:
+        return self.stretch.culprit(
+            kind,
+            problem,
+            self.local.sqnr,
+            call=self.call,
+            mismatches=self.mismatches,
+            mismatched_share=self.mismatched_share,
+        )
+
+
+@dataclass(frozen=True)
+class Trace:
+    """One call, run twice in PyTorch."""
+
+    eager: Values
+    """On its own."""
+    forced: Values
+    """Carrying on from the runtime's value at each observed node."""
+    local: Values
+    """What each observed node came to in the second run, before it was replaced."""
+
+
+def trace(replay: Replay, calls: Sequence[Call], observed: Sequence[Observed]) -> list[Trace]:
+    eager = list(replay.run(calls))
+    local: list[Values] = [{} for _ in calls]
+
+    def force(call: int, node: Node, values: Values) -> Any:
+        if node in replay.constants and all(
+            values[n] is eager[call][n] for n in node.all_input_nodes
+        ):
+            result = eager[call][node]
+        else:
+            try:
+                result = evaluate(node, values.__getitem__)
+            except (RuntimeError, IndexError):  # An earlier fault made an index that is no good.
+                result = observed[call].get(node, eager[call][node])
+        if node not in observed[call]:
+            return result
+        local[call][node], actual = result, observed[call][node]
+        if actual.shape != result.shape:
+            return result
+        # Later views may rely on PyTorch's own strides.
+        return (
+            actual if actual.stride() == result.stride() else torch.empty_like(result).copy_(actual)
+        )
+
+    return list(map(Trace, eager, replay.run(calls, force), local))
+
+
+@dataclass(frozen=True)
+class Gauge:
+    """Measures the observed values of one graph."""
+
+    replay: Replay
+    rounding: Rounding
+    ignored: Set[Node]
+    """Nodes that are never a stretch's layers: weights, and what the program does not compute."""
+    tolerance: Tolerance | None = None
+
+    def measure(self, traces: Sequence[Trace], observed: Sequence[Observed]) -> list[Measurement]:
+        """For each observed node, in the graph's order, its worst call."""
+        if not observed[0]:
+            raise EttapError("No value of this program is observed, so nothing can be compared.")
+        calls = [self._call(i, *pair) for i, pair in enumerate(zip(traces, observed, strict=True))]
+        return [worst([call[node] for call in calls]) for node in calls[0]]
+
+    def _call(self, call: int, run: Trace, observed: Observed) -> dict[Node, Measurement]:
+        found = {
+            node: self._one(call, stretch_of(node, observed), run, run.local[node], observed[node])
+            for node in self.replay.operators
+            if node in observed
+        }
+        for node in list(found):
+            if found[node].status == "wrong":
+                self._cross_examine(node, found, run, observed)
+        return found
+
+    def _cross_examine(
+        self, node: Node, found: dict[Node, Measurement], run: Trace, observed: Observed
+    ) -> None:
+        """A value may be wrong only on its way out, while the next layers read the right one.
+
+        Those layers then look wrong too, and are right again when their stretch is continued
+        through `node`. If no reader used the wrong value, the tap is at fault and no layer.
+        """
+        readers = [item for item in found.values() if node in item.stretch.inputs]
+        if not any(reader.status == "wrong" for reader in readers):
+            return
+        others = observed.keys() - {node}
+        cleared, used = False, node in self.replay.outputs
+        for reader in readers:
+            end, nodes = reader.stretch.end, stretch_of(reader.stretch.end, others)
+            values = ChainMap[Node, Any]({}, run.forced)
+            for step in nodes:
+                values[step] = evaluate(step, values.__getitem__)
+            again = self._one(reader.call, nodes, run, values[end], observed[end])
+            if reader.status == "wrong" and again.status == "ok":
+                found[end], cleared = again, True
+            used |= reader.status == "ok" and again.status == "wrong"
+        if cleared and not used:
+            found[node] = replace(found[node], status="unreliable")
+
+    def _one(
+        self, call: int, nodes: list[Node], run: Trace, reference: Tensor, actual: Tensor
+    ) -> Measurement:
+        stretch = Stretch.of(nodes, self.ignored)
+        end, float_type = stretch.end, self._float_type(stretch, run)
+        step = grid_step(end, run.forced)
+        local = compare(reference=reference, actual=actual, step=step)
+        status: Status = "ok"
+        floor, where = math.inf, None
+        fed = [node for node in stretch.inputs if not is_finite(run.forced[node])]
+        if any((~run.forced[node].isfinite() & run.eager[node].isfinite()).any() for node in fed):
+            status, floor = "victim", math.nan
+        elif local.differing:
+            status, floor, where = self._judge(stretch, run, reference, actual, float_type)
+        makes = None
+        if not fed and not is_finite(actual):
+            makes = "NaN" if actual.isnan().any() else "Inf"
+        if where is not None and self.tolerance is not None:
+            where = self.tolerance.exceeded(reference=reference, actual=actual)
+        is_half = float_type == torch.float16 and actual.is_floating_point() and actual.numel()
+        return Measurement(
+            stretch=stretch,
+            call=call,
+            shape=tuple(actual.shape),
+            status=status,
+            local=local,
+            accumulated=compare(reference=run.eager[end], actual=actual, step=step),
+            noise_floor=floor,
+            float_type=float_type,
+            peak=float(as_real(actual).nan_to_num(0, 0, 0).abs().max()) if is_half else 0.0,
+            makes=makes,
+            eager_is_finite=is_finite(run.eager[end]),
+            mismatches=()
+            if where is None
+            else first_mismatches(where, reference=reference, actual=actual),
+            mismatched_share=0.0 if where is None else float(where.float().mean()),
+        )
+
+    def _judge(
+        self, stretch: Stretch, run: Trace, reference: Tensor, actual: Tensor, dtype: torch.dtype
+    ) -> tuple[Status, float, Tensor | None]:
+        """A status for a value that differs, its noise floor, and the mismatching elements."""
+        if any(_draws_random_numbers(node, run.forced) for node in stretch.nodes):
+            return "random", math.nan, None
+        if reference.shape != actual.shape:
+            return "wrong", math.nan, None
+        fed = [node for node in stretch.inputs if not is_finite(run.forced[node])]
+        if not is_finite(actual) and any(_is_garbage(node, run) for node in stretch.inputs):
+            return "victim", math.nan, None
+
+        explanation = explain(
+            lambda: self.rounding.shaken_pairs(stretch.nodes, run.forced),
+            reference=reference,
+            actual=actual,
+            smallest=torch.finfo(dtype).tiny if actual.is_floating_point() else 0.0,
+        )
+        floor, where = explanation.noise_floor, explanation.unexplained
+        if where is not None:
+            # Kernels need not agree on what NaN, or Inf less Inf, turns into.
+            undefined = any(run.forced[n].isnan().any() for n in fed) or (
+                fed and not is_finite(actual[where])
+            )
+            return "suspect" if undefined else "wrong", floor, where
+        if not is_finite(reference):
+            where = unequal(reference, actual) & ~reference.isfinite()
+            if where.any():
+                return "suspect", floor, where
+        return "ok", floor, None
+
+    def _float_type(self, stretch: Stretch, run: Trace) -> torch.dtype:
+        """The coarsest float type that the stretch's activations pass through."""
+        values = [
+            (node, run.forced[node]) for node in (stretch.end, *stretch.layers, *stretch.inputs)
+        ]
+        types = [
+            self.rounding.float_type(stretch.main, value.dtype)
+            for node, value in values
+            if isinstance(value, Tensor) and value.is_floating_point()
+        ]
+        return max(types, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
+
+
+def worst(measurements: Sequence[Measurement]) -> Measurement:
+    return max(
+        measurements,
+        key=lambda item: (_SEVERITY.index(item.status), item.makes is not None, -item.local.sqnr),
+    )
+
+
+def _draws_random_numbers(node: Node, values: Values) -> bool:
+    """Attention and dropout carry the tag even when they draw nothing, so the node is tried."""
+    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+        return False
+    before = torch.get_rng_state()
+    evaluate(node, values.__getitem__)
+    return not torch.equal(before, torch.get_rng_state())
+
+
+def _is_garbage(node: Node, run: Trace) -> bool:
+    """Whether an earlier fault has made this input far larger than it should be."""
+    reference, actual = run.eager[node], run.forced[node]
+    return isinstance(actual, Tensor) and compare(reference=reference, actual=actual).sqnr < -20

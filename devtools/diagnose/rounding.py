@@ -1,0 +1,225 @@
+"""What rounding can explain.
+
+A stretch is run again with every operator's inputs and results shaken by a few units in the last
+place of its precision. How far that moves each element of the result is how far rounding may move
+it. Cancellation, ties and steep functions widen the bound just where they occur, so no threshold
+has to be tuned. Runs come in pairs with opposite signs, so that a value near a tie always crosses.
+"""
+
+import math
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from ettap.backends import Arithmetic
+from ettap.devtools.diagnose.metrics import as_real, is_finite, norm, ratio_in_db
+from ettap.devtools.diagnose.quantized import step_of
+from ettap.devtools.diagnose.replay import Values, evaluate
+from ettap.passes.fusion import is_no_op
+from ettap.passes.nodes import (
+    chooses_qparams,
+    first_input,
+    is_dequantize,
+    is_dynamic_quantization,
+    is_getitem,
+    is_quantize,
+    op_name,
+)
+from ettap.passes.stretches import is_move, is_product
+
+# How hard to shake, in units of rounding. fp32 can afford room for fast approximations of exp, erf
+# and the like; in half precision those are computed in fp32, and are no worse than one rounding.
+LAYER_UNITS = {torch.float64: 4096, torch.float32: 256, torch.float16: 4, torch.bfloat16: 3}
+# Over a whole model no kernel is at its worst all the time.
+MODEL_UNITS = {**LAYER_UNITS, torch.float32: 16}
+
+_MOST_PAIRS = 16
+_ELEMENT_MARGIN = 4
+# Rounding to a step errs by 0.29 steps (RMS); a backend that picks its own scale does so afresh.
+_DYNAMIC_STEPS = 0.6
+
+_EXACT = {"cat", "slice_copy", "select_copy", "split_with_sizes_copy", "embedding", "relu"}
+# Their error is a share of 1 or of the input, not of a result that may be nearly 0.
+_APPROXIMATED = {"gelu", "sigmoid", "silu", "tanh", "elu", "erf", "sin", "cos", "hardswish"}
+_ALONG_A_ROW = ("softmax", "layer_norm", "group_norm", "cumsum", "attention")
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """The rounding of one program."""
+
+    arithmetic: Mapping[Node, Arithmetic]
+    constants: Set[Node]
+    units: Mapping[torch.dtype, int]
+
+    def of(self, node: Node) -> Arithmetic:
+        return self.arithmetic.get(node, Arithmetic(requantize_slack=0.125))
+
+    def float_type(self, node: Node, dtype: torch.dtype) -> torch.dtype:
+        """The type in which `node` handles a tensor of `dtype`."""
+        name = self.of(node).dtype
+        chosen: torch.dtype = getattr(torch, name) if name else dtype
+        return max(chosen, dtype, key=lambda candidate: torch.finfo(candidate).eps)
+
+    def shaken_pairs(self, stretch: Sequence[Node], values: Values) -> Iterator[list[Tensor]]:
+        """Pairs of results of a stretch, whose inputs are in `values`."""
+        for seed in range(_MOST_PAIRS):
+            pair = []
+            for sign in (1, -1):
+                shaker, shaken = Shaker(self, seed, sign), ChainMap[Node, Any]({}, values)
+                for node in stretch:
+                    if node not in self.constants or stretch[-1] in self.constants:
+                        shaken[node] = shaker.evaluate(node, shaken)
+                pair.append(shaken[stretch[-1]])
+            yield pair
+
+
+class Shaker:
+    """One shaken run. The same seed with the other sign moves every element the other way."""
+
+    def __init__(self, rounding: Rounding, seed: int, sign: int) -> None:
+        self._rounding = rounding
+        self._random = torch.Generator().manual_seed(seed)
+        self._sign = sign
+
+    def evaluate(self, node: Node, values: Mapping[Node, Any]) -> Any:
+        arithmetic = self._rounding.of(node)
+        exact = is_move(node) or is_no_op(node) or op_name(node) in _EXACT
+        if is_getitem(node) or chooses_qparams(node) or (exact and not arithmetic.dtype):
+            return evaluate(node, values.__getitem__)
+        if is_dynamic_quantization(node):
+            result = evaluate(node, values.__getitem__)
+            if is_dequantize(node):
+                return self._moved(result, step_of(node, values) * _DYNAMIC_STEPS)
+            return result
+
+        terms = _terms(node, values)
+        inputs = {}
+        for source in node.all_input_nodes:
+            value = values[source]
+            # In a product, shaking one factor is as good as shaking both.
+            is_weight = source in self._rounding.constants and getattr(value, "ndim", 0) > 1
+            if is_quantize(node) and source is first_input(node):
+                slack = step_of(node, values) * arithmetic.requantize_slack
+                value = self._moved(self._rounded(node, value, terms), slack)
+            elif not (is_weight and is_product(node)):
+                value = self._rounded(node, value, terms)
+            inputs[source] = value
+        result = evaluate(node, inputs.__getitem__)
+        if op_name(node) in _APPROXIMATED and result.is_floating_point():
+            least = as_real(values[first_input(node)]).abs().clamp(max=1)
+            return self._rounded(node, result, terms, least)
+        if isinstance(result, list | tuple):
+            return [self._rounded(node, item, terms) for item in result]
+        return self._rounded(node, result, terms)
+
+    def _rounded(self, node: Node, value: Any, terms: int, least: Tensor | None = None) -> Any:
+        if isinstance(value, Tensor) and value.is_complex():
+            parts = self._rounded(node, torch.view_as_real(value.resolve_conj()), terms)
+            return torch.view_as_complex(parts.contiguous())
+        if not isinstance(value, Tensor) or value.dtype not in self._rounding.units:
+            return value
+        dtype = self._rounding.float_type(node, value.dtype)
+        unit = torch.finfo(dtype).eps / 2
+        wide = self._rounding.of(node).wide_products and is_product(node)
+        # A sum of n terms is rounded n times, and the errors add up like a random walk.
+        sum_unit = min(unit, torch.finfo(torch.float32).eps / 2) if wide else unit
+        share = max(self._rounding.units[dtype] * unit, sum_unit * math.sqrt(terms))
+        size = as_real(value).abs()
+        return self._moved(value, (size if least is None else size.maximum(least)).mul_(share))
+
+    def _moved(self, value: Tensor, distance: Tensor | float) -> Tensor:
+        signs = torch.empty(value.shape).bernoulli_(generator=self._random)
+        moved = as_real(value) + signs.mul_(2 * self._sign).sub_(self._sign) * distance
+        largest = torch.finfo(value.dtype).max  # Shaking must not make or unmake an infinity.
+        moved = moved.clamp_(-largest, largest).to(value.dtype)
+        return moved if is_finite(value) else moved.where(value.isfinite(), value)
+
+
+def _terms(node: Node, values: Mapping[Node, Any]) -> int:
+    """How many terms the longest sum inside an operator has."""
+    tensors = [values[n] for n in node.all_input_nodes if isinstance(values[n], Tensor)]
+    if not tensors or not tensors[0].numel() or not tensors[0].dim():
+        return 1
+    name = op_name(node)
+    if name.startswith("conv") and len(tensors) > 1:
+        return int(tensors[1].numel() // min(tensors[1].shape[0], *_channels(node)))
+    if is_product(node):
+        return int(tensors[-2 if name == "addmm" else 0].shape[-1])
+    if any(part in name for part in _ALONG_A_ROW):
+        return int(max(tensors[0].shape))
+    if name == "avg_pool2d":
+        kernel: Any = node.args[1]
+        return int(kernel[0] * kernel[-1])
+    result = node.meta.get("val")
+    is_reduction = any(part in name for part in ("sum", "mean", "var", "std", "avg_pool", "norm"))
+    if is_reduction and isinstance(result, Tensor):
+        sizes = [size for size in result.shape if isinstance(size, int)]
+        return int(max(1, tensors[0].numel() // max(1, math.prod(sizes))))
+    return 1
+
+
+def _channels(node: Node) -> list[int]:
+    """A convolution's output channels: a transposed one's weight does not start with them."""
+    return [size for size in node.meta["val"].shape[1:2] if isinstance(size, int)] or [2**62]
+
+
+@dataclass(frozen=True)
+class Explanation:
+    unexplained: Tensor | None
+    """The elements that rounding does not explain; None if it explains the whole tensor."""
+    noise_floor: float
+
+
+def explain(
+    pairs: Callable[[], Iterator[list[Tensor]]],
+    *,
+    reference: Tensor,
+    actual: Tensor,
+    smallest: float = 0.0,
+) -> Explanation:
+    """Hold the error against the shaken results, element by element and as a whole.
+
+    Pairs are drawn only until the error is explained, so a healthy stretch costs one or two.
+    Elements whose reference is not finite are the caller's to judge. `smallest` is the size below
+    which a processor may flush a value to zero.
+    """
+    expected, got = as_real(reference), as_real(actual)
+    judged = None if is_finite(expected) else expected.isfinite()
+
+    def distance(tensor: Tensor) -> Tensor:
+        gap = (tensor - expected).abs_().nan_to_num_(math.inf, math.inf)
+        return gap if judged is None else gap.where(judged, 0)
+
+    error = distance(got).sub_(smallest).clamp_(min=0)
+    signal = norm(expected if judged is None else expected.where(judged, 0))
+    bound, allowed, floor = torch.zeros_like(error), 0.0, math.inf
+    for pair in pairs():
+        if any(result.shape != reference.shape for result in pair):
+            return Explanation(None, -math.inf)  # The very shape hangs on a rounding.
+        moved = distance(as_real(pair[0])).maximum(distance(as_real(pair[1])))
+        bound = bound.maximum(moved)
+        stable = error if is_finite(bound) else error.where(bound.isfinite(), 0)
+        allowed = max(allowed, _allowance(moved.nan_to_num_(0, 0)))
+        floor = ratio_in_db(signal, allowed)
+        if norm(stable) <= allowed and not (error > _ELEMENT_MARGIN * bound).any():
+            return Explanation(None, floor)
+    beyond = error > _ELEMENT_MARGIN * bound
+    beyond = (
+        beyond if beyond.any() else error > error.new_tensor(allowed / math.sqrt(error.numel()))
+    )
+    return Explanation(beyond.any(-1) if reference.is_complex() else beyond, floor)
+
+
+def _allowance(moved: Tensor) -> float:
+    """The size of a shaken run's error, plus what chance adds if few elements carry it."""
+    size = norm(moved)
+    if size == 0:
+        return 0.0
+    carriers = norm((moved / size).square_()) ** -2
+    return size * (1 + 3 / math.sqrt(carriers))

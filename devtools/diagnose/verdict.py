@@ -1,0 +1,120 @@
+"""From findings to a report."""
+
+import math
+from dataclasses import dataclass, field, replace
+
+from ettap.devtools.diagnose.examination import Examination
+from ettap.devtools.diagnose.outputs import Criteria, Results, worst_sqnr
+from ettap.devtools.diagnose.reference_loss import ReferenceLoss
+from ettap.devtools.report.findings import (
+    Cause,
+    Culprit,
+    Fidelity,
+    OutputCheck,
+    Unmatched,
+    Verdict,
+)
+from ettap.devtools.report.report import Report
+
+
+@dataclass
+class Findings:
+    """What the steps of a diagnosis have found so far."""
+
+    culprits: list[Culprit] = field(default_factory=list)
+    causes: list[Cause] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    """What is wrong with the outputs."""
+    doubts: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    unmatched: list[Unmatched] = field(default_factory=list)
+    fidelity: Fidelity = "unchecked"
+
+    @property
+    def verdict(self) -> Verdict:
+        if self.culprits or self.problems or any(cause.breaks_outputs for cause in self.causes):
+            return "faulty"
+        return "inconclusive" if self.doubts or self.causes else "healthy"
+
+    def add_run(self, examination: Examination) -> None:
+        """What a run shows of the backend and the kernels."""
+        self.culprits += map(examination.culprit, examination.at_fault())
+        self.problems += filter(None, [examination.problem])
+        if examination.problem and not examination.at_fault():
+            self.culprits += filter(None, [examination.blown_up()])
+
+
+def conclude(
+    findings: Findings,
+    examination: Examination,
+    criteria: Criteria,
+    *,
+    expected: Results,
+    actual: Results,
+    loss: ReferenceLoss | None = None,
+    builds: int = 0,
+) -> Report:
+    """Apply the user's own criteria, and write the report.
+
+    Args:
+        expected: The outputs of the model in PyTorch.
+        actual: Those of the program that would ship.
+    """
+    findings.causes += examination.buffer_causes()
+    findings.doubts += examination.doubts()
+    findings.notes += examination.notes()
+    if examination.is_random:
+        place = next(row.module or row.name for row in examination.rows() if row.status == "random")
+        findings.causes = [cause for cause in findings.causes if cause.kind != "nondeterminism"]
+        findings.causes.append(
+            Cause(
+                "nondeterminism",
+                f"The results differ from run to run, because {place} draws random numbers. The "
+                "other layers were judged, but not the outputs. Pass the noise in as an input.",
+                breaks_outputs=False,
+            )
+        )
+
+    score = None
+    if not examination.is_random:
+        structure = examination.replay.program.call_spec.out_spec
+        score = criteria.score(
+            structure, reference=loss.expected if loss else expected, actual=actual
+        )
+        failures = list(criteria.problems(score, reference=expected, actual=actual))
+        if failures and not findings.culprits and not findings.causes:
+            lossy = loss.most_harmful() if loss and criteria.fails(score) else None
+            findings.culprits += filter(None, [lossy or examination.blown_up()])
+        findings.problems += failures
+    if findings.problems and not findings.culprits and not findings.causes:
+        findings.notes.append(
+            "No layer is off by more than rounding, and no single error explains the outputs."
+            + (
+                " Pass the float model as reference= to see what quantization loses."
+                if examination.judge.is_quantized and not loss
+                else ""
+            )
+        )
+
+    sqnr = loss.sqnr if loss else {}
+    return Report(
+        verdict=findings.verdict,
+        fidelity=findings.fidelity,
+        builds=builds,
+        culprits=sorted(findings.culprits, key=_badness),
+        causes=findings.causes,
+        doubts=findings.doubts,
+        notes=findings.notes,
+        outputs=OutputCheck(
+            worst_sqnr(reference=expected, actual=actual),
+            tuple(dict.fromkeys(findings.problems)),
+            score,
+        ),
+        rows=[replace(row, reference_sqnr=sqnr.get(row.name)) for row in examination.rows()],
+        quantization=loss.ranking if loss else [],
+        unmatched=findings.unmatched + (loss.unmatched if loss else []),
+    )
+
+
+def _badness(culprit: Culprit) -> float:
+    return -math.inf if math.isnan(culprit.local_sqnr) else culprit.local_sqnr

@@ -1,0 +1,136 @@
+"""The parts of a report."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Verdict = Literal["healthy", "faulty", "inconclusive"]
+Fidelity = Literal["bitwise", "changed", "unchecked"]
+Kind = Literal["backend", "kernel", "pass", "export", "quantization"]
+Status = Literal["ok", "wrong", "suspect", "victim", "random", "unreliable"]
+"""What a row's local error means.
+
+- ok: rounding explains it.
+- wrong: it does not.
+- suspect: it differs only where PyTorch has NaN or Inf too; a fault if the outputs are wrong.
+- victim: it was fed NaN or Inf, or garbage, by an earlier fault, and cannot be judged.
+- random: it draws random numbers, and cannot be judged.
+- unreliable: the tap shows another value than the one that the next layers used.
+"""
+
+
+@dataclass(frozen=True)
+class Error:
+    """How far an actual tensor is from its reference."""
+
+    sqnr: float
+    """In dB. Infinite if they are equal; minus infinity if they differ in NaN or Inf."""
+    max_abs: float
+    max_rel: float
+    """Among the elements whose reference is not zero."""
+    cosine: float
+    differing: float
+    """The share of elements that are not equal."""
+    steps: float | None = None
+    """The largest error in quantization steps, for a quantized value."""
+
+
+@dataclass(frozen=True)
+class Row:
+    """One observed value, in the call in which it is worst."""
+
+    name: str
+    module: str
+    ops: tuple[str, ...]
+    source: str | None
+    computed_by: str
+    """A backend's id, or "portable"."""
+    precision: str
+    shape: tuple[int, ...]
+    call: int
+    status: Status
+    local: Error
+    """Against its own stretch, run in PyTorch on the runtime's inputs."""
+    accumulated: Error
+    """Against the whole model, run in PyTorch."""
+    noise_floor: float
+    """The local SQNR that rounding alone could come down to."""
+    headroom: float | None = None
+    """For an fp16 value near overflow: 65504 over its largest magnitude."""
+    reference_sqnr: float | None = None
+    """The local SQNR against the float model or other reference, where it has this value."""
+
+    @property
+    def local_sqnr(self) -> float:
+        return self.local.sqnr
+
+    @property
+    def accumulated_sqnr(self) -> float:
+        return self.accumulated.sqnr
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    index: tuple[int, ...]
+    reference: int | float
+    actual: int | float
+
+
+@dataclass(frozen=True)
+class Range:
+    """What a layer's quantized output can hold, beside what the float layer puts out."""
+
+    representable: tuple[float, float]
+    needed: tuple[float, float]
+    clipped_share: float
+
+
+@dataclass(frozen=True)
+class Culprit:
+    """A stretch at fault."""
+
+    kind: Kind
+    module: str
+    """The qualified name of its main operator's module; "" is the model's own `forward`."""
+    modules: tuple[str, ...]
+    ops: tuple[str, ...]
+    source: str | None
+    """`file:line`"""
+    local_sqnr: float
+    problem: str
+    """What is wrong with it: "is computed wrongly by XNNPACK"."""
+    node: str = ""
+    call: int = 0
+    arguments: tuple[str, ...] = ()
+    """Each operator with its arguments."""
+    mismatches: tuple[Mismatch, ...] = ()
+    """The first few."""
+    mismatched_share: float = 0.0
+    range: Range | None = None
+
+
+@dataclass(frozen=True)
+class Cause:
+    """Something that makes results differ, and is no layer's fault."""
+
+    kind: Literal["nondeterminism", "input_layout", "uninitialized_buffer"]
+    message: str
+    breaks_outputs: bool
+
+
+@dataclass(frozen=True)
+class OutputCheck:
+    sqnr: float
+    """Of the worst output against PyTorch, in the worst call."""
+    problems: tuple[str, ...] = ()
+    """Why the outputs are wrong; empty if they are not."""
+    score: float | None = None
+    """The user's metric, in the worst call."""
+
+
+@dataclass(frozen=True)
+class Unmatched:
+    """A node that could not be compared."""
+
+    name: str
+    module: str
+    reason: str

@@ -1,0 +1,3 @@
+from ettap.devtools.cli import main
+
+main()
