@@ -74,7 +74,8 @@ def healthy(pairs: list[tuple[str, str]], backend: str) -> Iterator[bool]:
         print(
             f"{name:12} {precision:13} {report.verdict:8} {report.fidelity:8} "
             f"{len(report.rows):4} rows; outputs {report.outputs.sqnr:5.1f} dB; nearest its floor: "
-            f"{nearest.local_sqnr:5.1f} over {nearest.noise_floor:5.1f} dB ({' '.join(nearest.ops)})",
+            f"{nearest.local_sqnr:5.1f} over {nearest.noise_floor:5.1f} dB",
+            *nearest.ops,
             *(culprit.module for culprit in report.culprits),
             flush=True,
         )

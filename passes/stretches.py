@@ -20,7 +20,7 @@ def stretch_of(end: Node, observed: Container[Node]) -> list[Node]:
     seen = {end}
     stack = [(end, iter(end.all_input_nodes))]
     while stack:
-        node, inputs = stack[-1]
+        inputs = stack[-1][1]
         fresh = next(
             (n for n in inputs if is_call(n) and n not in seen and n not in observed), None
         )

@@ -146,7 +146,7 @@ def test_files_that_are_no_program_are_refused(lowered, tmp_path):
     _, inputs, program = lowered
 
     for data in (b"", b"not a program", program.buffer[:200]):
-        with pytest.raises(ettap.EttapError, match="whole .pte"):
+        with pytest.raises(ettap.EttapError, match=r"whole \.pte"):
             ettap.run(data, inputs)
     with pytest.raises(ettap.EttapError, match="does not exist"):
         ettap.run(tmp_path / "absent.pte", inputs)

@@ -68,7 +68,7 @@ def test_to_edge_then_to_backend_keeps_decomposed_linear_layers_whole(tmp_path):
 
 @pytest.mark.parametrize("wrapped", [(True, True), (True, False), (False, True)])
 def test_a_list_of_partitioners(wrapped, tmp_path):
-    model, inputs = mlp(a=nn.Linear(16, 16), b=nn.Linear(16, 16), c=nn.Sigmoid(), d=nn.ELU())
+    model, inputs = mlp(a=nn.Linear(16, 16), b=nn.Linear(16, 16), c=nn.Sigmoid(), d=nn.Tanh())
 
     def partitioners():
         return [XnnpackPartitioner(configs=[LinearConfig]), XnnpackPartitioner()]

@@ -44,6 +44,7 @@ def input_layout(subject: Subject, build: TappedBuild, outputs: list[Outputs]) -
         yield Cause(
             "input_layout",
             f"Input {slot.name!r} is not in the memory layout that the program was exported with, "
-            f"{effect}. Call .contiguous({layout}) on it. The layers were judged on a converted copy.",
+            f"{effect}. Call .contiguous({layout}) on it. "
+            "The layers were judged on a converted copy.",
             breaks_outputs=breaks,
         )

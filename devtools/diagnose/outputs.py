@@ -133,9 +133,9 @@ class OutputJudge:
         return "are further from PyTorch's than their precision explains"
 
     def _is_explained(self, call: int, index: int, expected: Tensor, got: Tensor) -> bool:
-        if compare(reference=expected, actual=got).sqnr >= self.half_the_digits:
-            if expected.is_floating_point() or torch.equal(expected, got):
-                return True
+        enough = self.half_the_digits if expected.is_floating_point() else math.inf
+        if compare(reference=expected, actual=got).sqnr >= enough:
+            return True
 
         def pairs() -> Iterator[list[Tensor]]:
             for seed in range(_MOST_PAIRS):

@@ -211,7 +211,7 @@ def _made_up_inputs(exported: ExportedProgram) -> tuple[Any, ...]:
     nodes = exported.graph.find_nodes(op="placeholder")
     specs = exported.graph_signature.input_specs
     return tuple(
-        make(node.meta["val"] if "val" in node.meta else spec.arg.value)
+        make(node.meta.get("val", getattr(spec.arg, "value", None)))
         for node, spec in zip(nodes, specs, strict=True)
         if spec.kind == InputKind.USER_INPUT
     )

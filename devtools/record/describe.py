@@ -186,14 +186,14 @@ class _Describer:
         computed = {name for instruction in instructions for name in instruction.nodes}
         constants = self.snapshot.constant_nodes()
         for twin in filter(is_computing, self.snapshot.graph.nodes):
-            optional = twin in constants or is_getitem(twin) or op_name(twin) == "view_copy"
-            is_kernel = _upstream.qualified_name(twin.target) and is_tensor(twin)
-            if (is_kernel or has_several_outputs(twin)) and twin.users and not optional:
-                if twin.name not in computed and not op_name(twin).startswith(_CONTROL_FLOW):
-                    yield f"{twin.name} is gone or was renumbered"
+            if _needs_an_instruction(twin) and twin not in constants and twin.name not in computed:
+                yield f"{twin.name} is gone or was renumbered"
 
 
-_CONTROL_FLOW = ("cond", "map_impl", "scan", "while_loop", "auto_functionalized")
+def _needs_an_instruction(node: Node) -> bool:
+    """Getitems, views, control flow and arithmetic on sizes are emitted in other ways."""
+    is_operator = _upstream.qualified_name(node.target) and op_name(node) != "view_copy"
+    return bool(is_operator and node.users and (is_tensor(node) or has_several_outputs(node)))
 
 
 def _refuse_spoiled(findings: list[str]) -> None:

@@ -45,9 +45,7 @@ def _parts(report: "Report", all_rows: bool) -> Iterator[RenderableType]:
         *(cause.message for cause in report.causes),
         *(f"The outputs {problem}." for problem in report.outputs.problems if not report.culprits),
         *report.doubts,
-    ] or [
-        f"All {len(report.rows)} observed values match PyTorch as closely as their precision allows."
-    ]
+    ] or [f"All {len(report.rows)} observed values match PyTorch within their precision."]
     verdict = Text(f"{report.verdict.upper()}: ", style=f"bold {_COLOURS[report.verdict]}")
     yield verdict + _text(reasons[0], "bold")
     yield from (_text(f"  also: {reason}") for reason in reasons[1:])

@@ -172,7 +172,7 @@ def _read(program: Program) -> tuple[bytes, schema.Program]:
         pte, name = existing(program, "program").read_bytes(), repr(str(program))
     else:
         raise EttapError(
-            f"Cannot run a {type(program).__name__}. Give the result of `to_executorch()`, or a .pte."
+            f"Cannot run a {type(program).__name__}. Give a .pte, or what to_executorch returns."
         )
     try:
         if pte[4:6] != b"ET":

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import os
+import re
 import select
 import signal
 import subprocess
@@ -19,6 +20,7 @@ from ettap.devtools.record.inputs import Call
 from ettap.errors import RunError
 
 _LOG_LINES = 8
+_CHATTER = re.compile(r"^\s*$|cpuinfo|arg \d+ with type id")
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ def _text(path: Path) -> str:
 
 
 def _last_words(log: Path) -> str:
-    lines = [line for line in _text(log).splitlines() if line.strip() and "cpuinfo" not in line]
+    lines = [line for line in _text(log).splitlines() if not _CHATTER.search(line)]
     return " It said:\n  " + "\n  ".join(lines[-_LOG_LINES:]) if lines else ""
 
 

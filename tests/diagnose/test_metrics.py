@@ -1,0 +1,57 @@
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ettap.devtools.diagnose.metrics import Tolerance, compare
+
+
+@settings(max_examples=200)
+@given(
+    seed=st.integers(0, 999),
+    scale=st.sampled_from([1e-30, 1e-3, 1.0, 1e30]),
+    error=st.sampled_from([1e-5, 0.1, 3.0]),
+)
+def test_metrics_agree_with_their_definitions_at_any_scale(seed, scale, error):
+    noise = torch.randn(2, 50, generator=torch.Generator().manual_seed(seed))
+    reference, actual = noise[0] * scale, (noise[0] + error * noise[1]) * scale
+    r, a = reference.double(), actual.double()
+
+    found = compare(reference=reference, actual=actual)
+
+    assert found.sqnr == pytest.approx(20 * math.log10(r.norm() / (a - r).norm()), abs=0.01)
+    assert found.max_abs == pytest.approx((a - r).abs().max().item(), rel=1e-4, abs=0)
+    assert found.max_rel == pytest.approx(((a - r) / r).abs().max().item(), rel=1e-4)
+    assert found.cosine == pytest.approx((r @ a / r.norm() / a.norm()).item(), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("reference", "actual", "sqnr"),
+    [
+        ([0.0, 0.0], [0.0, 0.0], math.inf),
+        ([0.0, 0.0], [0.0, 1.0], -math.inf),
+        ([1.0, 0.0], [1.0, math.nan], -math.inf),
+        ([1.0, math.inf], [1.0, -math.inf], -math.inf),
+        ([1.0, math.nan], [1.0, math.nan], math.inf),
+        ([10.0, -math.inf], [11.0, -math.inf], 20.0),
+        ([False, False], [False, False], math.inf),
+        ([], [], math.inf),
+    ],
+)
+def test_zeros_nans_and_infinities(reference, actual, sqnr):
+    assert compare(reference=torch.tensor(reference), actual=torch.tensor(actual)).sqnr == sqnr
+
+
+def test_integers_are_compared_exactly():
+    reference, actual = torch.tensor([2**60, 5]), torch.tensor([2**60 + 1, 5])
+
+    assert compare(reference=reference, actual=actual).differing == 0.5
+    assert Tolerance(9, 9).exceeded(reference=reference, actual=actual).tolist() == [True, False]
+
+
+def test_steps_do_not_wrap_around():
+    low, high = (torch.tensor([value], dtype=torch.int8) for value in (-128, 127))
+
+    assert compare(reference=low, actual=high, step=1).steps == 255

@@ -1,0 +1,208 @@
+"""What is no layer's fault."""
+
+import copy
+
+import pytest
+import torch
+from executorch.exir import ExecutorchBackendConfig
+from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+import ettap
+from benchmarks.faults import Fault, planted
+from tests.support.nets import Counter, Function, mlp, net
+from tests.support.random_graphs import random_graphs, random_inputs
+from tests.support.reports import assert_healthy, named
+
+
+def diagnose(*args, **options):
+    return ettap.diagnose(*args, check_fidelity=False, **options)
+
+
+@settings(max_examples=10)
+@given(
+    model=random_graphs(),
+    precision=st.sampled_from(["fp32", "fp16", "int8"]),
+    scale=st.sampled_from([1e-3, 1, 30]),
+)
+def test_healthy_random_graphs(model, precision, scale):
+    dtype = torch.float16 if precision == "fp16" else torch.float32
+    inputs = tuple((x * scale).to(dtype) for x in random_inputs())
+
+    report = diagnose(model.to(dtype), inputs, quantize="int8" if precision == "int8" else None)
+
+    assert report.verdict != "faulty", report
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_a_healthy_transformer_layer(dtype):
+    layer = nn.TransformerEncoderLayer(32, 4, 64, activation="gelu", batch_first=True)
+
+    assert_healthy(diagnose(layer.to(dtype).eval(), (torch.randn(1, 6, 32).to(dtype),)))
+
+
+def test_cancellation():
+    proj = nn.Linear(512, 8, bias=False)
+    proj.weight.data -= proj.weight.data.mean(1, keepdim=True)
+
+    report = diagnose(proj.eval(), (1e4 + torch.randn(4, 512) * 1e-2,))
+
+    assert_healthy(report)
+    assert report.rows[0].local_sqnr < 40
+
+
+def test_a_near_tie_in_argmax_and_floor():
+    def forward(self, x):
+        scores = self.proj(x)
+        return scores.argmax(1), scores.floor()
+
+    proj = nn.Linear(64, 16, bias=False)
+    # Every row holds the same numbers in another order, and they add up to 3.
+    row = torch.rand(64)
+    proj.weight.data = torch.stack([row[torch.randperm(64)] * 3 / row.sum() for _ in range(16)])
+
+    report = diagnose(Function(forward, proj=proj), (torch.arange(1.0, 33)[:, None].repeat(1, 64),))
+
+    assert_healthy(report)
+    assert report.outputs.sqnr < 60
+
+
+def attention(self, x, keep):
+    scores = self.query(x) @ x.transpose(0, 1)
+    return self.out(torch.softmax(scores.masked_fill(~keep, -torch.inf), -1) @ x)
+
+
+def test_a_masks_infinity_is_no_fault_and_hides_none():
+    model = Function(attention, query=nn.Linear(8, 8), out=nn.Linear(8, 8))
+    inputs = (torch.randn(5, 8), torch.ones(5, 5).tril().bool())
+
+    assert_healthy(diagnose(model, inputs))
+    with planted(Fault("out")):
+        assert named(diagnose(model, inputs)) == [("out", "backend")]
+
+
+def test_an_overflow_that_pytorch_makes_too_is_told_of_but_blamed_on_no_one():
+    model, (x,) = mlp(boost=Function(lambda self, x: (x * 300) * (x * 3000)))
+
+    report = diagnose(model.half(), (x.half(),))
+
+    assert (report.verdict, report.culprits) == ("inconclusive", [])
+    assert "PyTorch itself overflows fp16 on these inputs, first in boost" in report.doubts[0]
+
+
+def test_little_headroom_is_shown():
+    model, (x,) = mlp(boost=Function(lambda self, x: torch.sigmoid(x * 40000)))
+
+    report = diagnose(model.half(), (x.half(),))
+
+    assert_healthy(report)
+    (row,) = [row for row in report.rows if row.headroom]
+    assert row.headroom == pytest.approx(
+        65504 / 40000 / model[:2](x.half()).abs().max().item(), 0.01
+    )
+    assert "boost is near an fp16 overflow" in str(report)
+
+
+def test_random_numbers():
+    report = ettap.diagnose(*mlp(noise=Function(lambda self, x: x + torch.rand(4, 16))))
+
+    assert (report.verdict, report.culprits, report.fidelity) == ("inconclusive", [], "unchecked")
+    assert [cause.kind for cause in report.causes] == ["nondeterminism"]
+    assert "noise draws random numbers" in str(report)
+
+
+def test_a_runtime_whose_results_differ_from_run_to_run(monkeypatch):
+    from ettap.devtools.run import api
+
+    run_job, runs = api.run_job, []
+
+    def unsteady(job, folder):
+        runs.append(results := run_job(job, folder))
+        if len(runs) == 2:
+            results[0][2] = results[0][2].nextafter(torch.tensor(9.0))
+        return results
+
+    monkeypatch.setattr(api, "run_job", unsteady)
+
+    report = ettap.diagnose(*mlp())
+
+    assert (report.verdict, report.culprits) == ("inconclusive", [])
+    assert "differ from run to run, first in act" in report.causes[0].message
+
+
+def test_an_input_in_the_wrong_layout():
+    model, (x,) = net()
+
+    report = diagnose(torch.export.export(model, (x,)), (x.to(memory_format=torch.channels_last),))
+
+    assert report.verdict != "healthy"
+    assert (report.culprits, [cause.kind for cause in report.causes]) == ([], ["input_layout"])
+
+
+def test_channels_last_that_was_exported_so():
+    model, (x,) = net()
+
+    assert_healthy(diagnose(model, (x.to(memory_format=torch.channels_last),)))
+
+
+def test_a_mutable_buffer_whose_initial_value_is_not_in_the_program():
+    calls = [(torch.randn(2, 4),), (torch.randn(2, 4),)]
+
+    report = diagnose(Counter(1), calls)
+
+    assert (report.verdict, report.culprits) == ("faulty", [])
+    assert "'total' is not in the program" in report.causes[0].message
+    config = ExecutorchBackendConfig(passes=[InitializedMutableBufferPass(["total"])])
+    assert_healthy(diagnose(Counter(1), calls, backend_config=config))
+
+
+def test_a_clean_run_on_made_up_inputs_is_inconclusive():
+    model = Function(lambda self, ids, x: self.table(ids) * x, table=nn.Embedding(9, 4))
+    exported = torch.export.export(model, (torch.tensor([3, 8]), torch.randn(2, 4)))
+    assert_healthy(diagnose(exported))
+    exported.example_inputs = None
+
+    report = diagnose(exported)
+
+    assert (report.verdict, report.culprits) == ("inconclusive", [])
+    assert "made up" in report.doubts[0]
+
+
+def test_keyword_inputs_nested_outputs_and_other_sizes():
+    class Model(nn.Linear):
+        def forward(self, x, *, gain):
+            return {"y": super().forward(x) * gain, "parts": (x.relu(), None)}
+
+    report = diagnose(
+        Model(4, 4).eval(),
+        [(torch.randn(3, 4),), (torch.randn(7, 4),)],
+        kwargs={"gain": torch.rand(4)},
+        dynamic_shapes={"x": {0: torch.export.Dim("batch", max=8)}, "gain": None},
+        metric=lambda reference, actual: len(actual["y"]),
+    )
+
+    assert_healthy(report)
+    assert report.outputs.score == 3
+
+
+def test_the_users_model_inputs_and_random_state_stay_as_they_were():
+    def forward(self, x):
+        return self.counter(x.mul_(2))
+
+    model, x = Function(forward, counter=Counter(0)), torch.randn(2, 4)
+    before = copy.deepcopy((model.state_dict(), x, torch.get_rng_state()))
+
+    assert_healthy(ettap.diagnose(model, (x,)))
+
+    torch.testing.assert_close(
+        (model.state_dict(), x, torch.get_rng_state()), before, atol=0, rtol=0
+    )
+
+
+def test_nothing_delegated_is_told_of():
+    report = diagnose(Function(lambda self, x: x.erf()), (torch.randn(4),))
+
+    assert "Nothing was delegated" in str(report)
+    assert [row.computed_by for row in report.rows] == ["portable"]
