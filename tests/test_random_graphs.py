@@ -5,26 +5,17 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import assume, given
+from hypothesis import given
 from hypothesis import strategies as st
 
 import ettap
 from ettap import taps
 from ettap.devtools.record.etrecord import load_record
 from ettap.passes.nodes import is_call, module_of
-from tests.support.lowering import compute_operators, lower, lower_tapped, rows, same_bits
-from tests.support.random_graphs import random_graphs, random_inputs
+from tests.support.lowering import compute_operators, lower_tapped, rows, same_bits
+from tests.support.random_graphs import lower_plainly, random_graphs, random_inputs
 
 pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("ignore::ettap.EttapWarning")]
-
-
-def lower_plainly(model, inputs):
-    """Some graphs do not lower or run with no taps at all; those are not ettap's to answer for."""
-    try:
-        program = lower(model, inputs)
-        return program, ettap.run(program, inputs)
-    except Exception:
-        assume(False)
 
 
 @given(model=random_graphs(), data=st.data())

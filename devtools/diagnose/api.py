@@ -163,7 +163,9 @@ def _examine_program(
         if not examination.at_fault():
             examination = bench.examine(build, second)
     else:
-        findings.causes += causes.input_layout(subject, build, first)
+        harmful, harmless = causes.input_layout(subject, build, first)
+        findings.causes += harmful
+        findings.notes += harmless
 
     actual = examination.results
     if check_fidelity and not unsteady and not examination.is_random:

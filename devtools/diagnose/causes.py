@@ -1,12 +1,10 @@
 """Causes that are no layer's fault, and that only running the program again can show."""
 
-from collections.abc import Iterator
-
 from ettap.devtools.diagnose.bench import TappedBuild
 from ettap.devtools.diagnose.metrics import same_bits
 from ettap.devtools.diagnose.outputs import same_results
 from ettap.devtools.diagnose.subject import Subject
-from ettap.devtools.record.inputs import misplaced, slots_of_graph
+from ettap.devtools.record.inputs import Slot, misplaced, slots_of_graph
 from ettap.devtools.report.findings import Cause
 from ettap.devtools.run.api import Outputs
 from ettap.errors import RunError
@@ -27,24 +25,34 @@ def nondeterminism(build: TappedBuild, first: list[Outputs], second: list[Output
     return None
 
 
-def input_layout(subject: Subject, build: TappedBuild, outputs: list[Outputs]) -> Iterator[Cause]:
-    """The diagnosis converts inputs to the program's layout. Does it matter if a user does not?"""
+def input_layout(
+    subject: Subject, build: TappedBuild, outputs: list[Outputs]
+) -> tuple[list[Cause], list[str]]:
+    """The diagnosis converts inputs to the program's layout. Does it matter if a user does not?
+
+    Returns causes if it does, and otherwise notes.
+    """
     slots = misplaced(subject.given, slots_of_graph(subject.exported))
     if not slots:
-        return
+        return [], []
+
+    def messages(effect: str) -> list[str]:
+        return [
+            f"Input {slot.name!r} is not in the memory layout that the program was exported with. "
+            f"{effect} Call .contiguous({_format(slot)}) on it. The layers were judged on a "
+            "converted copy."
+            for slot in slots
+        ]
+
     try:
         if same_results(build.run(subject.given)[0], outputs):
-            return
-        effect, breaks = "so the runtime misreads it", True
+            return [], messages("This runtime's Python API copes; an application's may not.")
+        effect, breaks = "The runtime misreads it.", True
     except RunError:
-        effect, breaks = "and the runtime refuses it", False
-    for slot in slots:
-        is_contiguous = list(slot.dim_order) == sorted(slot.dim_order)
-        layout = "" if is_contiguous else "memory_format=torch.channels_last"
-        yield Cause(
-            "input_layout",
-            f"Input {slot.name!r} is not in the memory layout that the program was exported with, "
-            f"{effect}. Call .contiguous({layout}) on it. "
-            "The layers were judged on a converted copy.",
-            breaks_outputs=breaks,
-        )
+        effect, breaks = "The runtime refuses it.", False
+    return [Cause("input_layout", message, breaks) for message in messages(effect)], []
+
+
+def _format(slot: Slot) -> str:
+    is_contiguous = list(slot.dim_order) == sorted(slot.dim_order)
+    return "" if is_contiguous else "memory_format=torch.channels_last"

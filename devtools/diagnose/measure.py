@@ -21,7 +21,7 @@ from ettap.devtools.diagnose.metrics import (
 )
 from ettap.devtools.diagnose.quantized import grid_step
 from ettap.devtools.diagnose.replay import Replay, Values, evaluate
-from ettap.devtools.diagnose.rounding import Rounding, explain
+from ettap.devtools.diagnose.rounding import Rounding, coarsest, explain
 from ettap.devtools.record.inputs import Call
 from ettap.devtools.report.findings import Culprit, Error, Kind, Mismatch, Status
 from ettap.errors import EttapError
@@ -45,7 +45,7 @@ class Measurement:
     noise_floor: float
     float_type: torch.dtype
     peak: float
-    """The largest finite magnitude."""
+    """The largest finite magnitude of an fp16 activation; 0 for other values."""
     makes: str | None
     """"NaN" or "Inf", if the value has one although all the stretch's inputs are finite."""
     eager_is_finite: bool
@@ -174,7 +174,8 @@ class Gauge:
             makes = "NaN" if actual.isnan().any() else "Inf"
         if where is not None and self.tolerance is not None:
             where = self.tolerance.exceeded(reference=reference, actual=actual)
-        is_half = float_type == torch.float16 and actual.is_floating_point() and actual.numel()
+        is_half = float_type == torch.float16 and actual.is_floating_point()
+        may_overflow = is_half and actual.numel() and end not in self.replay.constants
         return Measurement(
             stretch=stretch,
             call=call,
@@ -184,7 +185,7 @@ class Gauge:
             accumulated=compare(reference=run.eager[end], actual=actual, step=step),
             noise_floor=floor,
             float_type=float_type,
-            peak=float(as_real(actual).nan_to_num(0, 0, 0).abs().max()) if is_half else 0.0,
+            peak=float(as_real(actual).nan_to_num(0, 0, 0).abs().max()) if may_overflow else 0.0,
             makes=makes,
             eager_is_finite=is_finite(run.eager[end]),
             mismatches=()
@@ -209,7 +210,7 @@ class Gauge:
             lambda: self.rounding.shaken_pairs(stretch.nodes, run.forced),
             reference=reference,
             actual=actual,
-            smallest=torch.finfo(dtype).tiny if actual.is_floating_point() else 0.0,
+            float_type=dtype,
         )
         floor, where = explanation.noise_floor, explanation.unexplained
         if where is not None:
@@ -234,7 +235,7 @@ class Gauge:
             for node, value in values
             if isinstance(value, Tensor) and value.is_floating_point()
         ]
-        return max(types, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
+        return coarsest(types)
 
 
 def worst(measurements: Sequence[Measurement]) -> Measurement:

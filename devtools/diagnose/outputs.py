@@ -19,7 +19,7 @@ from ettap.devtools.diagnose.metrics import (
     unequal,
 )
 from ettap.devtools.diagnose.replay import Replay
-from ettap.devtools.diagnose.rounding import MODEL_UNITS, Rounding, Shaker, explain
+from ettap.devtools.diagnose.rounding import MODEL_UNITS, Rounding, Shaker, coarsest, explain
 from ettap.devtools.record.inputs import Call
 from ettap.errors import EttapError
 from ettap.passes.nodes import is_quantize, is_tensor
@@ -95,15 +95,14 @@ class OutputJudge:
             is_quantize(n) for n in replay.operators if n not in replay.constants
         )
         rounding = replace(rounding, units=MODEL_UNITS)
-        coarsest = max(
+        self._float_type = coarsest(
             (
-                torch.finfo(rounding.float_type(node, node.meta["val"].dtype)).eps
+                rounding.float_type(node, node.meta["val"].dtype)
                 for node in replay.operators
                 if is_tensor(node) and node.meta["val"].is_floating_point()
-            ),
-            default=0.0,
+            )
         )
-        self.half_the_digits = -10 * math.log10(coarsest / 2) if coarsest else math.inf
+        self.half_the_digits = -10 * math.log10(torch.finfo(self._float_type).eps / 2)
 
         @cache
         def shaken(seed: int, sign: int) -> Results:
@@ -141,7 +140,8 @@ class OutputJudge:
             for seed in range(_MOST_PAIRS):
                 yield [torch.as_tensor(self._shaken(seed, sign)[call][index]) for sign in (1, -1)]
 
-        return explain(pairs, reference=expected, actual=got).unexplained is None
+        found = explain(pairs, reference=expected, actual=got, float_type=self._float_type)
+        return found.unexplained is None
 
 
 def worst_sqnr(*, reference: Results, actual: Results) -> float:

@@ -8,7 +8,7 @@ has to be tuned. Runs come in pairs with opposite signs, so that a value near a 
 
 import math
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,6 +49,10 @@ _APPROXIMATED = {"gelu", "sigmoid", "silu", "tanh", "elu", "erf", "sin", "cos", 
 _ALONG_A_ROW = ("softmax", "layer_norm", "group_norm", "cumsum", "attention")
 
 
+def coarsest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
+    return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
+
+
 @dataclass(frozen=True)
 class Rounding:
     """The rounding of one program."""
@@ -64,7 +68,7 @@ class Rounding:
         """The type in which `node` handles a tensor of `dtype`."""
         name = self.of(node).dtype
         chosen: torch.dtype = getattr(torch, name) if name else dtype
-        return max(chosen, dtype, key=lambda candidate: torch.finfo(candidate).eps)
+        return coarsest([chosen, dtype])
 
     def shaken_pairs(self, stretch: Sequence[Node], values: Values) -> Iterator[list[Tensor]]:
         """Pairs of results of a stretch, whose inputs are in `values`."""
@@ -181,13 +185,12 @@ def explain(
     *,
     reference: Tensor,
     actual: Tensor,
-    smallest: float = 0.0,
+    float_type: torch.dtype,
 ) -> Explanation:
     """Hold the error against the shaken results, element by element and as a whole.
 
     Pairs are drawn only until the error is explained, so a healthy stretch costs one or two.
-    Elements whose reference is not finite are the caller's to judge. `smallest` is the size below
-    which a processor may flush a value to zero.
+    Elements whose reference is not finite are the caller's to judge.
     """
     expected, got = as_real(reference), as_real(actual)
     judged = None if is_finite(expected) else expected.isfinite()
@@ -196,8 +199,14 @@ def explain(
         gap = (tensor - expected).abs_().nan_to_num_(math.inf, math.inf)
         return gap if judged is None else gap.where(judged, 0)
 
-    error = distance(got).sub_(smallest).clamp_(min=0)
-    signal = norm(expected if judged is None else expected.where(judged, 0))
+    finite = expected if judged is None else expected.where(judged, 0)
+    signal, error = norm(finite), distance(got)
+    if reference.is_floating_point() or reference.is_complex():
+        # Kernels flush tiny values to zero, and cut a function's tail off where it no longer
+        # shows beside the rest of the tensor. A mask's huge values must not raise that level.
+        limits = torch.finfo(float_type)
+        typical = min(1.0, float(finite.abs().mean()))
+        error.sub_(max(limits.tiny, typical * limits.eps / 2)).clamp_(min=0)
     bound, allowed, floor = torch.zeros_like(error), 0.0, math.inf
     for pair in pairs():
         if any(result.shape != reference.shape for result in pair):

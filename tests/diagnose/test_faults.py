@@ -16,7 +16,7 @@ from benchmarks.faults import Fault, planted
 from ettap import taps
 from tests.support import wrong_cases
 from tests.support.nets import Counter, Function, mlp, net
-from tests.support.random_graphs import random_graphs, random_inputs
+from tests.support.random_graphs import lower_plainly, random_graphs, random_inputs
 from tests.support.reports import assert_healthy, named
 
 aten = ops.edge.aten
@@ -88,6 +88,7 @@ def test_independent_faults_are_all_named_worst_first():
 @settings(max_examples=8)
 @given(model=random_graphs(), data=st.data())
 def test_on_any_graph_only_the_planted_layer_is_named(model, data):
+    lower_plainly(model, random_inputs())
     places = [i for i, (kind, _) in enumerate(model.steps) if kind in ("conv", "linear")]
     module = f"layers.{data.draw(st.sampled_from(places))}"
 

@@ -1,6 +1,7 @@
 """What is no layer's fault."""
 
 import copy
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -12,9 +13,11 @@ from torch import nn
 
 import ettap
 from benchmarks.faults import Fault, planted
+from tests.support.lowering import quantized
 from tests.support.nets import Counter, Function, mlp, net
-from tests.support.random_graphs import random_graphs, random_inputs
+from tests.support.random_graphs import lower_plainly, random_graphs, random_inputs
 from tests.support.reports import assert_healthy, named
+from tests.support.zoo import Zoo
 
 
 def diagnose(*args, **options):
@@ -31,7 +34,10 @@ def test_healthy_random_graphs(model, precision, scale):
     dtype = torch.float16 if precision == "fp16" else torch.float32
     inputs = tuple((x * scale).to(dtype) for x in random_inputs())
 
-    report = diagnose(model.to(dtype), inputs, quantize="int8" if precision == "int8" else None)
+    model.to(dtype)
+    lower_plainly(quantized(model, inputs) if precision == "int8" else model, inputs)
+
+    report = diagnose(model, inputs, quantize="int8" if precision == "int8" else None)
 
     assert report.verdict != "faulty", report
 
@@ -41,6 +47,17 @@ def test_a_healthy_transformer_layer(dtype):
     layer = nn.TransformerEncoderLayer(32, 4, 64, activation="gelu", batch_first=True)
 
     assert_healthy(diagnose(layer.to(dtype).eval(), (torch.randn(1, 6, 32).to(dtype),)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_many_operators_at_many_scales(dtype):
+    calls = [((torch.randn(2, 4, 12, 16) * scale).to(dtype),) for scale in (1e-3, 0.1, 1, 8)]
+
+    assert_healthy(diagnose(Zoo().to(dtype).eval(), calls))
+
+
+def test_the_tail_of_a_softmax_may_be_cut_off():
+    assert_healthy(diagnose(nn.Softmax(1).eval(), (torch.linspace(-110, 0, 4000)[None],)))
 
 
 def test_cancellation():
@@ -58,12 +75,14 @@ def test_a_near_tie_in_argmax_and_floor():
         scores = self.proj(x)
         return scores.argmax(1), scores.floor()
 
-    proj = nn.Linear(64, 16, bias=False)
+    proj = nn.Linear(1024, 16, bias=False)
     # Every row holds the same numbers in another order, and they add up to 3.
-    row = torch.rand(64)
-    proj.weight.data = torch.stack([row[torch.randperm(64)] * 3 / row.sum() for _ in range(16)])
+    row = torch.rand(1024)
+    proj.weight.data = torch.stack([row[torch.randperm(1024)] * 3 / row.sum() for _ in range(16)])
 
-    report = diagnose(Function(forward, proj=proj), (torch.arange(1.0, 33)[:, None].repeat(1, 64),))
+    report = diagnose(
+        Function(forward, proj=proj), (torch.arange(1.0, 33)[:, None].repeat(1, 1024),)
+    )
 
     assert_healthy(report)
     assert report.outputs.sqnr < 60
@@ -98,7 +117,7 @@ def test_little_headroom_is_shown():
     report = diagnose(model.half(), (x.half(),))
 
     assert_healthy(report)
-    (row,) = [row for row in report.rows if row.headroom]
+    row = next(row for row in report.rows if row.headroom)
     assert row.headroom == pytest.approx(
         65504 / 40000 / model[:2](x.half()).abs().max().item(), 0.01
     )
@@ -132,13 +151,16 @@ def test_a_runtime_whose_results_differ_from_run_to_run(monkeypatch):
     assert "differ from run to run, first in act" in report.causes[0].message
 
 
+@pytest.mark.core
 def test_an_input_in_the_wrong_layout():
     model, (x,) = net()
 
     report = diagnose(torch.export.export(model, (x,)), (x.to(memory_format=torch.channels_last),))
 
-    assert report.verdict != "healthy"
-    assert (report.culprits, [cause.kind for cause in report.causes]) == ([], ["input_layout"])
+    assert report.culprits == []
+    assert "is not in the memory layout" in str(report)
+    # The Python API converts the input from executorch 1.6 on; before, it misreads it.
+    assert report.verdict == ("faulty" if version("executorch") < "1.6" else "healthy")
 
 
 def test_channels_last_that_was_exported_so():
