@@ -1,14 +1,32 @@
 """What ettap knows about each backend, as data. No SDK is imported until it is used."""
 
 import functools
+from collections.abc import Sequence
 from importlib.metadata import entry_points
+from typing import Any
 
-from ettap.backends.base import Arithmetic, Backend
+from ettap.backends.base import Arithmetic, Backend, Payload, Step
+from ettap.backends.coreml import CORE_ML
+from ettap.backends.openvino import OPENVINO
+from ettap.backends.qnn import QNN
+from ettap.backends.vulkan import VULKAN
+from ettap.passes.fusion import Fusion, FusionRules
 from ettap.backends.generic import generic_backend
 from ettap.backends.xnnpack import XNNPACK
 from ettap.errors import EttapError
 
-__all__ = ["Arithmetic", "Backend", "backend_for", "backend_named", "known_backends"]
+__all__ = [
+    "Arithmetic",
+    "Backend",
+    "Fusion",
+    "FusionRules",
+    "Payload",
+    "Step",
+    "backend_for",
+    "backend_named",
+    "backend_of",
+    "known_backends",
+]
 
 
 @functools.cache
@@ -23,7 +41,7 @@ def known_backends() -> tuple[Backend, ...]:
                 "Mend or uninstall the package that declares it."
             )
         added.append(backend)
-    return (*added, XNNPACK)
+    return (*added, XNNPACK, QNN, OPENVINO, CORE_ML, VULKAN)
 
 
 def backend_for(backend_id: str) -> Backend:
@@ -38,3 +56,13 @@ def backend_named(name: str) -> Backend:
             return backend
     names = ", ".join(sorted({backend.name for backend in known_backends()}))
     raise EttapError(f"Unknown backend {name!r}. Choose from {names}, or pass its partitioner.")
+
+
+def backend_of(partitioner: Any) -> Backend:
+    """The backend of a partitioner, or of the first of a list. Without one it is XNNPACK."""
+    if isinstance(partitioner, Sequence) and partitioner:
+        return backend_of(partitioner[0])
+    if hasattr(partitioner, "inner"):
+        return backend_of(partitioner.inner)
+    spec = getattr(partitioner, "delegation_spec", None)
+    return backend_for(spec.backend_id) if spec else XNNPACK

@@ -1,12 +1,16 @@
-"""The shape of a backend's file."""
+"""The shape of a backend's file. docs/backend-teams.md explains how to write one."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from executorch.exir import EdgeProgramManager, to_edge_transform_and_lower
 from executorch.exir.backend.partitioner import Partitioner
+from torch.export import ExportedProgram
+from torch.fx import Node
 
 from ettap.passes.fusion import FusionRules
+from ettap.passes.restore_quantization import Grid
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,48 @@ class Arithmetic:
     """How far, in steps, a value may be off before it is rounded to an integer."""
 
 
+@dataclass(frozen=True)
+class Step:
+    """One operator of a payload, and the values that it reads and writes."""
+
+    name: str
+    inputs: Sequence[Hashable]
+    outputs: Sequence[Hashable]
+    moves: bool = False
+    """Whether it only changes a layout or a dtype, as is needed to bring a tap out."""
+
+
+@dataclass(frozen=True)
+class Payload:
+    """What a delegate's compiled form holds."""
+
+    steps: Sequence[Step]
+    outputs: Sequence[Hashable]
+    """In the order of the delegate's outputs."""
+    regrouped: frozenset[str] = frozenset()
+    """Operators whose number no choice of taps can keep."""
+
+    def operators(self) -> list[str]:
+        """The operators that compute, which taps must leave as they are."""
+        names = (step.name for step in self.steps if not step.moves)
+        return sorted(name for name in names if name not in self.regrouped)
+
+    def writer(self, value: Hashable) -> str | None:
+        """The computing operator that `value` comes from; None for an input that was moved."""
+        step = next((step for step in self.steps if value in step.outputs), None)
+        if step is None or not step.moves:
+            return step.name if step else None
+        return self.writer(step.inputs[0])
+
+
+def standard_lowering(
+    program: ExportedProgram, partitioners: list[Partitioner], passes: Any, config: Any
+) -> EdgeProgramManager:
+    return to_edge_transform_and_lower(
+        program, transform_passes=passes, partitioner=partitioners, compile_config=config
+    )
+
+
 @dataclass(frozen=True, kw_only=True)
 class Backend:
     name: str
@@ -30,9 +76,24 @@ class Backend:
     backend_id: str
     """The name of its `BackendDetails` class, as a `DelegationSpec` has it."""
     fusion: FusionRules
-    partitioner: Callable[[], Partitioner] | None = None
-    arithmetic: Callable[[Sequence[Any]], Arithmetic] = lambda compile_specs: Arithmetic()
+    set_up: Callable[[], None] = lambda: None
+    """Makes its SDK usable in this process, or raises an `EttapError` that says how to get it."""
+    partitioner: Callable[[bool], Partitioner] | None = None
+    """The default partitioner, given whether the model is quantized."""
+    lower: Callable[[ExportedProgram, list[Partitioner], Any, Any], EdgeProgramManager] = (
+        standard_lowering
+    )
+    """Its flow, given the program, the partitioners, the user's passes and compile config."""
     quantizers: Mapping[str, Callable[[], Any]] = field(default_factory=dict)
-    """A PT2E quantizer for each value of `quantize=` that the backend supports."""
-    payload_operators: Callable[[bytes], list[str]] | None = None
-    """Lists the computing operators in a payload, without those that only move a tap out."""
+    """A PT2E quantizer for each value of `quantize=` that it supports."""
+    fold_quantize: bool = True
+    """For `convert_pt2e`."""
+    arithmetic: Callable[[Sequence[Any]], Arithmetic] = lambda compile_specs: Arithmetic()
+    folded_grid: Callable[[Node], Grid | None] | None = None
+    """If its passes fold quantize and dequantize nodes away: what they left in a node's `meta`."""
+    read_payload: Callable[[Any], Payload] | None = None
+    """Given a `LoweredBackendModule`."""
+    runtime_hint: str = (
+        "Build ExecuTorch with this backend, and pass its executor_runner as runner."
+    )
+    """How to run it where the installed runtime does not have it."""

@@ -2,11 +2,15 @@
 
 from ettap.backends.base import Backend
 from ettap.passes.fusion import Fusion, FusionRules
+from ettap.passes.stretches import CONVOLUTIONS, PRODUCTS
 
-MATMULS = frozenset({"convolution", "linear", "addmm", "mm", "bmm", "matmul"})
+MATMULS = PRODUCTS
 BATCH_NORMS = frozenset({"_native_batch_norm_legit_no_training", "native_batch_norm", "batch_norm"})
 POOLS = frozenset({"avg_pool2d", "max_pool2d", "max_pool2d_with_indices"})
 ARITHMETIC = frozenset({"add", "sub", "mul", "div"})
+RESHAPES = frozenset(
+    {"view_copy", "permute_copy", "transpose_copy", "squeeze_copy", "unsqueeze_copy"}
+)
 CLAMPS = frozenset({"relu", "relu6", "hardtanh", "clamp"})
 ACTIVATIONS = CLAMPS | {
     *("elu", "gelu", "hardsigmoid", "hardswish", "leaky_relu", "prelu", "sigmoid", "silu", "tanh")
@@ -17,7 +21,7 @@ GENERIC_FUSION = FusionRules(
         Fusion(MATMULS, BATCH_NORMS),
         Fusion(MATMULS | BATCH_NORMS | ARITHMETIC, ACTIVATIONS),
         Fusion(POOLS | CLAMPS, CLAMPS),
-        Fusion({"constant_pad_nd"}, {"convolution"} | POOLS),
+        Fusion({"constant_pad_nd"}, CONVOLUTIONS | POOLS),
     ),
     rebuilt=ACTIVATIONS
     | {"linear", "matmul", "scaled_dot_product_attention", "upsample_bilinear2d"}

@@ -9,7 +9,7 @@ import torch
 from executorch.exir.backend.partitioner import Partitioner
 
 from ettap import _upstream
-from ettap.backends.base import Arithmetic, Backend
+from ettap.backends.base import Arithmetic, Backend, Payload, Step
 from ettap.backends.generic import ARITHMETIC, BATCH_NORMS, CLAMPS, POOLS
 from ettap.passes.fusion import Fusion, FusionRules
 
@@ -27,13 +27,13 @@ _FUSION = FusionRules(
 )
 
 
-def _partitioner() -> Partitioner:
+def _partitioner(quantized: bool) -> Partitioner:
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 
     return XnnpackPartitioner()
 
 
-def _quantizer(**settings: Any) -> Any:
+def quantizer(**settings: Any) -> Any:
     from executorch.backends.xnnpack.quantizer.xnnpack_quantizer import (
         XNNPACKQuantizer,
         get_symmetric_quantization_config,
@@ -50,19 +50,33 @@ def _arithmetic(compile_specs: Sequence[Any]) -> Arithmetic:
     return Arithmetic(wide_products=wide, requantize_slack=0.125)
 
 
-def _payload_operators(payload: bytes) -> list[str]:
+def _read_payload(lowered: Any) -> Payload:
     from executorch.backends.xnnpack.serialization.xnnpack_graph_serialize import XNNHeader
 
+    payload = lowered.processed_bytes
     header = XNNHeader.from_bytes(payload[: XNNHeader.EXPECTED_LENGTH])
     graph = _upstream.flatbuffer_to_dict(
         payload[header.flatbuffer_offset :][: header.flatbuffer_size],
         (files("executorch.backends.xnnpack.serialization") / "schema.fbs").read_bytes(),
     )
-    return [
-        node["xnode_union_type"] + ("+clamp" if node.get("output_min_max") else "")
-        for node in graph.get("xnodes", ())
-        if node["xnode_union_type"] != "XNNStaticTranspose"
+    steps = []
+    for node in graph.get("xnodes", ()):
+        name, fields = node["xnode_union_type"], node["xnode_union"]
+        # flatc leaves out a field that is 0, which is a valid id.
+        first = fields.get("input_id", fields.get("input1_id", 0))
+        written = [
+            value
+            for key, value in fields.items()
+            if key.startswith("output_") and key.endswith("id")
+        ]
+        name += "+clamp" if node.get("output_min_max") else ""
+        steps.append(Step(name, [first], written or [0], moves=name == "XNNStaticTranspose"))
+    tensors = [
+        value["xvalue_union"].get("tensor_value", value["xvalue_union"])
+        for value in graph["xvalues"]
     ]
+    position = {tensor.get("id_out", 0): tensor.get("external_id", 0) for tensor in tensors}
+    return Payload(steps, sorted(graph["output_ids"], key=position.__getitem__))
 
 
 XNNPACK = Backend(
@@ -73,9 +87,9 @@ XNNPACK = Backend(
     partitioner=_partitioner,
     arithmetic=_arithmetic,
     quantizers={
-        "int8": _quantizer,
-        "dynamic_int8": partial(_quantizer, is_dynamic=True),
-        "8da4w": partial(_quantizer, is_dynamic=True, weight_qmin=-8, weight_qmax=7),
+        "int8": quantizer,
+        "dynamic_int8": partial(quantizer, is_dynamic=True),
+        "8da4w": partial(quantizer, is_dynamic=True, weight_qmin=-8, weight_qmax=7),
     },
-    payload_operators=_payload_operators,
+    read_payload=_read_payload,
 )

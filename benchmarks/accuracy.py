@@ -13,7 +13,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from executorch.exir import to_edge_transform_and_lower
 from executorch.exir.lowered_backend_module import get_lowered_submodules
 from torch.export import ExportedProgram
 
@@ -25,10 +24,11 @@ from ettap.backends import backend_named
 from ettap.devtools.diagnose.quantize import quantized
 from ettap.devtools.diagnose.subject import prepare_subject
 
-PLANTED_MODELS = ("resnet18", "mobilenetv2", "minilm", "vit")
-PRECISIONS = ("fp32", "fp16", "int8")
+PLANTED = list(
+    itertools.product(("resnet18", "mobilenetv2", "minilm", "vit"), ("fp32", "fp16", "int8"))
+)
 HEALTHY = [
-    *itertools.product(PLANTED_MODELS, PRECISIONS),
+    *PLANTED,
     *itertools.product(("resnet50", "distilbert", "dinov2"), ("fp32", "int8")),
     *itertools.product(("minilm", "vit"), ("bf16", "dynamic_int8", "8da4w")),
     ("dinov2", "fp16"),
@@ -53,10 +53,8 @@ def exported(name: str, precision: str, backend: str) -> tuple[ExportedProgram, 
 @functools.cache
 def places(name: str, precision: str, backend: str) -> dict[str, list[str]]:
     """For each kind of fault, the modules in which the delegates have a place for it."""
-    partitioner = backend_named(backend).partitioner
-    assert partitioner is not None
-    program = exported(name, precision, backend)[0]
-    edge = to_edge_transform_and_lower(program, partitioner=[partitioner()])
+    known, program = backend_named(backend), exported(name, precision, backend)[0]
+    edge = known.lower(program, [known.partitioner(precision == "int8")], None, None)
     lowered = get_lowered_submodules(edge.exported_program().graph_module)
     nodes = [node for _, module, _ in lowered for node in module.original_module.graph.nodes]
     found = {
@@ -82,14 +80,13 @@ def healthy(pairs: list[tuple[str, str]], backend: str) -> Iterator[bool]:
         yield report.verdict != "faulty"
 
 
-def planted(seeds: range, backend: str) -> Iterator[bool]:
-    settings = list(itertools.product(PLANTED_MODELS, PRECISIONS))
+def planted(settings: list[Any], seeds: range, backend: str) -> Iterator[bool]:
     for seed in sorted(seeds, key=lambda seed: seed % len(settings)):
         name, precision = settings[seed % len(settings)]
         choices, rng = places(name, precision, backend), random.Random(seed)
         kind = rng.choice(sorted(choices))
         fault = faults.Fault(rng.choice(choices[kind]), kind, SIZES[precision])
-        with faults.planted(fault):
+        with faults.planted(fault, backend=backend):
             report = ettap.diagnose(*exported(name, precision, backend), backend=backend)
         # An activation is named by the fused group that it ends.
         named = [
@@ -111,13 +108,15 @@ def planted(seeds: range, backend: str) -> Iterator[bool]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backend", default="xnnpack")
-    parser.add_argument("--healthy", nargs="*", metavar="MODEL:PRECISION", help="default: all")
+    pair = {"nargs": "*", "type": lambda text: tuple(text.split(":")), "metavar": "MODEL:PRECISION"}
+    parser.add_argument("--healthy", default=HEALTHY, **pair)
+    parser.add_argument("--planted", default=PLANTED, **pair)
     parser.add_argument("--seeds", nargs=2, type=int, default=(0, 100), metavar=("FIRST", "STOP"))
     options = parser.parse_args()
     be_quiet()
-    pairs = HEALTHY if options.healthy is None else [tuple(p.split(":")) for p in options.healthy]
-    clean = list(healthy(pairs, options.backend))
-    found = list(planted(range(*options.seeds), options.backend))
+    backend_named(options.backend).set_up()
+    clean = list(healthy(options.healthy, options.backend))
+    found = list(planted(options.planted, range(*options.seeds), options.backend))
     print(f"Not called faulty: {sum(clean)} of {len(clean)} healthy models.")
     print(f"Named, and nothing else: {sum(found)} of {len(found)} planted faults.")
 

@@ -11,10 +11,12 @@ from typing import Any
 from unittest import mock
 
 import torch
-from executorch.backends.xnnpack.xnnpack_preprocess import XnnpackBackend
+from executorch.exir.backend.backend_details import BackendDetails
 from executorch.exir.dialects._ops import ops
 from torch.export import ExportedProgram
 from torch.fx import Node
+
+from ettap.backends import backend_named
 
 aten = ops.edge.aten
 
@@ -45,9 +47,10 @@ class Fault:
 
 
 @contextmanager
-def planted(*faults: Fault, backend: Any = XnnpackBackend) -> Iterator[None]:
+def planted(*faults: Fault, backend: str = "xnnpack") -> Iterator[None]:
     """Every lowering inside this block has the faults. Not planting one at all is an error."""
-    preprocess = backend.preprocess_multimethod
+    details = backend_details(backend)
+    preprocess = details.preprocess_multimethod
 
     def spoil(programs: dict[str, list[ExportedProgram]], specs: Any) -> Any:
         for fault in faults:
@@ -57,9 +60,16 @@ def planted(*faults: Fault, backend: Any = XnnpackBackend) -> Iterator[None]:
                     fault.plant(program)
         return preprocess(programs, specs)
 
-    with mock.patch.object(backend, "preprocess_multimethod", spoil):
+    with mock.patch.object(details, "preprocess_multimethod", spoil):
         yield
     assert all(fault.planted for fault in faults), f"No delegate had a place for {faults}"
+
+
+def backend_details(name: str) -> Any:
+    backend = backend_named(name)
+    backend.set_up()
+    backend.partitioner(False)  # Imports the class.
+    return next(c for c in BackendDetails.__subclasses__() if c.__name__ == backend.backend_id)
 
 
 def module_of(node: Node) -> str | None:

@@ -34,6 +34,8 @@ class Fusion:
 
     producers: Set[str]
     consumers: Set[str]
+    with_constant: bool = False
+    """Only if the consumer's other operands are weights, as when a bias is added."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,8 @@ class FusionRules:
     pairs: tuple[Fusion, ...]
     rebuilt: Set[str] = frozenset()
     """Exported operators that the backend puts together again from their decomposition."""
+    passed_over: Set[str] = frozenset()
+    """Operators whose result must never be a tap; the next operator is tapped in their place."""
     quantized_tap: Literal["quantize", "dequantize"] = "dequantize"
     """Which of the two nodes that hold a quantized value can be a delegate's output."""
 
@@ -58,6 +62,15 @@ def is_no_op(node: Node) -> bool:
         and statically_known_true(sym_eq(tuple(before.shape), tuple(after.shape)))
         and (before.is_contiguous() == after.is_contiguous())
     )
+
+
+def same_dequantizations(node: Node) -> list[Node]:
+    """The nodes that dequantize the same tensor in the same way as `node`, itself among them."""
+    return [
+        user
+        for user in first_input(node).users
+        if (user.target, user.args, user.kwargs) == (node.target, node.args, node.kwargs)
+    ]
 
 
 @dataclass(frozen=True)
@@ -109,11 +122,14 @@ class Groups:
 
     def _stand_ins(self, node: Node, users: list[Node]) -> list[Node] | None:
         """The nodes to look at in place of `node`, or None if a group ends at `node`."""
-        if is_dynamic_quantization(node):
+        if is_dynamic_quantization(node) or op_name(node) in self.rules.passed_over:
             return users
         if is_dequantize(node):
             if self.rules.quantized_tap == "dequantize":
-                return None
+                # Quantizers give each reader a dequantize node of its own; one of them will do.
+                twins = self._inside(node, same_dequantizations(node))
+                chosen = next(filter(self.leaves_partition, twins), twins[0])
+                return None if chosen is node else [chosen]
             return self._inside(node, [first_input(node)])
         if is_quantize(node):
             twins = [user for user in users if is_dequantize(user)]
@@ -127,12 +143,16 @@ class Groups:
         # A decomposed activation, such as silu, reads its input more than once.
         if users and all(self._rebuilt_together(users[0], other) for other in users[1:]):
             before, after = self._names(producer(node)), self._names(users[0])
-            if any(before & pair.producers and after & pair.consumers for pair in self.rules.pairs):
-                return users
+            is_unary = sum(n not in self.constants for n in users[0].all_input_nodes) == 1
+            for pair in self.rules.pairs:
+                matches = before & pair.producers and after & pair.consumers
+                if matches and (is_unary or not pair.with_constant):
+                    return users
         return None
 
     def _names(self, node: Node) -> set[str]:
-        return {op_name(node)} | source_ops(node).intersection(self.rules.rebuilt)
+        """What the backend takes `node` for: the view that ends a linear layer is "linear"."""
+        return source_ops(node).intersection(self.rules.rebuilt) or {op_name(node)}
 
     def _rebuilt_together(self, node: Node, other: Node) -> bool:
         if is_quantization(other) or is_getitem(other) or not source_ops(node) & self.rules.rebuilt:

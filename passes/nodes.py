@@ -130,5 +130,4 @@ def source_of(node: Node) -> str | None:
     """`file:line` of the innermost frame that is not torch's own."""
     frames = list(_FRAME.finditer(_layer_of(node).meta.get("stack_trace") or ""))
     outside = [frame for frame in frames if not frame["file"].startswith(_TORCH_FOLDER + "/")]
-    frame = (outside or frames or [None])[-1]
-    return f"{frame['file']}:{frame['line']}" if frame else None
+    return "{file}:{line}".format(**(outside or frames)[-1].groupdict()) if frames else None

@@ -57,7 +57,7 @@ class Selector:
 def as_selector(choice: Selector | Predicate) -> Selector:
     if isinstance(choice, Selector):
         return choice
-    if choice in (everything, modules, nodes, node_range, ops):
+    if getattr(choice, "__module__", None) == __name__:
         raise EttapError(f"Call the selector: ettap.taps.{choice.__name__}(...).")
     if not callable(choice):
         raise EttapError(

@@ -7,9 +7,10 @@ from torch.fx import Node
 from ettap.passes.fusion import is_no_op
 from ettap.passes.nodes import is_call, is_getitem, is_quantization, op_name
 
-_PRODUCTS = {"convolution", "linear", "addmm", "mm", "bmm", "matmul"} | {
-    *("conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d")
-}
+CONVOLUTIONS = frozenset(
+    {"convolution", "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d"}
+)
+PRODUCTS = CONVOLUTIONS | {"linear", "addmm", "mm", "bmm", "matmul"}
 _EPILOGUES = {"relu", "relu6", "hardtanh"}
 _MOVES = {"view", "permute", "squeeze", "unsqueeze", "expand", "alias", "t", "transpose", "reshape"}
 
@@ -34,7 +35,7 @@ def stretch_of(end: Node, observed: Container[Node]) -> list[Node]:
 
 def is_product(node: Node) -> bool:
     """Whether `node` is a convolution or a matrix product."""
-    return op_name(node) in _PRODUCTS
+    return op_name(node) in PRODUCTS
 
 
 def is_move(node: Node) -> bool:

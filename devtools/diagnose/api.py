@@ -8,7 +8,7 @@ from executorch.exir.backend.partitioner import Partitioner
 from torch import nn
 from torch.fx import GraphModule
 
-from ettap.backends import Backend, backend_named
+from ettap.backends import Backend, backend_named, backend_of
 from ettap.devtools.diagnose import causes
 from ettap.devtools.diagnose.bench import Bench, Lowering, TappedBuild
 from ettap.devtools.diagnose.examination import Examination
@@ -85,9 +85,9 @@ def diagnose(
     criteria = Criteria.of(atol, rtol, metric, min_score)
     if calibration is not None and quantize is None:
         raise EttapError("calibration= is for quantize=. Pass that too, or leave both out.")
-    known = backend_named(backend or "xnnpack")
+    known = backend_named(backend) if backend else backend_of(partitioner)
+    known.set_up()
     recipe = quantize and recipe_named(quantize, known)
-    partitioners, taps = _partitioners(known, partitioner, taps)
     tell = progress or (lambda step: None)
     warm_up()
 
@@ -106,7 +106,8 @@ def diagnose(
                 given.arguments(given.calls[0]),
                 dynamic_shapes,
             )
-        lowering = Lowering(partitioners, transform_passes, compile_config, backend_config)
+        partitioners, taps = _partitioners(known, partitioner, taps, subject.is_quantized)
+        lowering = Lowering(known, partitioners, transform_passes, compile_config, backend_config)
         bench = Bench(subject, lowering, criteria.tolerance, tell)
         findings = Findings()
 
@@ -119,7 +120,7 @@ def diagnose(
             )
         if isinstance(model, nn.Module) and model.training and not isinstance(model, GraphModule):
             findings.notes.append("The model is in training mode. Call model.eval() if it matters.")
-        loss = float_model and ReferenceLoss(examination, float_model)
+        loss = ReferenceLoss(examination, float_model) if float_model else None
         return conclude(
             findings,
             examination,
@@ -132,13 +133,13 @@ def diagnose(
 
 
 def _partitioners(
-    backend: Backend, given: Any, taps: Selector | Predicate | None
+    backend: Backend, given: Any, taps: Selector | Predicate | None, is_quantized: bool
 ) -> tuple[list[Partitioner], Selector | Predicate | None]:
     """The partitioners without taps, so that the one from a lowering script can be given."""
     if given is None:
         if backend.partitioner is None:
             raise EttapError(f"{backend.title} has no default partitioner. Pass partitioner=.")
-        given = backend.partitioner()
+        given = backend.partitioner(is_quantized)
     listed = list(given) if isinstance(given, Sequence) else [given]
     if not listed:
         raise EttapError("partitioner= is an empty list. Give at least one.")

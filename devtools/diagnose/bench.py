@@ -7,10 +7,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from executorch.exir import ExecutorchProgramManager, to_edge_transform_and_lower
+from executorch.exir import ExecutorchProgramManager
 from executorch.exir.backend.partitioner import Partitioner
 
+from torch.export import ExportedProgram
+
 from ettap import _upstream
+from ettap.backends import Backend
 from ettap.devtools.diagnose.examination import Examination
 from ettap.devtools.diagnose.metrics import Tolerance
 from ettap.devtools.diagnose.subject import Subject
@@ -28,6 +31,7 @@ from ettap.passes.snapshot import Snapshot
 class Lowering:
     """The user's lowering script, as arguments."""
 
+    backend: Backend
     partitioners: Sequence[Partitioner]
     transform_passes: Any = None
     compile_config: Any = None
@@ -38,6 +42,7 @@ class Lowering:
 class TappedBuild:
     program: ExecutorchProgramManager
     manifest: Manifest
+    reference: ExportedProgram
     snapshot: Snapshot
     notices: list[str]
 
@@ -74,12 +79,14 @@ class Bench:
         for other in caught:
             if other.category is not EttapWarning:
                 warnings.warn_explicit(other.message, other.category, other.filename, other.lineno)
-        manifest, snapshot = describe(program, "forward")
+        described = describe(program, "forward")
         # With several partitioners the last snapshot is a graph that was cut up and joined again.
         if self._edge is None and len(self._lowering.partitioners) == 1:
-            self._edge = snapshot
+            self._edge = described.snapshot
         notices = [str(item.message) for item in caught if item.category is EttapWarning]
-        return TappedBuild(program, manifest, snapshot, notices)
+        return TappedBuild(
+            program, described.manifest, described.reference, described.snapshot, notices
+        )
 
     def untapped_outputs(self) -> list[Outputs]:
         program = self._lower(list(self._lowering.partitioners))
@@ -90,8 +97,7 @@ class Bench:
         calls = self._subject.calls
         outputs = outputs or build.run(calls)[0]
         taps = [call.taps for call in outputs]
-        reference = build.snapshot.program()
-        return Examination(build.manifest, reference, calls, taps, outputs, self._tolerance)
+        return Examination(build.manifest, build.reference, calls, taps, outputs, self._tolerance)
 
     def _lower(self, partitioners: list[Partitioner]) -> ExecutorchProgramManager:
         # Portable quantize and dequantize kernels are emitted only if their library is loaded.
@@ -102,11 +108,11 @@ class Bench:
         lowering = self._lowering
         try:
             if self._edge is None:
-                edge = to_edge_transform_and_lower(
+                edge = lowering.backend.lower(
                     self._subject.exported,
-                    transform_passes=lowering.transform_passes,
-                    partitioner=partitioners,
-                    compile_config=copy.copy(lowering.compile_config),
+                    partitioners,
+                    lowering.transform_passes,
+                    copy.copy(lowering.compile_config),
                 )
             else:
                 edge = _upstream.edge_manager(self._edge.program()).to_backend(partitioners[0])

@@ -19,7 +19,8 @@ from ettap.devtools.diagnose.rounding import LAYER_UNITS, Rounding
 from ettap.devtools.record.inputs import Call
 from ettap.devtools.record.manifest import Manifest
 from ettap.devtools.report.findings import Cause, Culprit, Kind, Row
-from ettap.passes.nodes import module_of, op_name, source_of
+from ettap.passes.fusion import is_no_op, same_dequantizations
+from ettap.passes.nodes import first_input, is_dequantize, module_of, op_name, source_of
 from ettap.passes.stretches import is_product
 
 _FP16_MAX = torch.finfo(torch.float16).max
@@ -60,9 +61,21 @@ class Examination:
         ignored = self.replay.constants | (set(nodes.values()) - self.instruction_of.keys())
 
         self.observed = [{nodes[name]: value for name, value in call.items()} for call in taps]
+        twins = {
+            twin: node
+            for node in self.observed[0]
+            for twin in self._same_value(node)
+            if twin not in self.observed[0]
+        }
+        for call in self.observed:
+            call.update({twin: call[node] for twin, node in twins.items()})
         self.traces = trace(self.replay, calls, self.observed)
         gauge = Gauge(self.replay, rounding, ignored, tolerance)
-        self.measurements = gauge.measure(self.traces, self.observed)
+        self.measurements = [
+            item
+            for item in gauge.measure(self.traces, self.observed)
+            if not (item.stretch.end in twins and is_dequantize(item.stretch.end))
+        ]
         self.is_random = any(item.status == "random" for item in self.measurements)
 
         expected = [self.replay.outputs_in(run.eager) for run in self.traces]
@@ -76,6 +89,13 @@ class Examination:
                 else m
                 for m in self.measurements
             ]
+
+    def _same_value(self, node: Node) -> list[Node]:
+        """The nodes that were left untapped because `node` shows their value to other readers."""
+        same = same_dequantizations(node) if is_dequantize(node) else []
+        if is_no_op(node) and len(first_input(node).users) > 1:
+            same = [first_input(node)]
+        return [n for n in same if self.instruction_of.get(n) is self.instruction_of[node]]
 
     def own(self, results: Results) -> Results:
         """Without the updated inputs, which the runtime returns ahead of a method's outputs."""

@@ -29,6 +29,7 @@ from ettap.passes.stretches import stretch_of
 
 Observed = Mapping[Node, Tensor]
 
+_LONGEST_BYPASS = 4
 _SEVERITY: tuple[Status, ...] = ("ok", "victim", "random", "unreliable", "suspect", "wrong")
 
 
@@ -75,6 +76,14 @@ class Trace:
     """What each observed node came to in the second run, before it was replaced."""
 
 
+def _evaluate_or(node: Node, values: Mapping[Node, Any], fallback: Any) -> Any:
+    """An earlier fault may have made an index on which PyTorch refuses to go on."""
+    try:
+        return evaluate(node, values.__getitem__)
+    except (RuntimeError, IndexError):
+        return fallback
+
+
 def trace(replay: Replay, calls: Sequence[Call], observed: Sequence[Observed]) -> list[Trace]:
     eager = list(replay.run(calls))
     local: list[Values] = [{} for _ in calls]
@@ -85,10 +94,7 @@ def trace(replay: Replay, calls: Sequence[Call], observed: Sequence[Observed]) -
         ):
             result = eager[call][node]
         else:
-            try:
-                result = evaluate(node, values.__getitem__)
-            except (RuntimeError, IndexError):  # An earlier fault made an index that is no good.
-                result = observed[call].get(node, eager[call][node])
+            result = _evaluate_or(node, values, observed[call].get(node, eager[call][node]))
         if node not in observed[call]:
             return result
         local[call][node], actual = result, observed[call][node]
@@ -125,35 +131,48 @@ class Gauge:
             for node in self.replay.operators
             if node in observed
         }
-        for node in list(found):
-            if found[node].status == "wrong":
-                self._cross_examine(node, found, run, observed)
-        return found
+        return self._cross_examined(found, run, observed)
 
-    def _cross_examine(
-        self, node: Node, found: dict[Node, Measurement], run: Trace, observed: Observed
-    ) -> None:
+    def _cross_examined(
+        self, found: dict[Node, Measurement], run: Trace, observed: Observed
+    ) -> dict[Node, Measurement]:
         """A value may be wrong only on its way out, while the next layers read the right one.
 
         Those layers then look wrong too, and are right again when their stretch is continued
-        through `node`. If no reader used the wrong value, the tap is at fault and no layer.
+        through it. If no reader used the wrong value, the tap is at fault and no layer.
         """
-        readers = [item for item in found.values() if node in item.stretch.inputs]
-        if not any(reader.status == "wrong" for reader in readers):
-            return
-        others = observed.keys() - {node}
-        cleared, used = False, node in self.replay.outputs
-        for reader in readers:
-            end, nodes = reader.stretch.end, stretch_of(reader.stretch.end, others)
-            values = ChainMap[Node, Any]({}, run.forced)
-            for step in nodes:
-                values[step] = evaluate(step, values.__getitem__)
-            again = self._one(reader.call, nodes, run, values[end], observed[end])
-            if reader.status == "wrong" and again.status == "ok":
-                found[end], cleared = again, True
-            used |= reader.status == "ok" and again.status == "wrong"
-        if cleared and not used:
-            found[node] = replace(found[node], status="unreliable")
+        wrong = {node for node, item in found.items() if item.status == "wrong"}
+
+        def with_wrong_sources(node: Node) -> set[Node]:
+            chain, pending = set(), [node]
+            while pending and len(chain) < _LONGEST_BYPASS:
+                chain.add(link := pending.pop())
+                pending += wrong.intersection(found[link].stretch.inputs) - chain
+            return chain
+
+        def without(skipped: Set[Node], item: Measurement) -> Measurement:
+            end, values = item.stretch.end, ChainMap[Node, Any]({}, run.forced)
+            nodes = stretch_of(end, observed.keys() - skipped)
+            for node in nodes:
+                values[node] = _evaluate_or(node, values, run.eager[node])
+            return self._one(item.call, nodes, run, values[end], observed[end])
+
+        result, bypassed = dict(found), set()
+        for node in filter(wrong.__contains__, found):
+            sources = [n for n in dict.fromkeys(found[node].stretch.inputs) if n in wrong]
+            chains = list(map(with_wrong_sources, sources))
+            tries = [*({n} for n in sources), *chains, set().union(*chains)]
+            for skipped in filter(None, dict.fromkeys(map(frozenset, tries))):
+                if (again := without(skipped, found[node])).status == "ok":
+                    result[node] = again
+                    bypassed |= skipped
+                    break
+        for node in bypassed.difference(self.replay.outputs):
+            readers = [m for m in found.values() if m.status == "ok" and node in m.stretch.inputs]
+            was_used = any(without({node}, reader).status == "wrong" for reader in readers)
+            if result[node].status == "wrong" and not was_used:
+                result[node] = replace(found[node], status="unreliable")
+        return result
 
     def _one(
         self, call: int, nodes: list[Node], run: Trace, reference: Tensor, actual: Tensor

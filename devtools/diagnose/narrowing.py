@@ -6,15 +6,16 @@ from ettap.devtools.diagnose.layers import Stretch
 from ettap.errors import EttapError
 from ettap.passes.nodes import module_of
 from ettap.passes.selectors import everything, nodes
-from ettap.passes.stretches import is_epilogue
+from ettap.passes.stretches import is_epilogue, is_move
 
 
-def is_unclear(stretch: Stretch) -> bool:
+def is_unclear(stretch: Stretch, *, count_moves: bool = True) -> bool:
     """Whether it holds more than one layer and the batch norm or activation that follows it."""
     main = stretch.layers.index(stretch.main) if stretch.main in stretch.layers else 0
     return any(
         module_of(node) != module_of(stretch.main) and not (index > main and is_epilogue(node))
         for index, node in enumerate(stretch.layers)
+        if count_moves or not is_move(node)
     )
 
 
@@ -31,17 +32,18 @@ def narrowed(
         unclear = [
             s
             for s in wrong
-            if is_unclear(s) and examination.instruction_of[s.end].kind == "delegate"
+            if is_unclear(s, count_moves=not force)
+            and examination.instruction_of[s.end].kind == "delegate"
         ]
         if not unclear:
             break
-        # Tapping before an epilogue would part it from its operator, and tell nothing new.
+        # A forced tap before an epilogue tells nothing new, and one on a transpose is not safe.
         inside = nodes(
             *(
                 node.name
                 for stretch in unclear
                 for node, following in zip(stretch.layers, [*stretch.layers[1:], None], strict=True)
-                if not (force and following is not None and is_epilogue(following))
+                if not force or not (is_move(node) or (following and is_epilogue(following)))
             )
         )
         kept = everything() & nodes(*build.snapshot.asked or {unclear[0].end.name})

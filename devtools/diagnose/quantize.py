@@ -12,7 +12,6 @@ from ettap.backends import Backend
 from ettap.devtools.diagnose.subject import Subject, export
 from ettap.devtools.record.inputs import Call, flat_calls, slots_of_graph
 from ettap.errors import EttapError, first_line
-from ettap.passes.nodes import is_quantization
 
 _GROUP_SIZE = 32
 
@@ -33,7 +32,7 @@ def quantized(
     subject: Subject, recipe: str, backend: Backend, calibration: Sequence[object] | None
 ) -> Subject:
     """The subject with its model quantized. Without `calibration`, its own inputs calibrate."""
-    if any(map(is_quantization, subject.exported.graph.nodes)):
+    if subject.is_quantized:
         raise EttapError("This model is quantized already. Leave out quantize=.")
     samples = subject.calls
     if calibration is not None:
@@ -48,7 +47,7 @@ def quantized(
         ):
             module = _in_groups(subject.module)
         else:
-            module = _with_pt2e(subject, backend.quantizers[recipe](), samples)
+            module = _with_pt2e(subject, backend, recipe, samples)
     except Exception as error:
         raise EttapError(
             f"torchao could not quantize the model as {recipe} ({first_line(error)}). Quantize it "
@@ -56,23 +55,26 @@ def quantized(
         ) from error
     shapes = subject.dynamic_shapes or _dynamic_dims(subject)
     exported = export(module, *subject.arguments(subject.calls[0]), shapes)
-    if not any(map(is_quantization, exported.graph.nodes)):
+    result = replace(subject, exported=exported, module=None)
+    if not result.is_quantized:
         raise EttapError(f"{recipe} quantizes no layer of this model. Choose another recipe.")
-    return replace(subject, exported=exported, module=None)
+    return result
 
 
-def _with_pt2e(subject: Subject, quantizer: object, samples: Sequence[Call]) -> nn.Module:
+def _with_pt2e(
+    subject: Subject, backend: Backend, recipe: str, samples: Sequence[Call]
+) -> nn.Module:
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
     # Calibration runs the module, and so would update the user's own buffers.
-    prepared = prepare_pt2e(copy.deepcopy(subject.exported.module()), quantizer)
+    prepared = prepare_pt2e(copy.deepcopy(subject.exported.module()), backend.quantizers[recipe]())
     buffers = dict(subject.exported.named_buffers())
     for args, kwargs in map(subject.arguments, samples):
         prepared(*args, **kwargs)
     for name, buffer in prepared.named_buffers():
         if name in buffers:
             buffer.copy_(buffers[name])
-    converted: nn.Module = convert_pt2e(prepared)
+    converted: nn.Module = convert_pt2e(prepared, fold_quantize=backend.fold_quantize)
     return converted
 
 
@@ -86,7 +88,8 @@ def _in_groups(module: nn.Module) -> nn.Module:
 
     module = copy.deepcopy(module)
     config = Int8DynamicActivationIntxWeightConfig(
-        weight_dtype=torch.int4, weight_granularity=PerGroup(_GROUP_SIZE)
+        weight_dtype=torch.int4,  # type: ignore[attr-defined]
+        weight_granularity=PerGroup(_GROUP_SIZE),
     )
     quantize_(module, config, _has_groups)
     return module

@@ -118,6 +118,9 @@ class Shaker:
         if op_name(node) in _APPROXIMATED and result.is_floating_point():
             least = as_real(values[first_input(node)]).abs().clamp(max=1)
             return self._rounded(node, result, terms, least)
+        if is_dequantize(node):  # The zero point may be subtracted after the scaling.
+            least = torch.as_tensor(step_of(node, values) * 128)
+            return self._rounded(node, result, terms, least)
         if isinstance(result, list | tuple):
             return [self._rounded(node, item, terms) for item in result]
         return self._rounded(node, result, terms)

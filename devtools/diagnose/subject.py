@@ -24,7 +24,7 @@ from ettap.devtools.record.inputs import (
     split_calls,
 )
 from ettap.errors import EttapError, first_line
-from ettap.passes.nodes import is_call, module_of, op_name
+from ettap.passes.nodes import is_call, is_quantization, module_of, op_name
 
 Model = nn.Module | ExportedProgram | StrPath | Mapping[str, ExportedProgram]
 
@@ -40,6 +40,10 @@ class Subject:
     """The same, in the memory layout that the program expects."""
     dynamic_shapes: Any = None
     made_up: bool = False
+
+    @property
+    def is_quantized(self) -> bool:
+        return any(map(is_quantization, self.exported.graph.nodes))
 
     def arguments(self, call: Call) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Copies of a call's inputs, as the module takes them."""

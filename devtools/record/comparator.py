@@ -43,6 +43,7 @@ class _NamingComparator(NumericalComparatorBase):  # type: ignore[misc]
     def __init__(self, distance: NumericalComparatorBase) -> None:
         super().__init__()
         self._distance = distance
+        self.inspector: Any = None
 
     def element_compare(self, a: Any, b: Any) -> float:
         # The stock distances read NaN as 0, which can make a broken tensor look right.

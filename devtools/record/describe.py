@@ -3,6 +3,7 @@
 import hashlib
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 from executorch.exir import ExecutorchProgramManager, schema
@@ -26,6 +27,7 @@ from ettap.passes.nodes import (
     module_of,
     op_name,
 )
+from ettap.passes.restore_quantization import restore_quantization
 from ettap.passes.snapshot import (
     Snapshot,
     computing_nodes,
@@ -40,8 +42,15 @@ _EMITTER_OPS = {"alloc", "free", "view", "copy_", "_to_dim_order_copy", "_h2d_co
 _PORTABLE = Arithmetic(requantize_slack=0.125)
 
 
-def describe(program: ExecutorchProgramManager, method: str) -> tuple[Manifest, Snapshot]:
-    """The manifest of one method, and the graph whose nodes it names."""
+@dataclass(frozen=True)
+class Description:
+    manifest: Manifest
+    reference: ExportedProgram
+    """The graph whose nodes the manifest names. It is the caller's to change."""
+    snapshot: Snapshot
+
+
+def describe(program: ExecutorchProgramManager, method: str) -> Description:
     if not isinstance(program, ExecutorchProgramManager):
         raise EttapError(
             f"Expected the result of `to_executorch()`, not {type(program).__name__}. "
@@ -59,15 +68,26 @@ def describe(program: ExecutorchProgramManager, method: str) -> tuple[Manifest, 
     instructions = tuple(describer.instructions(graph))
     if not snapshot.by_wrapper:
         _refuse_spoiled(list(describer.spoiled(graph, instructions)))
+    reference = snapshot.program()
+    instructions = tuple(_with_quantization(item, reference) for item in instructions)
     manifest = Manifest(
         method=method,
         program_sha256=hashlib.sha256(program.buffer).hexdigest(),
         instructions=instructions,
         uninitialized=_uninitialized(program.exported_program(method), snapshot),
-        handles={node.name: node.meta["debug_handle"] for node in computing_nodes(snapshot.graph)},
+        handles={node.name: node.meta["debug_handle"] for node in computing_nodes(reference.graph)},
     )
     _check_arrival(snapshot, manifest)
-    return manifest, snapshot
+    return Description(manifest, reference, snapshot)
+
+
+def _with_quantization(instruction: Instruction, reference: ExportedProgram) -> Instruction:
+    """Gives the reference back the quantization that the instruction's backend folded away."""
+    grid_of = backend_for(instruction.name).folded_grid if instruction.kind == "delegate" else None
+    if grid_of is None:
+        return instruction
+    nodes = restore_quantization(reference, set(instruction.nodes), grid_of)
+    return replace(instruction, nodes=tuple(nodes))
 
 
 def _uninitialized(emitted: ExportedProgram, snapshot: Snapshot) -> tuple[str, ...]:
@@ -164,7 +184,11 @@ class _Describer:
     def _outputs(self, index: int, twins: list[Node | None]) -> tuple[Output, ...]:
         values = [self.plan.values[i].val for i in results_of(self.plan, index, len(twins))]
         return tuple(
-            Output(twin and twin.name, str(get_scalar_type(value.scalar_type)), (*value.dim_order,))
+            Output(
+                twin.name if twin else None,
+                str(get_scalar_type(value.scalar_type)),
+                (*value.dim_order,),
+            )
             if isinstance(value, schema.Tensor)
             else Output(None, None, ())
             for twin, value in zip(twins, values, strict=True)

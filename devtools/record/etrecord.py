@@ -51,8 +51,8 @@ def save_etrecord(
         EttapError: If a tap did not arrive, or the inputs do not fit.
     """
     writable(path)
-    manifest, snapshot = describe(program, method)
-    reference = snapshot.program()
+    description = describe(program, method)
+    manifest, reference = description.manifest, description.reference
     slots = slots_of_graph(reference)
     calls = [laid_out(call, slots) for call in flat_calls(inputs, slots)]
     for limit in inspector_limits(manifest, reference, len(calls)):

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
+import pydantic
+
 from ettap.backends import Arithmetic
 from ettap.errors import EttapError
 
@@ -61,15 +63,4 @@ class Manifest:
                 f"This record has format version {data.get('version')!r}, and this ettap reads "
                 f"version {FORMAT_VERSION}. Upgrade ettap."
             )
-        fields = _with_tuples({key: data[key] for key in data if key != "version"})
-        return Manifest(**fields | {"instructions": tuple(map(_instruction, data["instructions"]))})
-
-
-def _instruction(data: dict[str, Any]) -> Instruction:
-    outputs = tuple(Output(**_with_tuples(output)) for output in data["outputs"])
-    arithmetic = Arithmetic(**data["arithmetic"])
-    return Instruction(**_with_tuples(data) | {"outputs": outputs, "arithmetic": arithmetic})
-
-
-def _with_tuples(data: dict[str, Any]) -> dict[str, Any]:
-    return {key: tuple(value) if isinstance(value, list) else value for key, value in data.items()}
+        return pydantic.TypeAdapter(Manifest).validate_python(data)

@@ -187,7 +187,7 @@ def _read(program: Program) -> tuple[bytes, schema.Program]:
 
 def _manifest(program: Program, pte: bytes, method: str, etrecord: StrPath | None) -> Manifest:
     if isinstance(program, ExecutorchProgramManager):
-        return describe(program, method)[0]
+        return describe(program, method).manifest
     if etrecord is None:
         raise EttapError("A .pte does not say where its taps are. Pass its record as etrecord=.")
     manifest = load_record(etrecord).manifest

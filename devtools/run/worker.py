@@ -20,7 +20,7 @@ def run_job(folder: Path) -> None:
     os.environ.update(job["environment"])
     (folder / "stage").write_text("loading")
     for library in job["libraries"]:
-        torch.ops.load_library(library)  # type: ignore[no-untyped-call]
+        torch.ops.load_library(library)
     program = Runtime.get().load_program(
         job["program"],
         enable_etdump=job["debug_buffer_size"] > 0,

@@ -3,6 +3,7 @@
 Tested with executorch 1.5.1 and 1.6. A backend's own private names are in that backend's file.
 """
 
+import copy
 import json
 import tempfile
 from collections.abc import Callable, Sequence
@@ -27,6 +28,14 @@ __all__ = ["PTEFile", "pytree"]
 ALIAS_COPY = exir_ops.edge.aten.alias_copy.default
 
 
+def per_tensor_pair() -> tuple[Any, Any]:
+    """The edge operators that quantize and dequantize with one scale."""
+    import torch.ao.quantization.fx._decomposed  # noqa: F401
+
+    ops = exir_ops.edge.quantized_decomposed
+    return ops.quantize_per_tensor.default, ops.dequantize_per_tensor.default
+
+
 def is_fake(tensor: object) -> bool:
     """Whether this is the weightless stand-in that `to_backend` shows to a partitioner."""
     return isinstance(tensor, FakeTensor)
@@ -41,7 +50,7 @@ def qualified_name(op: Any) -> str | None:
 
 def returns_list(op: Any) -> bool:
     """Whether `op` returns `Tensor[]`, as split does, and not a fixed number of tensors."""
-    returns = op._schema.returns if hasattr(op, "_schema") else ()
+    returns = op._schema.returns if hasattr(op, "_schema") else []
     return len(returns) == 1 and isinstance(returns[0].type, torch.ListType)
 
 
@@ -60,9 +69,20 @@ def example_of(size: Any) -> Any:
     return (size.node.hint or 2) if isinstance(size, torch.SymInt) else size
 
 
-def edge_manager(program: torch.export.ExportedProgram) -> EdgeProgramManager:
-    """A manager for a graph that has been verified once, and keeps undecomposed operators."""
-    return EdgeProgramManager(program, compile_config=EdgeCompileConfig(_check_ir_validity=False))
+def copy_without_weights(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
+    """A program whose graph and tables may be changed. Its tensors are the original's."""
+    tensors = [*program.state_dict.values(), *program.constants.values()]
+    duplicate = copy.deepcopy(program, {id(tensor): tensor for tensor in tensors})
+    # Copying a graph renames nodes such as `input`, and leaves the signature behind.
+    for node, original in zip(duplicate.graph.nodes, program.graph.nodes, strict=True):
+        node.name = original.name
+    return duplicate
+
+
+def edge_manager(programs: Any, like: EdgeProgramManager | None = None) -> EdgeProgramManager:
+    """A manager for graphs that were verified once, with the constant methods of `like`."""
+    config = EdgeCompileConfig(_check_ir_validity=False)
+    return EdgeProgramManager(programs, like._config_methods if like else None, config)
 
 
 def read_pte(data: bytes) -> PTEFile:

@@ -50,7 +50,7 @@ def delegates(program):
 
 def compute_operators(program):
     return [
-        sorted(backend_for(module.backend_id).payload_operators(module.processed_bytes))
+        backend_for(module.backend_id).read_payload(module).operators()
         for module in delegates(program)
     ]
 

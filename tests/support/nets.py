@@ -62,3 +62,39 @@ def mlp(**extra):
     for name, layer in layers.items():
         model.add_module(name, layer)
     return model.eval(), (torch.randn(4, 8),)
+
+
+def residual():
+    """A ResNet in small: a stem, a block with a shortcut, pooling and a classifier."""
+
+    def unit(inputs, outputs, *rest):
+        layers = [nn.Conv2d(inputs, outputs, 3, padding=1), nn.BatchNorm2d(outputs), *rest]
+        nn.init.normal_(layers[1].running_mean, std=0.1)
+        return nn.Sequential(*layers)
+
+    def forward(self, x):
+        h = self.pool(self.stem(x))
+        return self.head(torch.relu(self.second(self.first(h)) + h).mean((2, 3)))
+
+    layers = {
+        "stem": unit(3, 8, nn.ReLU()),
+        "pool": nn.MaxPool2d(2, 2),
+        "first": unit(8, 8, nn.ReLU6()),
+        "second": unit(8, 8),
+        "head": nn.Linear(8, 5),
+    }
+    return Function(forward, **layers), (torch.randn(1, 3, 12, 10),)
+
+
+def transformer_block():
+    def forward(self, x):
+        h = self.norm1(x)
+        q, k, v = (f(h).view(1, 6, 2, 16).transpose(1, 2) for f in (self.q, self.k, self.v))
+        weights = torch.softmax(q @ k.transpose(2, 3) * 0.25, dim=-1)
+        x = x + self.out((weights @ v).transpose(1, 2).reshape(1, 6, 32))
+        return x + self.down(nn.functional.gelu(self.up(self.norm2(x))))
+
+    layers = {name: nn.Linear(32, 32) for name in ("q", "k", "v", "out")}
+    layers |= {"up": nn.Linear(32, 64), "down": nn.Linear(64, 32)}
+    layers |= {"norm1": nn.LayerNorm(32), "norm2": nn.LayerNorm(32)}
+    return Function(forward, **layers), (torch.randn(1, 6, 32),)

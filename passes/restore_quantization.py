@@ -1,0 +1,76 @@
+"""Put back the quantize and dequantize nodes that a backend's passes folded into `node.meta`."""
+
+import itertools
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from ettap import _upstream
+from ettap.passes.nodes import constant_nodes, is_call, is_tensor
+
+
+class Grid(NamedTuple):
+    """The arguments of `quantize_per_tensor`."""
+
+    scale: float
+    zero_point: int
+    quant_min: int
+    quant_max: int
+    dtype: torch.dtype
+
+
+def restore_quantization(
+    program: ExportedProgram, inside: Collection[str], grid_of: Callable[[Node], Grid | None]
+) -> list[str]:
+    """Quantize the inputs and values of one delegate, whose nodes are named in `inside`.
+
+    A dequantize node takes over the name and handle of the value, since that is what the delegate
+    puts out. Returns the names of all the nodes that the delegate now computes.
+    """
+    graph = program.graph
+    constants = constant_nodes(graph, program.graph_signature)
+    handles = itertools.count(max(node.meta.get("debug_handle", 0) for node in graph.nodes) + 1)
+    members = {node for node in graph.nodes if node.name in inside}
+    for node in list(graph.nodes):
+        readers = list(node.users) if node in members else [u for u in node.users if u in members]
+        is_float = is_tensor(node) and node.meta["val"].is_floating_point()
+        grid = grid_of(node) if readers and is_float and node not in constants else None
+        if grid is None:
+            continue
+        pair = _pair_behind(node, grid)
+        for new in pair:
+            new.meta["debug_handle"] = next(handles)
+        for reader in readers:
+            reader.replace_input_with(node, pair[1])
+        if node in members:
+            node.name, pair[1].name = pair[1].name, node.name
+            node.meta["debug_handle"], pair[1].meta["debug_handle"] = (
+                pair[1].meta["debug_handle"],
+                node.meta["debug_handle"],
+            )
+        members.update(pair)
+    program.graph_module.recompile()
+    return [node.name for node in graph.nodes if node in members and is_call(node)]
+
+
+def _pair_behind(node: Node, grid: Grid) -> list[Node]:
+    graph, value = node.graph, node.meta["val"]
+    place = node if is_call(node) else graph.find_nodes(op="placeholder")[-1]
+    pair: list[Node] = []
+    # The dequantize node's first name becomes that of the value before it is rounded.
+    for op, suffix, dtype in zip(
+        _upstream.per_tensor_pair(),
+        ("quantized", "unrounded"),
+        (grid.dtype, value.dtype),
+        strict=True,
+    ):
+        with graph.inserting_after(pair[-1] if pair else place):
+            source = pair[-1] if pair else node
+            name = f"{node.name.replace('getitem', 'item')}_{suffix}"
+            pair.append(graph.create_node("call_function", op, (source, *grid), name=name))
+        with value.fake_mode:
+            pair[-1].meta["val"] = torch.empty_like(value, dtype=dtype)
+    return pair
