@@ -7,7 +7,7 @@ JOBS ?= 2
 # Without cached bytecode, importing torch and executorch takes three times as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-models test-oldest lint benchmarks
+.PHONY: demo test test-models test-oldest test-backends lint benchmarks
 
 demo: $(VENV)/.ready
 	$(VENV)/bin/ettap demo
@@ -20,6 +20,10 @@ test-models: $(VENV)/.models
 
 test-oldest: $(OLDEST)/.ready
 	$(OLDEST)/bin/pytest -q -n $(JOBS) -m core
+
+# Installs Qualcomm's SDK, which accepts its AI Stack License. See docs/backends.md.
+test-backends: $(VENV)/.backends
+	$(VENV)/bin/pytest -q -n $(JOBS) -m 'backends and not models'
 
 lint: $(VENV)/.ready
 	$(VENV)/bin/ruff check .
@@ -41,6 +45,12 @@ $(VENV)/.ready: pyproject.toml constraints.txt | $(VENV)/bin/uv
 
 $(VENV)/.models: $(VENV)/.ready
 	$(VENV)/bin/uv pip install --quiet --python $(VENV) -c constraints.txt -e '.[models]'
+	touch $@
+
+# Without their dependencies: onnxruntime is not needed, and OpenVINO's telemetry not wanted.
+$(VENV)/.backends: $(VENV)/.ready
+	$(VENV)/bin/uv pip install --quiet --python $(VENV) -c constraints.txt --no-deps \
+		onnxruntime-qnn openvino nncf ninja psutil pydot pyparsing
 	touch $@
 
 $(OLDEST)/.ready: pyproject.toml constraints-oldest.txt | $(VENV)/bin/uv

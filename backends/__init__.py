@@ -7,13 +7,13 @@ from typing import Any
 
 from ettap.backends.base import Arithmetic, Backend, Payload, Step
 from ettap.backends.coreml import CORE_ML
+from ettap.backends.generic import generic_backend
 from ettap.backends.openvino import OPENVINO
 from ettap.backends.qnn import QNN
 from ettap.backends.vulkan import VULKAN
-from ettap.passes.fusion import Fusion, FusionRules
-from ettap.backends.generic import generic_backend
 from ettap.backends.xnnpack import XNNPACK
 from ettap.errors import EttapError
+from ettap.passes.fusion import Fusion, FusionRules
 
 __all__ = [
     "Arithmetic",

@@ -97,5 +97,5 @@ CORE_ML = Backend(
     quantizers={"int8": _quantizer},
     arithmetic=_arithmetic,
     read_payload=_read_payload,
-    runtime_hint="Run on macOS, whose executorch wheel has it, or pass a runner that reaches a Mac.",
+    runtime_hint="Run on macOS, or pass a runner that reaches a Mac or an iPhone.",
 )

@@ -2,6 +2,7 @@
 
 Healthy models must not be called faulty. Then faults are planted inside the delegate, at seeded
 random layers. A trial is right if its only culprit is the planted one, after at most two builds.
+A fault that changes no observed value, as in a channel that a ReLU always shuts off, is no trial.
 """
 
 import argparse
@@ -64,9 +65,13 @@ def places(name: str, precision: str, backend: str) -> dict[str, list[str]]:
     return {kind: modules for kind, modules in found.items() if modules}
 
 
+def diagnose(name: str, precision: str, backend: str) -> ettap.Report:
+    return ettap.diagnose(*exported(name, precision, backend), backend=backend)
+
+
 def healthy(pairs: list[tuple[str, str]], backend: str) -> Iterator[bool]:
     for name, precision in pairs:
-        report = ettap.diagnose(*exported(name, precision, backend), backend=backend)
+        report = diagnose(name, precision, backend)
         inexact = [row for row in report.rows if math.isfinite(row.local_sqnr)]
         nearest = min(inexact, key=lambda row: row.local_sqnr - row.noise_floor)
         print(
@@ -80,14 +85,14 @@ def healthy(pairs: list[tuple[str, str]], backend: str) -> Iterator[bool]:
         yield report.verdict != "faulty"
 
 
-def planted(settings: list[Any], seeds: range, backend: str) -> Iterator[bool]:
+def planted(settings: list[Any], seeds: range, backend: str, most_builds: int) -> Iterator[bool]:
     for seed in sorted(seeds, key=lambda seed: seed % len(settings)):
         name, precision = settings[seed % len(settings)]
         choices, rng = places(name, precision, backend), random.Random(seed)
         kind = rng.choice(sorted(choices))
         fault = faults.Fault(rng.choice(choices[kind]), kind, SIZES[precision])
         with faults.planted(fault, backend=backend):
-            report = ettap.diagnose(*exported(name, precision, backend), backend=backend)
+            report = diagnose(name, precision, backend)
         # An activation is named by the fused group that it ends.
         named = [
             fault.module in culprit.modules
@@ -95,7 +100,10 @@ def planted(settings: list[Any], seeds: range, backend: str) -> Iterator[bool]:
             else culprit.module == fault.module
             for culprit in report.culprits
         ]
-        right = named == [True] and report.builds <= 2
+        right = named == [True] and report.builds <= most_builds
+        if not report.culprits and report.rows == diagnose(name, precision, backend).rows:
+            print(f"{seed:3} {name:12} {precision} {kind:8} {fault.module:52} changes no value")
+            continue
         print(
             f"{seed:3} {name:12} {precision} {kind:8} {fault.module:52} "
             + ("right" if right else f"WRONG: {report.verdict}, {report.builds} builds,"),
@@ -112,11 +120,12 @@ def main() -> None:
     parser.add_argument("--healthy", default=HEALTHY, **pair)
     parser.add_argument("--planted", default=PLANTED, **pair)
     parser.add_argument("--seeds", nargs=2, type=int, default=(0, 100), metavar=("FIRST", "STOP"))
+    parser.add_argument("--builds", type=int, default=2, help="the most that a trial may take")
     options = parser.parse_args()
     be_quiet()
     backend_named(options.backend).set_up()
     clean = list(healthy(options.healthy, options.backend))
-    found = list(planted(options.planted, range(*options.seeds), options.backend))
+    found = list(planted(options.planted, range(*options.seeds), options.backend, options.builds))
     print(f"Not called faulty: {sum(clean)} of {len(clean)} healthy models.")
     print(f"Named, and nothing else: {sum(found)} of {len(found)} planted faults.")
 

@@ -12,7 +12,7 @@ from torch.fx import Node
 from ettap import _upstream
 from ettap.backends import backend_for
 from ettap.errors import EttapError, EttapWarning
-from ettap.passes.fusion import Groups
+from ettap.passes.fusion import FusionRules, Groups
 from ettap.passes.insert_taps import add_alias, add_sinks
 from ettap.passes.nodes import is_call, is_getitem, producer
 from ettap.passes.place_taps import default_placement, selected_placement, values_of
@@ -84,6 +84,10 @@ class TappingPartitioner(Partitioner):  # type: ignore[misc]
 
         return _TappedResult(program, specs, snapshot, edit_graph)
 
+    def rules_for(self, backend_id: str) -> FusionRules:
+        """What the backend fuses. A subclass may know better than its file in `ettap.backends`."""
+        return backend_for(backend_id).fusion
+
     def _select(self, snapshot: Snapshot) -> Selection | None:
         if self.taps is None:
             return None
@@ -104,7 +108,7 @@ class TappingPartitioner(Partitioner):  # type: ignore[misc]
         constants = snapshot.constant_nodes()
         taps: list[Node] = []
         for backend_id in dict.fromkeys(specs[tag].backend_id for tag in tags.values()):
-            groups = Groups(backend_for(backend_id).fusion, tags, constants)
+            groups = Groups(self.rules_for(backend_id), tags, constants)
             nodes = [node for node, tag in tags.items() if specs[tag].backend_id == backend_id]
             if selection is None:
                 placement = default_placement(nodes, groups)

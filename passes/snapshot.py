@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import torch
+from executorch.exir.backend.partitioner import DelegationSpec
 from torch.export import ExportedProgram, ExportGraphSignature
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind, OutputSpec
 from torch.fx import Graph, Node
@@ -129,18 +130,7 @@ def take_snapshot(program: ExportedProgram) -> Snapshot:
     Delegates that earlier partitioners made are opened up again, and their taps stay asked for.
     """
     copier = _Copier(program)
-    snapshot = Snapshot(
-        graph=copier.graph,
-        attributes=copier.attributes,
-        signature=ExportGraphSignature(copier.input_specs, copier.output_specs),
-        state_dict=copier.state_dict,
-        constants=copier.constants,
-        settings={
-            "range_constraints": dict(program.range_constraints),
-            "module_call_graph": copy.deepcopy(program.module_call_graph),
-            "verifiers": program.verifiers,
-        },
-    )
+    snapshot = copier.snapshot(program)
     for node, twin in copier.twins:
         if earlier := mark_of(node):
             if earlier.name in earlier.snapshot.asked:
@@ -149,6 +139,19 @@ def take_snapshot(program: ExportedProgram) -> Snapshot:
                 snapshot.settled.add(twin.name)
         node.meta[_KEY] = Mark(snapshot, twin.name, node.meta["debug_handle"])
     return snapshot
+
+
+def open_delegates(
+    program: ExportedProgram,
+) -> tuple[ExportedProgram, list[tuple[DelegationSpec, set[int]]]]:
+    """A copy of `program` without delegates; and for each, its spec and its nodes' positions."""
+    copier = _Copier(program)
+    position = {node: index for index, node in enumerate(copier.graph.nodes)}
+    delegates = [
+        (DelegationSpec(module.backend_id, module.compile_specs), {position[n] for n in nodes})
+        for module, nodes in copier.opened
+    ]
+    return copier.snapshot(program).program(), delegates
 
 
 class _Copier:
@@ -162,6 +165,7 @@ class _Copier:
         self.input_specs: list[InputSpec] = []
         self.output_specs: list[OutputSpec] = []
         self.twins: list[tuple[Node, Node]] = []
+        self.opened: list[tuple[Any, list[Node]]] = []
         self._lifted: dict[str | None, Node] = {}
         self._outputs: list[Any] = []
 
@@ -176,6 +180,20 @@ class _Copier:
         for value, spec in self._copy_body(program, user_inputs):
             self._add_output(value, spec)
         self.graph.output(tuple(self._outputs)).meta = dict(program.graph.output_node().meta)
+
+    def snapshot(self, program: ExportedProgram) -> Snapshot:
+        return Snapshot(
+            graph=self.graph,
+            attributes=self.attributes,
+            signature=ExportGraphSignature(self.input_specs, self.output_specs),
+            state_dict=self.state_dict,
+            constants=self.constants,
+            settings={
+                "range_constraints": dict(program.range_constraints),
+                "module_call_graph": copy.deepcopy(program.module_call_graph),
+                "verifiers": program.verifiers,
+            },
+        )
 
     def _copy(self, node: Node, values: Mapping[Node, Any]) -> Node:
         twin = self.graph.node_copy(node, values.__getitem__)
@@ -220,8 +238,12 @@ class _Copier:
         return list(zip(outputs, owner.graph_signature.output_specs, strict=True))
 
     def _open(self, call: Node, args: list[Any]) -> list[Any]:
-        results = []
-        for value, spec in self._copy_body(lowered_module(call).original_module, args):
+        module, first, results = lowered_module(call), len(self.twins), []
+        outputs = self._copy_body(module.original_module, args)
+        specs = module.original_module.graph_signature.input_specs
+        weights = [self._lifted[s.target] for s in specs if s.kind != InputKind.USER_INPUT]
+        self.opened.append((module, weights + [twin for _, twin in self.twins[first:]]))
+        for value, spec in outputs:
             if spec.kind == OutputKind.USER_OUTPUT:
                 results.append(value)
             else:  # The delegate had taken a buffer over, and its update with it.

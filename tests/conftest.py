@@ -4,6 +4,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
+# Without this variable, ExecuTorch's Qualcomm backend would download an SDK.
+os.environ.setdefault("QNN_SDK_ROOT", "")
+
 settings.register_profile(
     "ettap",
     max_examples=int(os.environ.get("ETTAP_EXAMPLES", 15)),

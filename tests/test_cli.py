@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 import ettap
 from ettap.devtools.cli import app
-from ettap.devtools.diagnose.loading import load_calls
+from ettap.devtools.cli.loading import load_calls
 from tests.support import wrong_cases
 from tests.support.lowering import inspector, lower_tapped
 from tests.support.nets import mlp

@@ -6,7 +6,7 @@ from executorch.exir import ExecutorchBackendConfig, to_edge_transform_and_lower
 from torch import nn
 
 import ettap
-from ettap.devtools.run import api
+from ettap.devtools.run import session
 from ettap.errors import RunError
 from tests.support.lowering import lower_tapped, same_bits, tapping
 from tests.support.nets import Counter, Function, mlp
@@ -71,8 +71,8 @@ def test_weights_in_a_separate_file():
 
 def test_a_native_crash_is_an_error_and_the_next_run_works(lowered, tmp_path, monkeypatch):
     model, inputs, program = lowered
-    monkeypatch.setattr(api, "debug_buffer_size", lambda plan, calls: 64)  # The runtime aborts.
-    monkeypatch.setattr(api, "_LARGEST_DEBUG_BUFFER", 64)
+    monkeypatch.setattr(session, "debug_buffer_size", lambda plan, calls: 64)  # The runtime aborts.
+    monkeypatch.setattr(session, "_LARGEST_DEBUG_BUFFER", 64)
 
     with pytest.raises(RunError, match=r"(?s)crashed with SIGABRT while running.*debug buffer"):
         ettap.run(program, inputs, etdump=tmp_path / "m.etdp", debug_buffer=tmp_path / "m.bin")

@@ -1,5 +1,6 @@
 """`ettap.analyze`: the same verdict, from a record and a run that were made elsewhere."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -20,8 +21,8 @@ from ettap.devtools.record.etrecord import Record, load_record
 from ettap.devtools.record.inputs import Call, slots_of_graph
 from ettap.devtools.report.findings import Cause
 from ettap.devtools.report.report import Report
-from ettap.devtools.run.api import Outputs
 from ettap.devtools.run.etdump import DumpedCall, foreign_run, read_etdump
+from ettap.devtools.run.results import Outputs, load_outputs
 from ettap.errors import EttapError
 from ettap.passes.stretches import is_product
 
@@ -34,7 +35,7 @@ def analyze(
     *,
     etdump: StrPath | None = None,
     debug_buffer: StrPath | None = None,
-    outputs: Outputs | Sequence[Outputs] | None = None,
+    outputs: Outputs | Sequence[Outputs] | StrPath | None = None,
     metric: Callable[[Any, Any], float] | None = None,
     min_score: float | None = None,
     atol: float | None = None,
@@ -46,7 +47,8 @@ def analyze(
     Args:
         etrecord: What `save_etrecord` wrote. The file must be trusted.
         etdump: With `debug_buffer`, the files of a run on the record's inputs, on any runtime.
-        outputs: In their place, the result of `run(..., taps_as_outputs=True)`.
+        outputs: In their place, the result of `run(..., taps_as_outputs=True)`, or the file
+            that its `save_outputs=` wrote.
         metric: This and the other arguments are as for `diagnose`.
 
     Raises:
@@ -63,6 +65,8 @@ def analyze(
     if etdump is not None and debug_buffer is not None:
         run = read_etdump(etdump, debug_buffer, record.manifest)
     else:
+        if isinstance(outputs, str | os.PathLike):
+            outputs = load_outputs(outputs)
         results = [outputs] if isinstance(outputs, Outputs) else list(outputs or ())
         run = [DumpedCall(_taps(call, record), {}) for call in results]
 
@@ -99,8 +103,8 @@ def _taps(call: Any, record: Record) -> dict[str, Tensor]:
     taps: dict[str, Tensor] = getattr(call, "taps", {})
     if not taps:
         raise EttapError("outputs= holds no taps. Use ettap.run(..., taps_as_outputs=True).")
-    if list(taps) != [name for _, _, name in record.manifest.observed()]:
-        raise foreign_run("it has other taps")
+    if call.program_sha256 != record.manifest.program_sha256:
+        raise foreign_run("the .pte that was run is not the one that was recorded")
     return taps
 
 

@@ -8,6 +8,7 @@ from executorch.exir.backend.partitioner import Partitioner
 from torch import nn
 from torch.fx import GraphModule
 
+from ettap._files import StrPath, existing
 from ettap.backends import Backend, backend_named, backend_of
 from ettap.devtools.diagnose import causes
 from ettap.devtools.diagnose.bench import Bench, Lowering, TappedBuild
@@ -20,11 +21,14 @@ from ettap.devtools.diagnose.pass_check import PassCheck
 from ettap.devtools.diagnose.quantize import quantized, recipe_named
 from ettap.devtools.diagnose.reference_loss import ReferenceLoss, reference_program
 from ettap.devtools.diagnose.replay import Replay
+from ettap.devtools.diagnose.shipped import check_shipped
 from ettap.devtools.diagnose.subject import Model, Subject, prepare_subject
 from ettap.devtools.diagnose.verdict import Findings, conclude
 from ettap.devtools.record.inputs import Inputs
 from ettap.devtools.report.report import Report
-from ettap.devtools.run.host import warm_up
+from ettap.devtools.run.command import Command, Template
+from ettap.devtools.run.host import require_runtime, warm_up
+from ettap.devtools.run.session import Target
 from ettap.errors import EttapError
 from ettap.partitioner_wrappers.tapping import TappingPartitioner
 from ettap.passes.selectors import Predicate, Selector
@@ -51,6 +55,11 @@ def diagnose(
     quantize: str | None = None,
     calibration: Sequence[Any] | None = None,
     reference: Model | None = None,
+    runner: Template | None = None,
+    timeout: float | None = None,
+    repeat: int = 2,
+    shipped: StrPath | bytes | None = None,
+    device_outputs: Any = None,
     progress: Callable[[str], None] | None = None,
 ) -> Report:
     """Lower a model with taps, run it on the real runtime, and say which layer is wrong, if any.
@@ -77,6 +86,11 @@ def diagnose(
         quantize: Quantize first: "int8", "dynamic_int8" or "8da4w".
         calibration: A list of input tuples for `quantize`. The default is `inputs`.
         reference: The float model, for one that came quantized; or any rewritten graph of it.
+        runner: A command template that runs each program, as for `run`; so is `timeout`.
+        repeat: How often each program is run, to catch a fault that comes and goes.
+        shipped: The user's own untapped .pte. It is run on the host, and through `runner`.
+        device_outputs: What a device gave for `inputs`: each output of each call, in order, as
+            tensors or raw bytes, for one run or several.
         progress: Is told of each long step.
 
     Raises:
@@ -87,9 +101,16 @@ def diagnose(
         raise EttapError("calibration= is for quantize=. Pass that too, or leave both out.")
     known = backend_named(backend) if backend else backend_of(partitioner)
     known.set_up()
+    target = Target(Command(runner) if runner else None, timeout)
+    if not isinstance(repeat, int) or repeat < 1:
+        raise EttapError(f"repeat is a number of runs, 1 or more; got {repeat!r}.")
+    if shipped is not None and not isinstance(shipped, bytes):
+        existing(shipped, "shipped program")
+    if not runner:
+        require_runtime(known)
+        warm_up()
     recipe = quantize and recipe_named(quantize, known)
     tell = progress or (lambda step: None)
-    warm_up()
 
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         tell("Exporting")
@@ -108,12 +129,26 @@ def diagnose(
             )
         partitioners, taps = _partitioners(known, partitioner, taps, subject.is_quantized)
         lowering = Lowering(known, partitioners, transform_passes, compile_config, backend_config)
-        bench = Bench(subject, lowering, criteria.tolerance, tell)
+        bench = Bench(subject, lowering, target, criteria.tolerance, tell)
         findings = Findings()
 
-        examination, actual = _examine_program(findings, bench, subject, taps, check_fidelity)
+        examination, actual = _examine_program(
+            findings, bench, subject, taps, repeat, check_fidelity=check_fidelity
+        )
         tell("Checking the export and the graph passes")
         expected = _examine_graphs(findings, given, subject, examination)
+        if shipped is not None or device_outputs is not None:
+            tell("Running the shipped file")
+            outcome = check_shipped(
+                shipped,
+                device_outputs,
+                examination=examination,
+                criteria=criteria,
+                method=method,
+                device=target,
+                repeat=repeat,
+            )
+            findings.add_shipped(outcome, tapped_on_device=bool(runner))
         if given.made_up:
             findings.doubts.append(
                 "The inputs were made up, and many faults show only on real data. Give real inputs."
@@ -150,19 +185,27 @@ def _partitioners(
 
 
 def _examine_program(
-    findings: Findings, bench: Bench, subject: Subject, taps: Any, check_fidelity: bool
+    findings: Findings,
+    bench: Bench,
+    subject: Subject,
+    taps: Any,
+    repeat: int,
+    *,
+    check_fidelity: bool,
 ) -> tuple[Examination, Results]:
     """Hold the program against the edge graph. Also returns the outputs that a user would get."""
     bench.progress("Lowering with taps")
     build = bench.tapped(taps)
     findings.notes += build.notices
     bench.progress("Running, and comparing each layer with PyTorch")
-    first, second = build.run(subject.calls, subject.calls)
+    first, *others = build.run(*[subject.calls] * repeat)
     examination = bench.examine(build, first)
-    if unsteady := causes.nondeterminism(build, first, second):
-        findings.causes.append(unsteady)
-        if not examination.at_fault():
-            examination = bench.examine(build, second)
+    unsteady = [(run, c) for run in others if (c := causes.nondeterminism(build, first, run))]
+    if unsteady:
+        findings.causes.append(unsteady[0][1])
+        for run, _ in unsteady:
+            if not examination.at_fault():
+                examination = bench.examine(build, run)
     else:
         harmful, harmless = causes.input_layout(subject, build, first)
         findings.causes += harmful
@@ -171,7 +214,7 @@ def _examine_program(
     actual = examination.results
     if check_fidelity and not unsteady and not examination.is_random:
         bench.progress("Lowering without taps")
-        actual = examination.own(bench.untapped_outputs())
+        actual = examination.own(bench.untapped_outputs(build))
         findings.fidelity = "bitwise" if same_results(actual, examination.results) else "changed"
         if findings.fidelity == "changed" and _taps_matter(
             findings, bench, build, examination, actual

@@ -9,7 +9,6 @@ from typing import Any
 
 from executorch.exir import ExecutorchProgramManager
 from executorch.exir.backend.partitioner import Partitioner
-
 from torch.export import ExportedProgram
 
 from ettap import _upstream
@@ -20,11 +19,18 @@ from ettap.devtools.diagnose.subject import Subject
 from ettap.devtools.record.describe import describe
 from ettap.devtools.record.inputs import Call
 from ettap.devtools.record.manifest import Manifest
-from ettap.devtools.run.api import Outputs, Session
+from ettap.devtools.run.results import Outputs
+from ettap.devtools.run.session import Session, Target
 from ettap.errors import EttapError, EttapWarning, first_line
 from ettap.partitioner_wrappers.tapping import TappingPartitioner
 from ettap.passes.selectors import Predicate, Selector
 from ettap.passes.snapshot import Snapshot
+
+
+def load_quantized_kernels() -> None:
+    """Portable quantize and dequantize kernels are emitted only if their library is loaded."""
+    with contextlib.suppress(ImportError):
+        import executorch.kernels.quantized  # noqa: F401
 
 
 @dataclass(frozen=True)
@@ -45,11 +51,13 @@ class TappedBuild:
     reference: ExportedProgram
     snapshot: Snapshot
     notices: list[str]
+    target: Target
 
     def run(self, *runs: list[Call]) -> list[list[Outputs]]:
         """Each run loads the program afresh, and brings the taps home as outputs."""
-        with Session(self.program, self.program.buffer, "forward") as session:
-            session.expose(self.manifest)
+        with Session(self.program, "forward", self.target) as session:
+            session.learn(self.manifest, self.reference)
+            session.expose()
             return [session.call(calls) for calls in runs]
 
 
@@ -60,6 +68,7 @@ class Bench:
         self,
         subject: Subject,
         lowering: Lowering,
+        target: Target,
         tolerance: Tolerance | None,
         progress: Callable[[str], None],
     ) -> None:
@@ -67,6 +76,7 @@ class Bench:
         self.progress = progress
         self._subject = subject
         self._lowering = lowering
+        self._target = target
         self._tolerance = tolerance
         self._edge: Snapshot | None = None
 
@@ -85,12 +95,18 @@ class Bench:
             self._edge = described.snapshot
         notices = [str(item.message) for item in caught if item.category is EttapWarning]
         return TappedBuild(
-            program, described.manifest, described.reference, described.snapshot, notices
+            program,
+            described.manifest,
+            described.reference,
+            described.snapshot,
+            notices,
+            self._target,
         )
 
-    def untapped_outputs(self) -> list[Outputs]:
+    def untapped_outputs(self, like: TappedBuild) -> list[Outputs]:
         program = self._lower(list(self._lowering.partitioners))
-        with Session(program, program.buffer, "forward") as session:
+        with Session(program, "forward", self._target) as session:
+            session.learn(like.manifest, like.reference)
             return session.call(self._subject.calls)
 
     def examine(self, build: TappedBuild, outputs: list[Outputs] | None = None) -> Examination:
@@ -100,10 +116,7 @@ class Bench:
         return Examination(build.manifest, build.reference, calls, taps, outputs, self._tolerance)
 
     def _lower(self, partitioners: list[Partitioner]) -> ExecutorchProgramManager:
-        # Portable quantize and dequantize kernels are emitted only if their library is loaded.
-        with contextlib.suppress(ImportError):
-            import executorch.kernels.quantized  # noqa: F401
-
+        load_quantized_kernels()
         self.builds += 1
         lowering = self._lowering
         try:

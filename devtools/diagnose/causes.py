@@ -6,7 +6,7 @@ from ettap.devtools.diagnose.outputs import same_results
 from ettap.devtools.diagnose.subject import Subject
 from ettap.devtools.record.inputs import Slot, misplaced, slots_of_graph
 from ettap.devtools.report.findings import Cause
-from ettap.devtools.run.api import Outputs
+from ettap.devtools.run.results import Outputs
 from ettap.errors import RunError
 from ettap.passes.nodes import module_of
 

@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from ettap.backends import backend_for
 from ettap.devtools.diagnose.influence import most_harmful
-from ettap.devtools.diagnose.measure import Gauge, Measurement, trace
+from ettap.devtools.diagnose.measure import FP16_MAX, Gauge, Measurement, trace
 from ettap.devtools.diagnose.metrics import Tolerance, is_finite
 from ettap.devtools.diagnose.outputs import OutputJudge, Results, worst_sqnr
 from ettap.devtools.diagnose.replay import Replay
@@ -23,7 +23,6 @@ from ettap.passes.fusion import is_no_op, same_dequantizations
 from ettap.passes.nodes import first_input, is_dequantize, module_of, op_name, source_of
 from ettap.passes.stretches import is_product
 
-_FP16_MAX = torch.finfo(torch.float16).max
 _NEAR_OVERFLOW = 4.0
 # An error counts as blown up if it grows tenfold, and alone makes half of the outputs' error.
 _BLOWN_UP_DB, _HALF_DB = 20.0, 6.0
@@ -133,6 +132,8 @@ class Examination:
             problem = f"is computed wrongly by {who}"
             if item.makes == "Inf" and item.float_type == torch.float16:
                 problem += ": an fp16 overflow makes Inf from finite inputs"
+            elif item.exceeds_half:  # Some hardware saturates, and makes no Inf.
+                problem += ": an fp16 overflow, since its values are larger than 65504"
             elif item.makes:
                 problem += f": it makes {item.makes} from finite inputs"
         return item.culprit(kind, problem)
@@ -183,7 +184,7 @@ class Examination:
     def _row(self, item: Measurement) -> Row:
         stretch, instruction = item.stretch, self.instruction_of[item.stretch.end]
         # A mask is filled with the lowest finite value on purpose.
-        is_near = _FP16_MAX / _NEAR_OVERFLOW < item.peak < _FP16_MAX * 0.999
+        is_near = FP16_MAX / _NEAR_OVERFLOW < item.peak < FP16_MAX * 0.999
         return Row(
             name=stretch.end.name,
             module=module_of(stretch.main),
@@ -197,7 +198,7 @@ class Examination:
             local=item.local,
             accumulated=item.accumulated,
             noise_floor=item.noise_floor,
-            headroom=_FP16_MAX / item.peak if is_near else None,
+            headroom=FP16_MAX / item.peak if is_near else None,
         )
 
     def buffer_causes(self) -> Iterator[Cause]:

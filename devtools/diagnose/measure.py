@@ -29,6 +29,7 @@ from ettap.passes.stretches import stretch_of
 
 Observed = Mapping[Node, Tensor]
 
+FP16_MAX = torch.finfo(torch.float16).max
 _LONGEST_BYPASS = 4
 _SEVERITY: tuple[Status, ...] = ("ok", "victim", "random", "unreliable", "suspect", "wrong")
 
@@ -49,6 +50,8 @@ class Measurement:
     """The largest finite magnitude of an fp16 activation; 0 for other values."""
     makes: str | None
     """"NaN" or "Inf", if the value has one although all the stretch's inputs are finite."""
+    exceeds_half: bool
+    """Whether it is computed in fp16 and should be larger than that type can hold."""
     eager_is_finite: bool
     mismatches: tuple[Mismatch, ...] = ()
     mismatched_share: float = 0.0
@@ -206,6 +209,9 @@ class Gauge:
             float_type=float_type,
             peak=float(as_real(actual).nan_to_num(0, 0, 0).abs().max()) if may_overflow else 0.0,
             makes=makes,
+            exceeds_half=bool(
+                may_overflow and (as_real(reference).nan_to_num(0, 0, 0).abs() > FP16_MAX).any()
+            ),
             eager_is_finite=is_finite(run.eager[end]),
             mismatches=()
             if where is None

@@ -96,11 +96,9 @@ class OutputJudge:
         )
         rounding = replace(rounding, units=MODEL_UNITS)
         self._float_type = coarsest(
-            (
-                rounding.float_type(node, node.meta["val"].dtype)
-                for node in replay.operators
-                if is_tensor(node) and node.meta["val"].is_floating_point()
-            )
+            rounding.float_type(node, node.meta["val"].dtype)
+            for node in replay.operators
+            if is_tensor(node) and node.meta["val"].is_floating_point()
         )
         self.half_the_digits = -10 * math.log10(torch.finfo(self._float_type).eps / 2)
 

@@ -11,6 +11,7 @@ from ettap.devtools.report.findings import (
     Culprit,
     Fidelity,
     OutputCheck,
+    Shipped,
     Unmatched,
     Verdict,
 )
@@ -29,6 +30,7 @@ class Findings:
     notes: list[str] = field(default_factory=list)
     unmatched: list[Unmatched] = field(default_factory=list)
     fidelity: Fidelity = "unchecked"
+    shipped: Shipped | None = None
 
     @property
     def verdict(self) -> Verdict:
@@ -42,6 +44,36 @@ class Findings:
         self.problems += filter(None, [examination.problem])
         if examination.problem and not examination.at_fault():
             self.culprits += filter(None, [examination.blown_up()])
+
+    def add_shipped(self, shipped: Shipped, *, tapped_on_device: bool) -> None:
+        """Comes after the tapped run's own findings."""
+        self.shipped = shipped
+        if shipped.wrong_on == "neither":
+            if shipped.host is None and shipped.device is None:
+                self.doubts.append("The shipped file cannot run here. Pass a runner.")
+            return
+        self.problems.append(_SHIPPED[shipped.wrong_on if shipped.host else "unknown"])
+        if any(runs and 0 < runs.wrong < runs.count for runs in (shipped.host, shipped.device)):
+            self.notes.append("The fault comes and goes. More repeats give the taps more chances.")
+        if self.culprits or self.causes:
+            return
+        if shipped.wrong_on == "device" and not tapped_on_device:
+            self.notes.append("To name the layer, run the taps on the device: pass a runner.")
+        elif shipped.wrong_on != "device":
+            self.notes.append(
+                "The program that was lowered here is right, so the shipped file was made "
+                "otherwise: from other weights, passes or partitioner settings, or by another "
+                "version of ExecuTorch. Pass the same ones."
+            )
+
+
+_SHIPPED = {
+    "host": "of the shipped file are wrong on the host",
+    "device": "of the shipped file are wrong only on the device; on the host they are right",
+    "both": "of the shipped file are wrong, and the host shows the same fault as the device",
+    "both, differently": "of the shipped file are wrong on the host, and otherwise on the device",
+    "unknown": "of the shipped file are wrong on the device; the host cannot run it",
+}
 
 
 def conclude(
@@ -86,7 +118,7 @@ def conclude(
             lossy = loss.most_harmful() if loss and criteria.fails(score) else None
             findings.culprits += filter(None, [lossy or examination.blown_up()])
         findings.problems += failures
-    if findings.problems and not findings.culprits and not findings.causes:
+    if findings.problems and not (findings.culprits or findings.causes or findings.shipped):
         findings.notes.append(
             "No layer is off by more than rounding, and no single error explains the outputs."
             + (
@@ -113,6 +145,7 @@ def conclude(
         rows=[replace(row, reference_sqnr=sqnr.get(row.name)) for row in examination.rows()],
         quantization=loss.ranking if loss else [],
         unmatched=findings.unmatched + (loss.unmatched if loss else []),
+        shipped=findings.shipped,
     )
 
 

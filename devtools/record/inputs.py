@@ -134,6 +134,35 @@ def slots_of_graph(program: ExportedProgram) -> list[Slot]:
     return slots
 
 
+def shape_at(
+    program: ExportedProgram, call: Call, nodes: Sequence[Any]
+) -> list[Sequence[int] | None]:
+    """The shapes that nodes have for these inputs. None for a constant, or a data-dependent one."""
+    placeholders = zip(
+        program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True
+    )
+    inputs = [
+        node.meta.get("val") for node, spec in placeholders if spec.kind == InputKind.USER_INPUT
+    ]
+    known = {
+        size.node.expr: given
+        for symbolic, value in zip(inputs, call, strict=True)
+        for size, given in zip(
+            getattr(symbolic, "shape", ()), getattr(value, "shape", ()), strict=True
+        )
+        if isinstance(size, torch.SymInt)
+    }
+
+    def shape(node: Any) -> Sequence[int] | None:
+        if not hasattr(node, "meta"):
+            return None
+        symbolic = getattr(node.meta["val"], "shape", ())
+        sizes = [s if isinstance(s, int) else s.node.expr.subs(known) for s in symbolic]
+        return None if any(getattr(s, "free_symbols", ()) for s in sizes) else list(map(int, sizes))
+
+    return list(map(shape, nodes))
+
+
 def slots_of_plan(plan: schema.ExecutionPlan) -> list[Slot]:
     """A .pte knows no names, and of dynamic sizes only the upper bounds."""
     slots = []

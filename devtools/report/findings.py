@@ -128,6 +128,25 @@ class OutputCheck:
 
 
 @dataclass(frozen=True)
+class Runs:
+    count: int
+    wrong: int
+    sqnr: float
+    """Of the worst."""
+
+
+@dataclass(frozen=True)
+class Shipped:
+    """How the user's own .pte does on this machine and on the device."""
+
+    wrong_on: Literal["neither", "host", "device", "both", "both, differently"]
+    host: Runs | None
+    """None if it cannot run here."""
+    device: Runs | None
+    """None if there were neither outputs from a device nor a runner."""
+
+
+@dataclass(frozen=True)
 class Unmatched:
     """A node that could not be compared."""
 

@@ -13,6 +13,7 @@ from ettap.devtools.report.findings import (
     Fidelity,
     OutputCheck,
     Row,
+    Shipped,
     Unmatched,
     Verdict,
 )
@@ -43,6 +44,7 @@ class Report:
     quantization: list[Culprit]
     """Each layer's loss against the float model, the largest first."""
     unmatched: list[Unmatched]
+    shipped: Shipped | None = None
 
     def __repr__(self) -> str:
         from ettap.devtools.report.text import as_text

@@ -12,7 +12,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from ettap.devtools.report.findings import Culprit, Row
+from ettap.devtools.report.findings import Culprit, Row, Runs, Shipped
 
 if TYPE_CHECKING:
     from ettap.devtools.report.report import Report
@@ -55,11 +55,15 @@ def _parts(report: "Report", all_rows: bool) -> Iterator[RenderableType]:
     yield Text()
     outputs = report.outputs
     score = "" if outputs.score is None else f"; metric {outputs.score:.6g}"
-    problems = f"; they {' and '.join(outputs.problems)}" if outputs.problems else ""
-    yield _text(f"Outputs: {decibels(outputs.sqnr)} against PyTorch{score}{problems}.")
+    yield _text(f"Outputs: {decibels(outputs.sqnr)} against PyTorch{score}.")
+    yield from (
+        _text(f"  The outputs {problem}.") for problem in outputs.problems if report.culprits
+    )
     yield _text(
         f"Fidelity: {report.fidelity}; {_FIDELITY[report.fidelity]}. Builds: {report.builds}."
     )
+    if report.shipped:
+        yield _text(_shipped(report.shipped))
     yield from (_text(f"Note: {note}") for note in report.notes)
     if report.quantization:
         yield _text("Largest quantization losses, against the float model:")
@@ -104,6 +108,16 @@ def _details(number: int, culprit: Culprit) -> Iterator[RenderableType]:
             for item in culprit.mismatches
         ]
     yield Padding(Group(*map(_text, filter(None, lines))), (0, 0, 0, 3), expand=False)
+
+
+def _shipped(shipped: Shipped) -> str:
+    def tally(runs: Runs | None) -> str:
+        if runs is None:
+            return "not run"
+        return f"wrong in {runs.wrong} of {runs.count} runs, at worst {decibels(runs.sqnr)}"
+
+    host, device = tally(shipped.host), tally(shipped.device)
+    return f"The shipped file: on the host {host}; on the device {device}."
 
 
 def _range(culprit: Culprit) -> str:

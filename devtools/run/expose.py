@@ -12,8 +12,8 @@ from ettap.devtools.record.plans import byte_size, plan_of, results_of
 _ALIGNMENT = 64
 
 
-def expose_taps(pte: bytes, manifest: Manifest) -> bytes:
-    """A .pte whose method also returns the observed values, after its own outputs.
+def expose_taps(pte: bytes, manifest: Manifest) -> tuple[bytes, schema.ExecutionPlan]:
+    """A .pte whose method also returns the observed values, after its own outputs; and its plan.
 
     Right behind each instruction, its results are copied to memory of their own. Payloads and the
     memory plan are untouched, so nothing is lowered again and a fault in either stays a fault.
@@ -46,7 +46,7 @@ def expose_taps(pte: bytes, manifest: Manifest) -> bytes:
         for step in (original, *copies.get(index, ()))
     ]
     chain.stacktrace = None
-    return _upstream.write_pte(file)
+    return _upstream.write_pte(file), plan
 
 
 def _add_value(plan: schema.ExecutionPlan, value: object) -> int:

@@ -16,8 +16,9 @@ from typing import Any
 
 import torch
 
+from ettap.backends import Backend
 from ettap.devtools.record.inputs import Call
-from ettap.errors import RunError
+from ettap.errors import NoRuntimeError, RunError
 
 _LOG_LINES = 8
 _CHATTER = re.compile(r"^\s*$|cpuinfo|arg \d+ with type id")
@@ -57,7 +58,17 @@ def run_job(job: Job, folder: Path) -> list[list[Any]]:
     else:
         what = f"crashed with {signal.Signals(-status).name}" if status < 0 else "failed"
     stage = _text(folder / "stage") or "starting"
-    raise RunError(f"The runtime {what} while {stage} the program.{_last_words(folder / 'log')}")
+    raise RunError(f"The runtime {what} while {stage} the program.{last_words(folder / 'log')}")
+
+
+def require_runtime(backend: Backend) -> None:
+    from executorch.runtime import Runtime
+
+    if backend.backend_id not in Runtime.get().backend_registry.registered_backend_names:
+        raise NoRuntimeError(
+            f"The installed runtime does not have {backend.title}. {backend.runtime_hint}"
+        )
+    backend.set_up()
 
 
 def warm_up() -> None:
@@ -69,7 +80,7 @@ def _text(path: Path) -> str:
     return path.read_text(errors="replace") if path.exists() else ""
 
 
-def _last_words(log: Path) -> str:
+def last_words(log: Path) -> str:
     lines = [line for line in _text(log).splitlines() if not _CHATTER.search(line)]
     return " It said:\n  " + "\n  ".join(lines[-_LOG_LINES:]) if lines else ""
 
@@ -129,7 +140,7 @@ class _Worker:
                     return None
                 if answer := os.read(self._answers, 64):
                     return int(answer)
-                said = _last_words(Path(self._scratch.name, "log"))
+                said = last_words(Path(self._scratch.name, "log"))
                 raise RunError(f"The process that hosts the ExecuTorch runtime died.{said}")
             finally:
                 if not answer:  # Also after Ctrl-C: the job must not go on alone.

@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any
 from ettap.errors import EttapError, EttapWarning
 
 if TYPE_CHECKING:
-    from ettap import taps
+    from ettap import taps, testing
     from ettap.devtools.diagnose.analyze import analyze
     from ettap.devtools.diagnose.api import diagnose
     from ettap.devtools.record.comparator import comparator
     from ettap.devtools.record.etrecord import save_etrecord
     from ettap.devtools.report.report import Report
     from ettap.devtools.run.api import run
+    from ettap.partitioner_wrappers.relowering import tap
     from ettap.partitioner_wrappers.tapping import TappingPartitioner
     from ettap.passes.resolve_debug_handle import ResolveDebugHandle
 
@@ -32,7 +33,9 @@ __all__ = [
     "diagnose",
     "run",
     "save_etrecord",
+    "tap",
     "taps",
+    "testing",
 ]
 
 _HOMES = {
@@ -44,6 +47,7 @@ _HOMES = {
     "diagnose": "devtools.diagnose.api",
     "run": "devtools.run.api",
     "save_etrecord": "devtools.record.etrecord",
+    "tap": "partitioner_wrappers.relowering",
 }
 
 

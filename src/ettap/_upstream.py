@@ -85,6 +85,11 @@ def edge_manager(programs: Any, like: EdgeProgramManager | None = None) -> EdgeP
     return EdgeProgramManager(programs, like._config_methods if like else None, config)
 
 
+def methods_in_order(edge: EdgeProgramManager) -> list[str]:
+    """`methods` is a set, and backends that compile methods together depend on their order."""
+    return list(edge._edge_programs)
+
+
 def read_pte(data: bytes) -> PTEFile:
     return deserialize_pte_binary(data)
 

@@ -1,6 +1,6 @@
 """What ettap raises and warns."""
 
-__all__ = ["EttapError", "EttapWarning", "MissingTapError", "RunError"]
+__all__ = ["EttapError", "EttapWarning", "MissingTapError", "NoRuntimeError", "RunError"]
 
 
 class EttapError(Exception):
@@ -19,6 +19,13 @@ class RunError(EttapError):
     """The runtime refused the program, failed in it, crashed or ran out of time.
 
     The message ends with the runtime's own last words.
+    """
+
+
+class NoRuntimeError(EttapError):
+    """The program needs a backend that the installed runtime does not have.
+
+    It can still be run elsewhere, through a runner: see docs/devices.md.
     """
 
 

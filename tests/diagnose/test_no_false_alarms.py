@@ -13,6 +13,7 @@ from torch import nn
 
 import ettap
 from benchmarks.faults import Fault, planted
+from ettap.devtools.run import session
 from tests.support.lowering import quantized
 from tests.support.nets import Counter, Function, mlp, net
 from tests.support.random_graphs import lower_plainly, random_graphs, random_inputs
@@ -133,9 +134,7 @@ def test_random_numbers():
 
 
 def test_a_runtime_whose_results_differ_from_run_to_run(monkeypatch):
-    from ettap.devtools.run import api
-
-    run_job, runs = api.run_job, []
+    run_job, runs = session.run_job, []
 
     def unsteady(job, folder):
         runs.append(results := run_job(job, folder))
@@ -143,7 +142,7 @@ def test_a_runtime_whose_results_differ_from_run_to_run(monkeypatch):
             results[0][2] = results[0][2].nextafter(torch.tensor(9.0))
         return results
 
-    monkeypatch.setattr(api, "run_job", unsteady)
+    monkeypatch.setattr(session, "run_job", unsteady)
 
     report = ettap.diagnose(*mlp())
 

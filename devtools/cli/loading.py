@@ -17,29 +17,48 @@ from torch.export import ExportedProgram
 from ettap._files import existing
 from ettap.devtools.diagnose.subject import load_pt2
 from ettap.devtools.record.inputs import slots_of_graph
+from ettap.devtools.run.raw import from_bytes
 from ettap.errors import EttapError, first_line
 
 Loaded = nn.Module | ExportedProgram
 
-_SUFFIXES = (".pt", ".pth", ".npy", ".npz", ".safetensors")
+_SUFFIXES = (".pt", ".pth", ".npy", ".npz", ".safetensors", ".bin", ".raw")
+
+
+def is_reference_to_code(name: str) -> bool:
+    module_name, _, attribute = name.rpartition(":")
+    return bool(module_name) and attribute.isidentifier() and not os.path.exists(name)
+
+
+def load_attribute(name: str) -> Any:
+    """`package.module:attribute`, or `path/to/file.py:attribute`."""
+    module_name, _, attribute = name.rpartition(":")
+    folder = os.getcwd()
+    if module_name.endswith(".py"):
+        file = existing(module_name, "Python file").resolve()
+        folder, module_name = str(file.parent), file.stem
+    sys.path.insert(0, folder)
+    try:
+        return getattr(importlib.import_module(module_name), attribute)
+    except (Exception, SystemExit) as error:
+        raise EttapError(
+            f"{name!r} cannot be imported ({first_line(error)}). Check the name, and the folder "
+            "that you are in."
+        ) from error
 
 
 def load_model(name: str) -> tuple[Loaded, Any]:
     """A .pt2, or `package.module:factory`. Also returns the factory's inputs, if it gives any."""
-    module_name, _, factory = name.rpartition(":")
-    if os.path.exists(name) or not module_name or not factory.isidentifier():
+    if not is_reference_to_code(name):
         return load_pt2(name), None
-    folder = os.getcwd()
-    if module_name.endswith(".py"):
-        file = existing(module_name, "factory's file").resolve()
-        folder, module_name = str(file.parent), file.stem
-    sys.path.insert(0, folder)
     try:
-        made = getattr(importlib.import_module(module_name), factory)()
+        made = load_attribute(name)()
+    except EttapError:
+        raise
     except (Exception, SystemExit) as error:
         raise EttapError(
             f"The factory {name!r} failed ({first_line(error)}). It must be a function without "
-            "arguments, in a module that can be imported from here."
+            "arguments."
         ) from error
     model, inputs = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
     if not isinstance(model, Loaded):
@@ -54,6 +73,9 @@ def load_calls(paths: Sequence[Path], model: Loaded) -> list[tuple[Any, ...]]:
     """Each file holds one call, or a list of them; or else each holds one input, in order."""
     names, required = _input_names(model)
     contents = [_read(path) for path in paths]
+    for index, content in enumerate(contents):
+        if isinstance(content, bytes):
+            contents[index] = _from_raw(content, model, index, paths[index])
     if required > 1 and len(paths) % required == 0 and all(isinstance(c, Tensor) for c in contents):
         return [tuple(contents[i : i + required]) for i in range(0, len(paths), required)]
     calls = []
@@ -67,6 +89,29 @@ def load_calls(paths: Sequence[Path], model: Loaded) -> list[tuple[Any, ...]]:
         else:
             calls.append(_as_call(content, names, path))
     return calls
+
+
+def load_outputs(paths: Sequence[Path]) -> list[Any]:
+    """A device's outputs. Those in one file go by the numbers in their names."""
+
+    def in_order(content: Any) -> Any:
+        if not isinstance(content, Mapping):
+            return content
+        return [content[key] for key in sorted(content, key=lambda key: (len(str(key)), str(key)))]
+
+    return [in_order(_read(path)) for path in paths]
+
+
+def _from_raw(data: bytes, model: Loaded, index: int, path: Path) -> Tensor:
+    slots = slots_of_graph(model) if isinstance(model, ExportedProgram) else []
+    slot = slots[index % len(slots)] if slots else None
+    if slot is None or slot.dtype is None or any(len(size) > 1 for size in slot.sizes):
+        raise EttapError(
+            f"{str(path)!r} is bare bytes, which need a .pt2 with static shapes to be read. "
+            "Save the input as .npy."
+        )
+    shape = [size.start for size in slot.sizes]
+    return from_bytes(data, slot.dtype, shape, slot.dim_order, repr(str(path)))
 
 
 def _input_names(model: Loaded) -> tuple[list[str], int]:
@@ -98,6 +143,8 @@ def _read(path: Path) -> Any:
     if suffix not in _SUFFIXES:
         raise EttapError(f"{str(path)!r} is no inputs file. Give one of: {', '.join(_SUFFIXES)}.")
     try:
+        if suffix in (".bin", ".raw"):
+            return file.read_bytes()
         if suffix == ".safetensors":
             return safetensors.torch.load_file(file)
         if suffix in (".pt", ".pth"):

@@ -1,0 +1,106 @@
+"""Progress, errors, reports and exit codes on a terminal."""
+
+import contextlib
+import ctypes
+import io
+import logging
+import os
+import sys
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, TextIO
+
+import typer
+from rich.console import Console
+from rich.text import Text
+
+from ettap._files import writable
+from ettap.errors import EttapError, first_line
+
+if TYPE_CHECKING:
+    from ettap.devtools.report.report import Report
+
+EXIT_CODES = {"healthy": 0, "faulty": 1, "inconclusive": 3}
+BAD_INPUT = 2
+_PIPE_WIDTH = 140
+_LONG_WORK = 30.0
+"""After this many seconds, progress is shown in a log too, where no spinner can turn."""
+
+
+@contextlib.contextmanager
+def working(verbose: bool, output: Path | None = None) -> Iterator[Callable[[str], None]]:
+    """Show progress, keep upstream quiet, and turn any error into a message and exit code 2."""
+    console, start = Console(file=_own_stderr()), time.monotonic()
+    try:
+        with contextlib.ExitStack() as stack:
+            if output:
+                writable(output)
+            spinner = stack.enter_context(console.status("")) if console.is_terminal else None
+            # What a model or a backend prints must not come before the verdict.
+            stack.enter_context(
+                contextlib.redirect_stdout(console.file if verbose else io.StringIO())
+            )
+            if not verbose:
+                stack.enter_context(_native_output_hidden())
+                stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
+                stack.enter_context(warnings.catch_warnings(action="ignore"))
+                stack.callback(logging.disable, logging.root.manager.disable)
+                logging.disable(logging.CRITICAL)
+
+            def progress(step: str) -> None:
+                if spinner:
+                    spinner.update(Text(step))
+                elif verbose or time.monotonic() - start > _LONG_WORK:
+                    console.print(Text(f"{step} ..."))
+
+            progress("Loading")
+            yield progress
+    except Exception as error:  # Python's own exit code for these, 1, would mean "faulty".
+        if verbose:
+            traceback.print_exc()
+        message = str(error)
+        if not isinstance(error, EttapError):
+            message = f"ettap failed unexpectedly ({first_line(error)}). --verbose shows where."
+        console.print(Text.assemble(("Error: ", "bold red"), message), soft_wrap=True)
+        raise typer.Exit(BAD_INPUT) from error
+
+
+def _own_stderr() -> TextIO:
+    """A stream to standard error that stays open while the descriptor itself is turned away."""
+    if sys.stderr is not sys.__stderr__:
+        return sys.stderr
+    return open(os.dup(2), "w", buffering=1, errors="backslashreplace")
+
+
+@contextlib.contextmanager
+def _native_output_hidden() -> Iterator[None]:
+    """The SDKs' libraries and compilers write straight to the descriptors."""
+    saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
+    with open(os.devnull, "w") as nowhere:
+        for descriptor in saved:
+            os.dup2(nowhere.fileno(), descriptor)
+    try:
+        yield
+    finally:
+        ctypes.CDLL(None).fflush(None)
+        for descriptor, original in saved.items():
+            os.dup2(original, descriptor)
+            os.close(original)
+
+
+def stdout() -> Console:
+    return Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH)
+
+
+def show_report(report: "Report", all_rows: bool) -> None:
+    from ettap.devtools.report.text import show
+
+    show(report, stdout(), all_rows=all_rows)
+
+
+def finish(report: "Report", all_rows: bool) -> None:
+    show_report(report, all_rows)
+    raise typer.Exit(EXIT_CODES[report.verdict])

@@ -1,0 +1,1 @@
+"""Whether a backend works here, and whether it can be tapped truthfully."""

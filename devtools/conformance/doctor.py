@@ -1,0 +1,45 @@
+"""`ettap doctor`: which backends lower and run here. Each is tried, not looked up."""
+
+from dataclasses import dataclass
+
+import torch
+
+from ettap.backends import Backend
+from ettap.devtools.conformance.probes import Siblings, probe_input
+from ettap.devtools.diagnose.metrics import compare
+from ettap.devtools.run.api import run
+from ettap.errors import EttapError, first_line
+from ettap.partitioner_wrappers.tapping import TappingPartitioner
+
+_RIGHT_DB = 30.0
+
+
+@dataclass(frozen=True)
+class Health:
+    backend: str
+    lowers: bool
+    runs: bool
+    next_step: str = ""
+
+
+def examine_backend(backend: Backend) -> Health:
+    lowers = False
+    try:
+        backend.set_up()
+        if backend.partitioner is None:
+            raise EttapError("It has no default partitioner. Pass yours as partitioner=.")
+        model, inputs = Siblings().eval(), probe_input()
+        partitioners = [TappingPartitioner(backend.partitioner(False))]
+        edge = backend.lower(torch.export.export(model, inputs), partitioners, None, None)
+        program, lowers = edge.to_executorch(), True
+        (actual,) = run(program, inputs)
+        sqnr = compare(reference=model(*inputs).detach(), actual=actual).sqnr
+    except EttapError as error:
+        return Health(backend.name, lowers, False, " ".join(str(error).split()))
+    except Exception as error:
+        advice = f"{first_line(error)}. Check that its SDK fits this version of executorch."
+        return Health(backend.name, lowers, False, advice)
+    wrong = (
+        f"A small model comes out wrong ({sqnr:.0f} dB). Run `ettap check-backend {backend.name}`."
+    )
+    return Health(backend.name, True, True, "" if sqnr > _RIGHT_DB else wrong)

@@ -1,0 +1,35 @@
+"""Tensors as bare bytes, which is how runners on devices read and write them."""
+
+import math
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ettap.errors import EttapError
+
+_SCALARS = {bool: "<?", int: "<q", float: "<d"}
+
+
+def to_bytes(value: Any, dim_order: Sequence[int]) -> bytes:
+    if not isinstance(value, Tensor):
+        return struct.pack(_SCALARS[type(value)], value) if value is not None else b""
+    flat = value.permute(tuple(dim_order)).contiguous().view(-1)
+    return flat.view(torch.uint8).numpy().tobytes()
+
+
+def from_bytes(
+    data: bytes, dtype: torch.dtype, shape: Sequence[int], dim_order: Sequence[int], what: str
+) -> Tensor:
+    """`what` names the bytes in the error."""
+    size = math.prod(shape) * dtype.itemsize
+    if len(data) != size:
+        raise EttapError(
+            f"{what} has {len(data)} bytes, but {dtype} {list(shape)} takes {size}. Check that "
+            "the file was copied whole, and that it belongs to this program."
+        )
+    strides = torch.empty_permuted(tuple(shape), tuple(dim_order), device="meta").stride()
+    flat = torch.frombuffer(bytearray(data), dtype=dtype) if size else torch.empty(0, dtype=dtype)
+    return flat.as_strided(tuple(shape), strides)

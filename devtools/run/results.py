@@ -1,0 +1,79 @@
+"""What a run gives back, and the file that carries it to another machine."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+
+from ettap._files import StrPath, existing, replacing
+from ettap.errors import EttapError, first_line
+
+_FORMAT, _VERSION = "ettap-run", "1"
+
+
+class Outputs(list[Any]):
+    """The outputs of one call, as the runtime's `execute` returns them.
+
+    Attributes:
+        taps: Each observed value by its node's name, if they were brought home as outputs.
+        program_sha256: Of the .pte that was run.
+    """
+
+    def __init__(
+        self, outputs: Iterable[Any], taps: Mapping[str, torch.Tensor], program_sha256: str
+    ) -> None:
+        super().__init__(outputs)
+        self.taps = dict(taps)
+        self.program_sha256 = program_sha256
+
+
+def save_outputs(calls: Sequence[Outputs], path: StrPath) -> None:
+    """A safetensors file. Its metadata lists each call's outputs and taps, in order."""
+    tensors: dict[str, torch.Tensor] = {}
+
+    def stored(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return {"value": value}
+        tensors[key := str(len(tensors))] = value.clone(memory_format=torch.contiguous_format)
+        return {"tensor": key}
+
+    index = [
+        {"outputs": list(map(stored, call)), "taps": {n: stored(v) for n, v in call.taps.items()}}
+        for call in calls
+    ]
+    metadata = {"format": _FORMAT, "version": _VERSION, "calls": json.dumps(index)}
+    with replacing(path) as scratch:
+        safetensors.torch.save_file(
+            tensors, scratch, metadata | {"program_sha256": calls[0].program_sha256}
+        )
+
+
+def load_outputs(path: StrPath) -> list[Outputs]:
+    file = existing(path, "run")
+    try:
+        with safetensors.safe_open(file, "pt") as stored:
+            metadata = stored.metadata() or {}
+            if metadata.get("format") != _FORMAT:
+                raise ValueError("it holds other tensors")
+            if metadata["version"] != _VERSION:
+                raise EttapError(f"{str(file)!r} has a newer format version. Upgrade ettap.")
+
+            def value(entry: dict[str, Any]) -> Any:
+                return stored.get_tensor(entry["tensor"]) if "tensor" in entry else entry["value"]
+
+            return [
+                Outputs(
+                    map(value, call["outputs"]),
+                    {name: value(entry) for name, entry in call["taps"].items()},
+                    metadata["program_sha256"],
+                )
+                for call in json.loads(metadata["calls"])
+            ]
+    except (safetensors.SafetensorError, ValueError, KeyError) as error:
+        raise EttapError(
+            f"{str(file)!r} cannot be read as a run ({first_line(error)}). Give a whole file that "
+            "`ettap run --outputs` or ettap.run(..., save_outputs=) wrote."
+        ) from error

@@ -1,0 +1,100 @@
+"""The same verdict on every real runtime. Core ML and Vulkan join in where theirs is present."""
+
+import pytest
+import torch
+from torch import nn
+
+import ettap
+from benchmarks.faults import Fault, planted
+from ettap.backends import backend_named
+from tests.support.backends import available, runs_here
+from tests.support.nets import Function, residual, transformer_block
+from tests.support.reports import assert_healthy, named
+
+pytestmark = pytest.mark.backends
+
+SETTINGS = [("qnn", None), ("qnn", "int8"), ("openvino", None), ("coreml", None), ("vulkan", None)]
+
+
+def running(name):
+    if not runs_here(available(name)):
+        pytest.skip(f"the installed runtime does not have {name}")
+    return name
+
+
+@pytest.mark.parametrize(("name", "recipe"), SETTINGS)
+@pytest.mark.parametrize(("make", "layer"), [(residual, "first.0"), (transformer_block, "v")])
+def test_healthy_until_a_fault_is_planted(name, recipe, make, layer):
+    options, (model, inputs) = {"backend": running(name), "quantize": recipe}, make()
+
+    healthy = ettap.diagnose(model, inputs, **options)
+    with planted(Fault(layer, "weight", 0.1), backend=name):
+        faulty = ettap.diagnose(model, inputs, check_fidelity=False, **options)
+
+    assert_healthy(healthy)
+    assert healthy.fidelity == "bitwise"
+    assert {row.status for row in healthy.rows} == {"ok"}
+    assert named(faulty) == [(layer, "backend")]
+
+
+def test_openvinos_int8_is_healthy_or_wrong_in_its_products_alone():
+    """Without VNNI its int8 convolutions saturate, and then "faulty" is the truth."""
+    report = ettap.diagnose(*residual(), backend=running("openvino"), quantize="int8")
+
+    assert report.fidelity == "bitwise"
+    assert {culprit.ops[0] for culprit in report.culprits} <= {"convolution", "addmm"}
+    assert all(culprit.local_sqnr < 35 for culprit in report.culprits)
+    assert report.verdict == ("faulty" if report.outputs.sqnr < 25 else "healthy")
+
+
+def test_qnns_overflow_makes_no_inf_and_is_still_called_by_name():
+    boost = nn.Conv2d(3, 4, 1)
+    nn.init.constant_(boost.weight, 300.0)
+    model = Function(lambda self, x: self.head(self.boost(x)), boost=boost, head=nn.Sigmoid())
+
+    report = ettap.diagnose(model, (torch.full((1, 3, 4, 4), 200.0),), backend=running("qnn"))
+
+    assert named(report) == [("boost", "backend")]
+    assert "fp16 overflow" in report.culprits[0].problem
+
+
+def test_qnns_own_flow_is_tapped_afterwards_and_read_from_files(tmp_path):
+    backend, (model, inputs) = backend_named(running("qnn")), residual()
+    from executorch.backends.qualcomm.utils.utils import to_edge_transform_and_lower_to_qnn
+    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+    prepared = prepare_pt2e(
+        torch.export.export(model, inputs).module(), backend.quantizers["int8"]()
+    )
+    prepared(*inputs)
+    specs = backend.partitioner(True).delegation_spec.compile_specs
+    edge = to_edge_transform_and_lower_to_qnn(convert_pt2e(prepared), inputs, specs)
+    files = {"etdump": tmp_path / "m.etdp", "debug_buffer": tmp_path / "m.bin"}
+
+    program = ettap.tap(edge).to_executorch()
+
+    ettap.save_etrecord(program, tmp_path / "m.etrecord", inputs)
+    assert torch.equal(
+        ettap.run(program, inputs, **files)[0], ettap.run(edge.to_executorch(), inputs)[0]
+    )
+    report = ettap.analyze(tmp_path / "m.etrecord", reference=model, **files)
+    assert_healthy(report)
+    # The reference has its batch norms and its activations' quantization back.
+    assert {row.precision for row in report.rows} == {"int8"}
+    assert max(row.local.steps for row in report.rows) <= 2
+    assert min(loss.local_sqnr for loss in report.quantization) > 25
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "qnn",
+        "openvino",
+        pytest.param("coreml", marks=pytest.mark.models),
+        pytest.param("vulkan", marks=pytest.mark.models),
+    ],
+)
+def test_check_backend_finds_nothing_amiss(name):
+    results = ettap.testing.check_backend(available(name))
+
+    assert [result for result in results if result.status == "failed"] == []

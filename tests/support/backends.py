@@ -1,0 +1,106 @@
+"""Lowering through any backend's own flow, and what must hold for every one."""
+
+import pytest
+import torch
+
+import ettap
+from ettap.backends import backend_named
+from ettap.devtools.diagnose.bench import load_quantized_kernels
+from ettap.devtools.diagnose.quantize import quantized
+from ettap.devtools.diagnose.subject import prepare_subject
+from ettap.devtools.record.describe import describe
+from ettap.devtools.run.host import require_runtime
+from ettap.errors import NoRuntimeError
+from ettap.passes.nodes import op_name
+from ettap.passes.stretches import stretch_of, weight_of
+from tests.support.lowering import compute_operators, delegates, same_bits
+
+# Words in the payloads' names for the operators that may write an edge operator's result.
+POINTWISE = ("eltwise", "subgraph", "fakequantize", "elementwise")
+PRODUCT = ("linear", "fullyconnected", "matmul", "matrixmultiply", "mm", "subgraph")
+WRITERS = {
+    "conv": ("conv",),
+    "pool": ("pool", "mean", "reduce"),
+    "mean": ("mean", "reduce", "pool"),
+    "layer_norm": ("norm", "mvn"),
+    "batch_norm": ("norm",),
+    "softmax": ("softmax",),
+    "linear": PRODUCT,
+    "mm": PRODUCT,
+    "matmul": PRODUCT,
+    "relu": ("relu", "clamp", *POINTWISE),
+    "hardtanh": ("hardtanh", "relu", "clip", "clamp", *POINTWISE),
+    "gelu": ("gelu", *POINTWISE),
+    "add": ("add", *POINTWISE),
+    "mul": ("mul", *POINTWISE),
+}
+MOVES = ("reshape", "view", "permute", "transpose", "squeeze")
+
+
+def available(name):
+    backend = backend_named(name)
+    try:
+        backend.set_up()
+    except ettap.EttapError as error:
+        pytest.skip(str(error))
+    return backend
+
+
+def runs_here(backend):
+    try:
+        require_runtime(backend)
+    except NoRuntimeError:
+        return False
+    return True
+
+
+def lower_twice(backend, model, inputs, recipe=None):
+    """Without taps and with."""
+    load_quantized_kernels()
+    with torch.no_grad():
+        subject = prepare_subject(model, inputs)
+        exported = (quantized(subject, recipe, backend, None) if recipe else subject).exported
+    inner = backend.partitioner(bool(recipe)), backend.partitioner(bool(recipe))
+    return [
+        backend.lower(exported, [partitioner], None, None).to_executorch()
+        for partitioner in (inner[0], ettap.TappingPartitioner(inner[1]))
+    ]
+
+
+def assert_tapped_truthfully(backend, plain, tapped, inputs):
+    def partitions(program):
+        graphs = [module.original_module.graph for module in delegates(program)]
+        return [
+            sorted(op_name(node) for node in graph.nodes if node.op == "call_function")
+            for graph in graphs
+        ]
+
+    assert partitions(tapped) == partitions(plain)
+    assert compute_operators(tapped) == compute_operators(plain)
+
+    described = describe(tapped, "forward")
+    nodes = {node.name: node for node in described.reference.graph.nodes}
+    observed = {nodes[name] for _, _, name in described.manifest.observed()}
+    calls = [item for item in described.manifest.instructions if item.kind == "delegate"]
+    assert sum(len(call.outputs) for call in calls) > len(calls)
+    for call, module in zip(calls, delegates(tapped), strict=True):
+        payload = backend.read_payload(module)
+        assert len(set(payload.outputs)) == len(payload.outputs) == len(call.outputs)
+        for output, value in zip(call.outputs, payload.outputs, strict=True):
+            assert_written_by_its_stretch(
+                payload.writer(value), stretch_of(nodes[output.node], observed)
+            )
+    if runs_here(backend):
+        assert same_bits(ettap.run(tapped, inputs), ettap.run(plain, inputs))
+
+
+def assert_written_by_its_stretch(writer, stretch):
+    ops = [op_name(node) for node in stretch if weight_of(node) > 1]
+    if not ops:  # It is only moved or requantized, so the writer is that of the tap before it.
+        return
+    words = [word for op in ops for key in WRITERS if key in op for word in WRITERS[key]]
+    if weight_of(stretch[-1]) == 1 or any(weight_of(node) == 1 for node in stretch):
+        words += MOVES
+    if "quantize" in op_name(stretch[-1]):
+        words += ("quantize", "convert", *POINTWISE)
+    assert any(word in str(writer).lower() for word in words), (writer, ops)
