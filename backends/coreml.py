@@ -15,7 +15,7 @@ from ettap.backends.generic import ARITHMETIC, BATCH_NORMS, GENERIC_FUSION, MATM
 from ettap.errors import EttapError
 from ettap.passes.fusion import Fusion, FusionRules
 
-_MOVES = {"cast", "identity", "dequantize"}
+_MOVES = {"cast", "identity", "quantize", "dequantize"}
 
 # What coremltools' graph passes merge. Apple's compiler may fuse more, out of sight.
 _FUSION = FusionRules(

@@ -16,13 +16,19 @@ from torch.fx import Node
 
 from ettap import _upstream
 from ettap.backends.base import Arithmetic, Backend, Payload, Step
-from ettap.backends.generic import GENERIC_FUSION
+from ettap.backends.generic import ACTIVATIONS, GENERIC_FUSION
 from ettap.errors import EttapError, first_line
-from ettap.passes.fusion import FusionRules
+from ettap.passes.fusion import Fusion, FusionRules
 from ettap.passes.restore_quantization import Grid
 
 _LIBRARY_FOLDER = "lib/x86_64-linux-clang"
 _MOVES = {"Transpose", "Quantize", "Dequantize", "Cast", "Convert"}
+_FUSIONS = (
+    *GENERIC_FUSION.pairs,
+    # Its passes put a view behind a linear layer, and the HTP fuses an activation across it.
+    Fusion({"linear"}, {"view_copy"}),
+    Fusion({"view_copy"}, ACTIVATIONS),
+)
 
 
 @functools.cache
@@ -137,7 +143,7 @@ QNN = Backend(
     backend_id="QnnBackend",
     # Outputs are bound in the order in which they are written, and the pass that joins transposes
     # moves them: one that is an output shifts its neighbours into each other's tensors.
-    fusion=FusionRules(GENERIC_FUSION.pairs, passed_over={"permute_copy"}),
+    fusion=FusionRules(_FUSIONS, passed_over={"permute_copy"}),
     set_up=_set_up,
     partitioner=_partitioner,
     lower=_lower,

@@ -10,7 +10,15 @@ from ettap.backends.base import Arithmetic, Backend, Payload, Step
 from ettap.backends.generic import BATCH_NORMS, CLAMPS
 from ettap.passes.fusion import Fusion, FusionRules
 
-_MOVES = ("clone", "quantize_per_tensor", "_to_copy", "_to_dim_order_copy", "prepack")
+_MOVES = (
+    "clone",
+    "view_copy",
+    "squeeze",
+    "quantize_per_tensor",
+    "_to_copy",
+    "_to_dim_order_copy",
+    "prepack",
+)
 
 _FUSION = FusionRules(
     pairs=(

@@ -21,7 +21,8 @@ START = SCRIPT + " --model_path {pte} --inputs {inputs}"
 RUNNER = START + " --output_file {output}"
 DUMPING = (
     START
-    + " --etdump_path {etdump} --debug_output_path {debug_buffer} --debug_buffer_size {debug_buffer_size}"
+    + " --etdump_path {etdump} --debug_output_path {debug_buffer}"
+    + " --debug_buffer_size {debug_buffer_size}"
 )
 
 

@@ -62,7 +62,12 @@ def load_outputs(path: StrPath) -> list[Outputs]:
                 raise EttapError(f"{str(file)!r} has a newer format version. Upgrade ettap.")
 
             def value(entry: dict[str, Any]) -> Any:
-                return stored.get_tensor(entry["tensor"]) if "tensor" in entry else entry["value"]
+                # The copy is aligned, and so gives PyTorch's kernels the same last bits.
+                return (
+                    stored.get_tensor(entry["tensor"]).clone()
+                    if "tensor" in entry
+                    else entry["value"]
+                )
 
             return [
                 Outputs(

@@ -1,4 +1,4 @@
-"""Core ML's MIL, replayed in PyTorch in fp32. It checks wiring and weights, not Apple's numerics."""
+"""Core ML's MIL, replayed in PyTorch in fp32. It checks the wiring, not Apple's numerics."""
 
 import numpy
 import torch
