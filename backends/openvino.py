@@ -33,7 +33,7 @@ _MOVES = {"Input", "Output", "Const", "Reorder", "Convert", "Reshape"}
 _FUSION = FusionRules(
     pairs=(
         *GENERIC_FUSION.pairs,
-        Fusion(_POINTWISE, _POINTWISE),
+        Fusion(_POINTWISE, _POINTWISE | BATCH_NORMS),
         Fusion(MATMULS | BATCH_NORMS, _POINTWISE, with_constant=True),
         # The CPU plugin makes one kernel of attention, with the transposes around it.
         Fusion(RESHAPES | _PRODUCTS, RESHAPES),

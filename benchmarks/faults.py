@@ -20,7 +20,12 @@ from ettap.backends import backend_named
 
 aten = ops.edge.aten
 
-_WEIGHTED = (aten.convolution.default, aten.linear.default)
+# The positions of the weight and the bias.
+_WEIGHTED = {
+    aten.convolution.default: (1, 2),
+    aten.linear.default: (1, 2),
+    aten.addmm.default: (2, 0),
+}
 _SWAPS = {
     aten.add.Tensor: aten.sub.Tensor,
     aten.gelu.default: aten.hardswish.default,
@@ -82,23 +87,39 @@ def applies(kind: str, node: Node) -> bool:
         return node.target in _SWAPS
     if kind == "constant":
         return node.target in (aten.hardtanh.default, aten.relu.default)
-    has_bias = len(node.args) > 2 and node.args[2] is not None
-    return node.target in _WEIGHTED and (has_bias or kind != "bias")
+    return node.target in _WEIGHTED and _operand(node, is_bias=kind == "bias") is not None
+
+
+def _operand(node: Node, *, is_bias: bool = False) -> Any:
+    operand: Any = [*node.args, None][_WEIGHTED[node.target][is_bias]]
+    is_transposed = operand is not None and operand.target == aten.permute_copy.default
+    return operand.args[0] if is_transposed else operand
 
 
 def _change(program: ExportedProgram, node: Any, change: Callable[[Any], torch.Tensor]) -> None:
     """Replace the tensor behind a placeholder; of a quantized weight, its scales."""
+    folded = None
     if node.op != "placeholder":
-        node = node.all_input_nodes[1]
+        # QNN reads the scales from `meta`, so there the integers are changed instead.
+        folded = node.all_input_nodes[0].meta.get("quant_attrs")
+        node = node.all_input_nodes[0 if folded else 1]
     target = next(s.target for s in program.graph_signature.input_specs if s.arg.name == node.name)
     store = program.state_dict if target in program.state_dict else program.constants
     old = store[target]
-    new = change(old.detach().float()).to(old.dtype)
+    if folded:
+        scales = torch.as_tensor(folded.get("scales", folded.get("scale")))
+        scales = scales.reshape(-1, *[1] * (old.dim() - 1))
+        new = (
+            (change(old * scales) / scales).round().clamp(folded["quant_min"], folded["quant_max"])
+        )
+    else:
+        new = change(old.detach().float())
+    new = new.to(old.dtype)
     store[target] = torch.nn.Parameter(new, False) if isinstance(old, torch.nn.Parameter) else new
 
 
 def _weight(program: ExportedProgram, node: Node, size: float) -> None:
-    _change(program, node.args[1], lambda weight: weight * (1 + size))
+    _change(program, _operand(node), lambda weight: weight * (1 + size))
 
 
 def _channel(program: ExportedProgram, node: Node, size: float) -> None:
@@ -106,11 +127,11 @@ def _channel(program: ExportedProgram, node: Node, size: float) -> None:
         strongest = weight.reshape(len(weight), -1).abs().sum(1).argmax()
         return weight.index_put((strongest,), weight[strongest] * (1 + size))
 
-    _change(program, node.args[1], change)
+    _change(program, _operand(node), change)
 
 
 def _bias(program: ExportedProgram, node: Node, size: float) -> None:
-    _change(program, node.args[2], lambda bias: bias + size)
+    _change(program, _operand(node, is_bias=True), lambda bias: bias + size)
 
 
 def _operator(program: ExportedProgram, node: Node, size: float) -> None:

@@ -62,7 +62,8 @@ class Stretch:
             name = "dynamic int8"
         elif grids:
             held = (n.all_input_nodes[0] if is_dequantize(n) else n for n in grids)
-            name = f"int{8 * max(node.meta['val'].dtype.itemsize for node in held)}"
+            sizes = {node.meta["val"].dtype.itemsize for node in held}
+            name = f"int{8 * max(sizes - {4} or sizes)}"  # A bias is int32 whatever the rest is.
         four_bits = any(-8 in node.args and 7 in node.args for node in grids)
         return name + (", int4 weights" if four_bits else "")
 

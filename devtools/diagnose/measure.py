@@ -243,7 +243,9 @@ class Gauge:
             undefined = any(run.forced[n].isnan().any() for n in fed) or (
                 fed and not is_finite(actual[where])
             )
-            return "suspect" if undefined else "wrong", floor, where
+            # Nor on where, in the last octave of a type's range, overflow begins.
+            at_the_edge = (actual[where].isinf() & _in_last_octave(reference[where])).all()
+            return "suspect" if undefined or at_the_edge else "wrong", floor, where
         if not is_finite(reference):
             where = unequal(reference, actual) & ~reference.isfinite()
             if where.any():
@@ -277,6 +279,11 @@ def _draws_random_numbers(node: Node, values: Values) -> bool:
     before = torch.get_rng_state()
     evaluate(node, values.__getitem__)
     return not torch.equal(before, torch.get_rng_state())
+
+
+def _in_last_octave(tensor: Tensor) -> Tensor:
+    largest = torch.finfo(tensor.dtype).max if tensor.is_floating_point() else math.inf
+    return as_real(tensor).abs() > largest / 2 if not tensor.is_complex() else tensor.isinf()
 
 
 def _is_garbage(node: Node, run: Trace) -> bool:

@@ -46,9 +46,8 @@ def save_outputs(calls: Sequence[Outputs], path: StrPath) -> None:
     ]
     metadata = {"format": _FORMAT, "version": _VERSION, "calls": json.dumps(index)}
     with replacing(path) as scratch:
-        safetensors.torch.save_file(
-            tensors, scratch, metadata | {"program_sha256": calls[0].program_sha256}
-        )
+        metadata["program_sha256"] = calls[0].program_sha256
+        scratch.write_bytes(safetensors.torch.save(tensors, metadata))
 
 
 def load_outputs(path: StrPath) -> list[Outputs]:

@@ -61,6 +61,12 @@ def test_the_tail_of_a_softmax_may_be_cut_off():
     assert_healthy(diagnose(nn.Softmax(1).eval(), (torch.linspace(-110, 0, 4000)[None],)))
 
 
+def test_exp_may_overflow_a_little_early_if_nothing_comes_of_it():
+    model = Function(lambda self, x: x.exp().clamp(max=3))
+
+    assert_healthy(diagnose(model, (torch.linspace(88, 89, 64),)))
+
+
 def test_cancellation():
     proj = nn.Linear(512, 8, bias=False)
     proj.weight.data -= proj.weight.data.mean(1, keepdim=True)

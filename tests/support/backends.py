@@ -101,6 +101,6 @@ def assert_written_by_its_stretch(writer, stretch):
     words = [word for op in ops for key in WRITERS if key in op for word in WRITERS[key]]
     if weight_of(stretch[-1]) == 1 or any(weight_of(node) == 1 for node in stretch):
         words += MOVES
-    if "quantize" in op_name(stretch[-1]):
+    if any("quantize" in op_name(node) for node in stretch):
         words += ("quantize", "convert", *POINTWISE)
     assert any(word in str(writer).lower() for word in words), (writer, ops)
