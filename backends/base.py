@@ -23,6 +23,8 @@ class Arithmetic:
     """Whether convolutions and matrix products sum in fp32, whatever their inputs are."""
     requantize_slack: float = 1.0
     """How far, in steps, a value may be off before it is rounded to an integer."""
+    approximation: float = 0.0
+    """The relative error of its sigmoid, gelu and the like, if that is more than rounding."""
 
 
 @dataclass(frozen=True)

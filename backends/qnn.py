@@ -148,8 +148,11 @@ QNN = Backend(
     partitioner=_partitioner,
     lower=_lower,
     quantizers={"int8": _quantizer, "8a8w": _quantizer},
-    # The HTP has no fp32: whatever is not quantized is computed in fp16.
-    arithmetic=lambda compile_specs: Arithmetic(dtype="float16", wide_products=True),
+    # The HTP has no fp32: whatever is not quantized is computed in fp16. The gelu that it fuses
+    # into a linear layer is good to about 1% at worst.
+    arithmetic=lambda compile_specs: Arithmetic(
+        dtype="float16", wide_products=True, approximation=0.01
+    ),
     folded_grid=_folded_grid,
     read_payload=_read_payload,
 )

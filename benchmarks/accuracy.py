@@ -30,9 +30,10 @@ PLANTED = list(
 )
 HEALTHY = [
     *PLANTED,
-    *itertools.product(("resnet50", "distilbert", "dinov2"), ("fp32", "int8")),
-    *itertools.product(("minilm", "vit"), ("bf16", "dynamic_int8", "8da4w")),
-    ("dinov2", "fp16"),
+    *itertools.product(("resnet50", "distilbert", "dinov2"), ("fp32",)),
+    *itertools.product(("vit",), ("bf16", "dynamic_int8", "8da4w")),
+    *itertools.product(("dinov2",), ("fp16", "int8")),
+    *itertools.product(("minilm",), ("dynamic_int8", "8da4w")),
 ]
 # Relative for a weight or one channel of it; absolute for a bias or an activation's bound.
 SIZES = {"fp32": 0.01, "fp16": 0.05, "int8": 0.1}

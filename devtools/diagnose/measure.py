@@ -134,6 +134,14 @@ class Gauge:
             for node in self.replay.operators
             if node in observed
         }
+        # Hardware that saturates hands its overflow on as a finite number, which is Inf to it.
+        overflowed = {
+            n for n, item in found.items() if item.exceeds_half and item.status == "wrong"
+        }
+        for node, item in found.items():
+            if item.status == "wrong" and overflowed.intersection(item.stretch.inputs):
+                found[node] = replace(item, status="victim")
+                overflowed.add(node)
         return self._cross_examined(found, run, observed)
 
     def _cross_examined(

@@ -117,6 +117,8 @@ class Shaker:
         result = evaluate(node, inputs.__getitem__)
         if op_name(node) in _APPROXIMATED and result.is_floating_point():
             least = as_real(values[first_input(node)]).abs().clamp(max=1)
+            if arithmetic.approximation:
+                result = self._moved(result, least * arithmetic.approximation)
             return self._rounded(node, result, terms, least)
         if is_dequantize(node):  # The zero point may be subtracted after the scaling.
             least = torch.as_tensor(step_of(node, values) * 128)

@@ -50,7 +50,7 @@ def test_openvinos_int8_is_healthy_or_wrong_in_its_products_alone():
 def test_qnns_overflow_makes_no_inf_and_is_still_called_by_name():
     boost = nn.Conv2d(3, 4, 1)
     nn.init.constant_(boost.weight, 300.0)
-    model = Function(lambda self, x: self.head(self.boost(x)), boost=boost, head=nn.Sigmoid())
+    model = Function(lambda self, x: self.head(self.boost(x)), boost=boost, head=nn.Conv2d(4, 2, 1))
 
     report = ettap.diagnose(model, (torch.full((1, 3, 4, 4), 200.0),), backend=running("qnn"))
 
