@@ -101,6 +101,7 @@ def assert_written_by_its_stretch(writer, stretch):
     words = [word for op in ops for key in WRITERS if key in op for word in WRITERS[key]]
     if weight_of(stretch[-1]) == 1 or any(weight_of(node) == 1 for node in stretch):
         words += MOVES
-    if any("quantize" in op_name(node) for node in stretch):
+    # A backend may keep a value in int8 for longer than the graph does, and convert it last.
+    if any("quantize" in op_name(n) for node in stretch for n in (node, *node.all_input_nodes)):
         words += ("quantize", "convert", *POINTWISE)
     assert any(word in str(writer).lower() for word in words), (writer, ops)
