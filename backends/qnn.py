@@ -75,6 +75,7 @@ def _lower(
     program: ExportedProgram, partitioners: list[Partitioner], passes: Any, config: Any
 ) -> EdgeProgramManager:
     """The steps of `to_edge_transform_and_lower_to_qnn`, which takes no partitioner."""
+    _set_up()
     from executorch.backends.qualcomm._passes.qnn_pass_manager import get_qnn_pass_manager_cls
     from executorch.backends.qualcomm.utils.qnn_manager_lifecycle import QnnManagerContext
     from executorch.backends.qualcomm.utils.utils import qnn_edge_config
@@ -119,6 +120,7 @@ def _folded_grid(node: Node) -> Grid | None:
 
 def _read_payload(lowered: Any) -> Payload:
     """The context binary is opaque, so these are the operators that its compiler was given."""
+    _set_up()
     from executorch.backends.qualcomm.qnn_preprocess import QnnBackend
 
     options = _options(lowered.compile_specs)

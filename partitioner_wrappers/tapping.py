@@ -14,7 +14,7 @@ from ettap.backends import backend_for
 from ettap.errors import EttapError, EttapWarning
 from ettap.passes.fusion import FusionRules, Groups
 from ettap.passes.insert_taps import add_alias, add_sinks
-from ettap.passes.nodes import is_call, is_getitem, producer
+from ettap.passes.nodes import is_call, is_control_flow, is_getitem, is_tensor, producer
 from ettap.passes.place_taps import default_placement, selected_placement, values_of
 from ettap.passes.resolve_debug_handle import resolve_handles
 from ettap.passes.selectors import Predicate, Selection, Selector, as_selector
@@ -78,8 +78,10 @@ class TappingPartitioner(Partitioner):  # type: ignore[misc]
         def edit_graph() -> None:
             add_sinks(program.graph_module, [live[twin] for twin in taps])
             # The runtime logs a split's pieces as one list, for which the Inspector has no rows.
-            for twin in outside:
-                if twin in live and _is_piece(twin) and not _has_copy(live[twin]):
+            # It logs nothing of control flow, whose faults would fall on the next layer.
+            hidden = [*filter(_is_piece, outside), *filter(_leaves_control_flow, live)]
+            for twin in hidden:
+                if twin in live and twin not in tags and not _has_copy(live[twin]):
                     add_alias(program, live[twin], f"{twin.name}_tap")
 
         return _TappedResult(program, specs, snapshot, edit_graph)
@@ -164,6 +166,10 @@ class _TappedResult(PartitionResult):  # type: ignore[misc]
 
 def _is_piece(node: Node) -> bool:
     return is_getitem(node) and _upstream.returns_list(producer(node).target)
+
+
+def _leaves_control_flow(node: Node) -> bool:
+    return is_getitem(node) and is_tensor(node) and is_control_flow(producer(node))
 
 
 def _has_copy(piece: Node) -> bool:

@@ -28,6 +28,10 @@ def is_delegate_call(node: Node) -> bool:
     return is_call(node) and op_name(node) == "executorch_call_delegate"
 
 
+def is_control_flow(node: Node) -> bool:
+    return op_name(node) in ("cond", "map_impl", "scan", "while_loop")
+
+
 def is_tensor(node: Node) -> bool:
     return isinstance(node.meta.get("val"), torch.Tensor)
 

@@ -149,3 +149,11 @@ def test_qnn_without_an_sdk_downloads_nothing(monkeypatch):
 
     with pytest.raises(ettap.EttapError, match="never downloads"):
         backends.QNN.set_up.__wrapped__()
+
+
+def test_a_tap_that_is_wrong_only_on_its_way_out_blames_no_layer():
+    with broken(negate_a_tap):
+        report = ettap.diagnose(*mlp(middle=torch.nn.Linear(16, 16)))
+
+    assert (report.verdict, report.fidelity) == ("healthy", "bitwise")
+    assert [row.status for row in report.rows] == ["ok", "unreliable", "ok", "ok"]

@@ -133,7 +133,7 @@ def test_control_flow_has_rows_around_it(tmp_path):
 
     table = rows(program, inputs, tmp_path)
 
-    assert len(table) == 4
+    assert list(table.op) == ["linear", "sum", "gt", "cond", "tanh"]
     assert table.gap.min() > 90
     torch.testing.assert_close(ettap.run(program, inputs, taps_as_outputs=True)[0], model(*inputs))
 

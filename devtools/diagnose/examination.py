@@ -20,8 +20,18 @@ from ettap.devtools.record.inputs import Call
 from ettap.devtools.record.manifest import Manifest
 from ettap.devtools.report.findings import Cause, Culprit, Kind, Row
 from ettap.passes.fusion import is_no_op, same_dequantizations
-from ettap.passes.nodes import first_input, is_dequantize, module_of, op_name, source_of
-from ettap.passes.stretches import is_product
+from ettap.passes.nodes import (
+    first_input,
+    has_several_outputs,
+    is_control_flow,
+    is_dequantize,
+    is_tensor,
+    module_of,
+    op_name,
+    producer,
+    source_of,
+)
+from ettap.passes.stretches import is_move, is_product
 
 _NEAR_OVERFLOW = 4.0
 # An error counts as blown up if it grows tenfold, and alone makes half of the outputs' error.
@@ -57,7 +67,13 @@ class Examination:
         }
         arithmetic = {node: item.arithmetic for node, item in self.instruction_of.items()}
         rounding = Rounding(arithmetic, self.replay.constants, LAYER_UNITS)
-        ignored = self.replay.constants | (set(nodes.values()) - self.instruction_of.keys())
+        # Portable views and arithmetic on sizes run no kernel that could be at fault.
+        ignored = self.replay.constants | {
+            node
+            for node in nodes.values()
+            if node not in self.instruction_of
+            and (is_move(node) or not (is_tensor(node) or has_several_outputs(node)))
+        }
 
         self.observed = [{nodes[name]: value for name, value in call.items()} for call in taps]
         twins = {
@@ -174,6 +190,8 @@ class Examination:
 
     def _author(self, node: Node) -> tuple[Kind, str]:
         instruction = self.instruction_of[node]
+        if is_control_flow(producer(node)):
+            return "kernel", f"something inside its {instruction.name}, where there are no taps"
         if instruction.kind == "kernel":
             return "kernel", f"the portable kernel {instruction.name}"
         return "backend", backend_for(instruction.name).title

@@ -155,7 +155,7 @@ class Gauge:
         wrong = {node for node, item in found.items() if item.status == "wrong"}
 
         def with_wrong_sources(node: Node) -> set[Node]:
-            chain, pending = set(), [node]
+            chain, pending = set[Node](), [node]
             while pending and len(chain) < _LONGEST_BYPASS:
                 chain.add(link := pending.pop())
                 pending += wrong.intersection(found[link].stretch.inputs) - chain
@@ -168,7 +168,7 @@ class Gauge:
                 values[node] = _evaluate_or(node, values, run.eager[node])
             return self._one(item.call, nodes, run, values[end], observed[end])
 
-        result, bypassed = dict(found), set()
+        result, bypassed = dict(found), set[Node]()
         for node in filter(wrong.__contains__, found):
             sources = [n for n in dict.fromkeys(found[node].stretch.inputs) if n in wrong]
             chains = list(map(with_wrong_sources, sources))

@@ -26,6 +26,7 @@ from ettap.passes.nodes import (
     is_tensor,
     module_of,
     op_name,
+    producer,
 )
 from ettap.passes.restore_quantization import restore_quantization
 from ettap.passes.snapshot import (
@@ -173,7 +174,7 @@ class _Describer:
         return Instruction(
             id=index,
             kind="kernel",
-            name=_upstream.qualified_name(twin.target) or "aten::alias_copy",
+            name=_upstream.qualified_name(producer(twin).target) or op_name(producer(twin)),
             nodes=tuple(dict.fromkeys(node.name for node in (twin, *results) if node)),
             inputs=(),
             outputs=self._outputs(index, results),
@@ -261,8 +262,7 @@ def _check_arrival(snapshot: Snapshot, manifest: Manifest) -> None:
         )
     else:
         advice = (
-            "No kernel puts it out: it is control flow, or a pass after partitioning replaced "
-            "it. Narrow the selector."
+            "No kernel puts it out: a pass after partitioning replaced it. Narrow the selector."
         )
     raise MissingTapError(
         f"{len(missing)} tap(s) did not arrive; the first is {first.name} in module "

@@ -140,7 +140,7 @@ def _written(path: Path, folder: Path) -> Path:
 def _read_outputs(
     folder: Path, plan: schema.ExecutionPlan, shapes: list[Sequence[int] | None]
 ) -> list[Any]:
-    outputs = []
+    outputs: list[Any] = []
     for position, (index, shape) in enumerate(zip(plan.outputs, shapes, strict=True)):
         value = plan.values[index].val
         if isinstance(value, schema.Tensor):

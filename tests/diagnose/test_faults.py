@@ -202,6 +202,19 @@ def test_a_portable_kernel_at_fault():
     assert named(report) == [("leak", "kernel")]
 
 
+def test_a_fault_inside_control_flow_does_not_fall_on_the_next_layer():
+    def branch(self, x):
+        return torch.cond(x.abs().sum() > 0, lambda h: torch.fmod(h, 0.5), torch.erf, (x,))
+
+    spoil = Rewrite(aten.fmod.Scalar, lambda call, x, _: call(aten.fmod.Scalar, x, 0.49))
+    config = ExecutorchBackendConfig(passes=[spoil])
+
+    report = ettap.diagnose(*mlp(branch=Function(branch)), backend_config=config)
+
+    assert (named(report), report.fidelity) == ([("branch", "kernel")], "bitwise")
+    assert "inside its cond" in report.culprits[0].problem
+
+
 @pytest.mark.parametrize(
     "rewrite",
     [
