@@ -41,6 +41,8 @@ _FUSION = FusionRules(
         Fusion(_PRODUCTS | ARITHMETIC, {"_softmax"} | ARITHMETIC),
     ),
     rebuilt=GENERIC_FUSION.rebuilt,
+    # An int8 residual sum is done inside the convolution, and a tap on either side changes bits.
+    absorbing={"add"},
 )
 
 

@@ -91,7 +91,9 @@ def planted(settings: list[Any], seeds: range, backend: str, most_builds: int) -
         name, precision = settings[seed % len(settings)]
         choices, rng = places(name, precision, backend), random.Random(seed)
         kind = rng.choice(sorted(choices))
-        fault = faults.Fault(rng.choice(choices[kind]), kind, SIZES[precision])
+        is_half = precision == "fp32" and backend_named(backend).arithmetic([]).dtype == "float16"
+        size = SIZES["fp16" if is_half else precision]
+        fault = faults.Fault(rng.choice(choices[kind]), kind, size)
         with faults.planted(fault, backend=backend):
             report = diagnose(name, precision, backend)
         # An activation is named by the fused group that it ends.

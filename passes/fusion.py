@@ -47,6 +47,8 @@ class FusionRules:
     """Exported operators that the backend puts together again from their decomposition."""
     passed_over: Set[str] = frozenset()
     """Operators whose result must never be a tap; the next operator is tapped in their place."""
+    absorbing: Set[str] = frozenset()
+    """Operators that, once quantized, reach into their operands: those must never be taps."""
     quantized_tap: Literal["quantize", "dequantize"] = "dequantize"
     """Which of the two nodes that hold a quantized value can be a delegate's output."""
 
@@ -124,10 +126,14 @@ class Groups:
         """The nodes to look at in place of `node`, or None if a group ends at `node`."""
         if is_dynamic_quantization(node) or op_name(node) in self.rules.passed_over:
             return users
+        twins = same_dequantizations(node) if is_dequantize(node) else []
+        readers = self._inside(node, [*users, *(user for twin in twins for user in twin.users)])
+        if any(map(self._absorbs, readers)):
+            return readers
         if is_dequantize(node):
             if self.rules.quantized_tap == "dequantize":
                 # Quantizers give each reader a dequantize node of its own; one of them will do.
-                twins = self._inside(node, same_dequantizations(node))
+                twins = self._inside(node, twins)
                 chosen = next(filter(self.leaves_partition, twins), twins[0])
                 return None if chosen is node else [chosen]
             return self._inside(node, [first_input(node)])
@@ -149,6 +155,11 @@ class Groups:
                 if matches and (is_unary or not pair.with_constant):
                     return users
         return None
+
+    def _absorbs(self, node: Node) -> bool:
+        return op_name(node) in self.rules.absorbing and any(
+            map(is_dequantize, node.all_input_nodes)
+        )
 
     def _names(self, node: Node) -> set[str]:
         """What the backend takes `node` for: the view that ends a linear layer is "linear"."""

@@ -5,8 +5,7 @@ import torch
 
 import ettap
 from benchmarks.models import MODELS
-from ettap.devtools.diagnose.metrics import compare
-from ettap.devtools.diagnose.replay import Replay
+from ettap.devtools.diagnose.examination import Examination
 from ettap.devtools.record.describe import describe
 from tests.support.backends import assert_tapped_truthfully, available, lower_twice, runs_here
 from tests.support.lowering import delegates
@@ -42,21 +41,19 @@ def test_default_taps_keep_partitions_and_operators(name, model, recipe):
 
     assert_tapped_truthfully(backend, plain, tapped, inputs)
     if name == "coreml":
-        assert_mil_carries_each_value(tapped, inputs, least_db=20 if recipe else 45)
+        assert_mil_carries_each_value(tapped, inputs)
 
 
-def assert_mil_carries_each_value(program, inputs, least_db):
-    described = describe(program, "forward")
-    with torch.no_grad():
-        (values,) = Replay(described.reference).run([list(inputs)])
-    expected = {node.name: value for node, value in values.items()}
-    (lowered,) = delegates(program)
+@torch.no_grad()
+def assert_mil_carries_each_value(program, inputs):
+    """Each output of the replayed payload is what its stretch makes of the outputs before it."""
+    described, (lowered,) = describe(program, "forward"), delegates(program)
+    names = [name for _, _, name in described.manifest.observed()]
+    taps = dict(zip(names, replay_mil(lowered, inputs), strict=True))
 
-    outputs = replay_mil(lowered, inputs)
+    examination = Examination(described.manifest, described.reference, [list(inputs)], [taps])
 
-    for (_, _, name), actual in zip(described.manifest.observed(), outputs, strict=True):
-        sqnr = compare(reference=expected[name], actual=actual).sqnr
-        assert sqnr > least_db, name
+    assert [row for row in examination.rows() if row.status != "ok" or row.local_sqnr < 25] == []
 
 
 @pytest.mark.parametrize("name", ["coreml", "vulkan"])
