@@ -206,13 +206,15 @@ def explain(
 
     finite = expected if judged is None else expected.where(judged, 0)
     signal, error = norm(finite), distance(got)
+    bound, allowed, floor = torch.zeros_like(error), 0.0, math.inf
     if reference.is_floating_point() or reference.is_complex():
         # Kernels flush tiny values to zero, and cut a function's tail off where it no longer
         # shows beside the rest of the tensor. A mask's huge values must not raise that level.
         limits = torch.finfo(float_type)
         typical = min(1.0, float(finite.abs().mean()))
         error.sub_(max(limits.tiny, typical * limits.eps / 2)).clamp_(min=0)
-    bound, allowed, floor = torch.zeros_like(error), 0.0, math.inf
+        # Where one term makes an element, its shake and the result's can cancel in every run.
+        bound = finite.abs().mul_(LAYER_UNITS.get(float_type, 1) * limits.eps / 2)
     for pair in pairs():
         if any(result.shape != reference.shape for result in pair):
             return Explanation(None, -math.inf)  # The very shape hangs on a rounding.

@@ -31,7 +31,10 @@ def cases():
                     yield pytest.param(backend, model, recipe, marks=[] if is_quick else [slow])
 
 
-@pytest.mark.parametrize(("name", "model", "recipe"), list(cases()))
+@pytest.mark.parametrize(
+    ("name", "model", "recipe"),
+    [*cases(), pytest.param("vulkan", "transformer", "int8_weights", marks=slow)],
+)
 def test_default_taps_keep_partitions_and_operators(name, model, recipe):
     backend, (module, inputs) = available(name), MAKERS[model]()
     if (name, model, recipe) == ("openvino", "transformer", "int8"):

@@ -67,6 +67,13 @@ def test_exp_may_overflow_a_little_early_if_nothing_comes_of_it():
     assert_healthy(diagnose(model, (torch.linspace(88, 89, 64),)))
 
 
+def test_a_dead_layer_that_puts_out_little_but_its_bias():
+    dead = nn.Conv2d(64, 16, 1)
+    dead.weight.data *= 1e-6
+
+    assert_healthy(diagnose(dead.eval(), (torch.randn(1, 64, 256, 256),)))
+
+
 def test_cancellation():
     proj = nn.Linear(512, 8, bias=False)
     proj.weight.data -= proj.weight.data.mean(1, keepdim=True)
