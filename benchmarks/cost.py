@@ -50,7 +50,7 @@ VARIANTS: dict[str, Callable[[Any, Any], object]] = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=["resnet18", "minilm", "mobilenetv2"])
+    parser.add_argument("models", nargs="*", default=["resnet18", "minilm"])
     parser.add_argument("--rounds", type=int, default=2)
     options = parser.parse_args()
     be_quiet()

@@ -13,6 +13,7 @@ from torch import nn
 
 import ettap
 from benchmarks.faults import Fault, planted
+from ettap.devtools.diagnose.rounding import explain
 from ettap.devtools.run import session
 from tests.support.lowering import quantized
 from tests.support.nets import Counter, Function, mlp, net
@@ -67,11 +68,22 @@ def test_exp_may_overflow_a_little_early_if_nothing_comes_of_it():
     assert_healthy(diagnose(model, (torch.linspace(88, 89, 64),)))
 
 
-def test_a_dead_layer_that_puts_out_little_but_its_bias():
-    dead = nn.Conv2d(64, 16, 1)
-    dead.weight.data *= 1e-6
+def test_a_rounding_is_explained_even_where_the_shakes_cancel():
+    """As in a dead channel, whose result is its bias: that is shaken one way, the sum the other."""
+    reference = torch.full((1000,), 0.97)
+    shaken = reference * (1 + 1e-5)
+    shaken[0] = reference[0]
+    actual = reference.clone()
+    actual[0] += 2e-7
 
-    assert_healthy(diagnose(dead.eval(), (torch.randn(1, 64, 256, 256),)))
+    found = explain(
+        lambda: iter([[shaken, shaken]]),
+        reference=reference,
+        actual=actual,
+        float_type=torch.float32,
+    )
+
+    assert found.unexplained is None
 
 
 def test_cancellation():
