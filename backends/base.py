@@ -62,10 +62,23 @@ class Payload:
 
 
 def standard_lowering(
-    program: ExportedProgram, partitioners: list[Partitioner], passes: Any, config: Any
+    programs: dict[str, ExportedProgram], partitioners: list[Partitioner], passes: Any, config: Any
 ) -> EdgeProgramManager:
     return to_edge_transform_and_lower(
-        program, transform_passes=passes, partitioner=partitioners, compile_config=config
+        programs, transform_passes=passes, partitioner=partitioners, compile_config=config
+    )
+
+
+def standard_script(*lines: str) -> str:
+    """For `Backend.script`, from the lines that make `partitioner`."""
+    return "\n    ".join(
+        [
+            "def lower(program, quantized):",
+            "from executorch.exir import to_edge_transform_and_lower",
+            *lines,
+            "edge = to_edge_transform_and_lower(program, partitioner=[partitioner])",
+            "return edge.to_executorch()",
+        ]
     )
 
 
@@ -82,10 +95,12 @@ class Backend:
     """Makes its SDK usable in this process, or raises an `EttapError` that says how to get it."""
     partitioner: Callable[[bool], Partitioner] | None = None
     """The default partitioner, given whether the model is quantized."""
-    lower: Callable[[ExportedProgram, list[Partitioner], Any, Any], EdgeProgramManager] = (
-        standard_lowering
-    )
-    """Its flow, given the program, the partitioners, the user's passes and compile config."""
+    lower: Callable[..., EdgeProgramManager] = standard_lowering
+    """Its flow, given each method's program, the partitioners, the passes and compile config."""
+    script: str | None = None
+    """Python that defines `lower(program, quantized)` for a repro. The default is to pickle."""
+    script_set_up: str = ""
+    """What a repro must do first, as `set_up` does. It may use `os`, `sys` and `torch`."""
     quantizers: Mapping[str, Callable[[], Any]] = field(default_factory=dict)
     """A PT2E quantizer for each value of `quantize=` that it supports."""
     fold_quantize: bool = True

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from executorch.exir.backend.partitioner import Partitioner
 
-from ettap.backends.base import Arithmetic, Backend, Payload, Step
-from ettap.backends.generic import ARITHMETIC, BATCH_NORMS, GENERIC_FUSION, MATMULS, RESHAPES
+from ettap.backends.base import Arithmetic, Backend, Payload, Step, standard_script
+from ettap.backends.generic import ARITHMETIC, BATCH_NORMS, GENERIC_FUSION, RESHAPES
 from ettap.errors import EttapError
 from ettap.passes.fusion import Fusion, FusionRules
+from ettap.passes.stretches import PRODUCTS
 
 _MOVES = {"cast", "identity", "quantize", "dequantize"}
 
@@ -21,7 +22,7 @@ _MOVES = {"cast", "identity", "quantize", "dequantize"}
 _FUSION = FusionRules(
     pairs=(
         *GENERIC_FUSION.pairs,
-        Fusion(MATMULS | BATCH_NORMS | ARITHMETIC, ARITHMETIC, with_constant=True),
+        Fusion(PRODUCTS | BATCH_NORMS | ARITHMETIC, ARITHMETIC, with_constant=True),
         Fusion(RESHAPES, RESHAPES | {"bmm", "matmul"}),
     ),
     rebuilt=GENERIC_FUSION.rebuilt,
@@ -94,6 +95,13 @@ CORE_ML = Backend(
     fusion=_FUSION,
     set_up=_set_up,
     partitioner=_partitioner,
+    script=standard_script(
+        "from coremltools import target",
+        "from executorch.backends.apple.coreml.compiler import CoreMLBackend",
+        "from executorch.backends.apple.coreml.partition import CoreMLPartitioner",
+        "specs = CoreMLBackend.generate_compile_specs(minimum_deployment_target=target.iOS17)",
+        "partitioner = CoreMLPartitioner(compile_specs=specs)",
+    ),
     quantizers={"int8": _quantizer},
     arithmetic=_arithmetic,
     read_payload=_read_payload,

@@ -4,7 +4,6 @@ from ettap.backends.base import Backend
 from ettap.passes.fusion import Fusion, FusionRules
 from ettap.passes.stretches import CONVOLUTIONS, PRODUCTS
 
-MATMULS = PRODUCTS
 BATCH_NORMS = frozenset({"_native_batch_norm_legit_no_training", "native_batch_norm", "batch_norm"})
 POOLS = frozenset({"avg_pool2d", "max_pool2d", "max_pool2d_with_indices"})
 ARITHMETIC = frozenset({"add", "sub", "mul", "div"})
@@ -18,8 +17,8 @@ ACTIVATIONS = CLAMPS | {
 
 GENERIC_FUSION = FusionRules(
     pairs=(
-        Fusion(MATMULS, BATCH_NORMS),
-        Fusion(MATMULS | BATCH_NORMS | ARITHMETIC, ACTIVATIONS),
+        Fusion(PRODUCTS, BATCH_NORMS),
+        Fusion(PRODUCTS | BATCH_NORMS | ARITHMETIC, ACTIVATIONS),
         Fusion(POOLS | CLAMPS, CLAMPS),
         Fusion({"constant_pad_nd"}, CONVOLUTIONS | POOLS),
     ),

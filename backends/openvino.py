@@ -10,20 +10,20 @@ from typing import Any
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 from executorch.exir.backend.partitioner import Partitioner
 
-from ettap.backends.base import Arithmetic, Backend, Payload, Step
+from ettap.backends.base import Arithmetic, Backend, Payload, Step, standard_script
 from ettap.backends.generic import (
     ACTIVATIONS,
     ARITHMETIC,
     BATCH_NORMS,
     GENERIC_FUSION,
-    MATMULS,
     RESHAPES,
 )
 from ettap.errors import EttapError
 from ettap.passes.fusion import Fusion, FusionRules
+from ettap.passes.stretches import PRODUCTS
 
 _POINTWISE = ACTIVATIONS | ARITHMETIC
-_PRODUCTS = frozenset({"bmm", "matmul"})
+_BATCHED = frozenset({"bmm", "matmul"})
 _PRECISIONS = {"f32": None, "f16": "float16", "bf16": "bfloat16"}
 # The plugin regroups these around any output: a residual sum rides on a convolution only while the
 # shortcut's memory may be overwritten. The tests hold them to bitwise equal results instead.
@@ -34,11 +34,11 @@ _FUSION = FusionRules(
     pairs=(
         *GENERIC_FUSION.pairs,
         Fusion(_POINTWISE, _POINTWISE | BATCH_NORMS),
-        Fusion(MATMULS | BATCH_NORMS, _POINTWISE, with_constant=True),
+        Fusion(PRODUCTS | BATCH_NORMS, _POINTWISE, with_constant=True),
         # The CPU plugin makes one kernel of attention, with the transposes around it.
-        Fusion(RESHAPES | _PRODUCTS, RESHAPES),
-        Fusion(RESHAPES | {"_softmax"}, _PRODUCTS),
-        Fusion(_PRODUCTS | ARITHMETIC, {"_softmax"} | ARITHMETIC),
+        Fusion(RESHAPES | _BATCHED, RESHAPES),
+        Fusion(RESHAPES | {"_softmax"}, _BATCHED),
+        Fusion(_BATCHED | ARITHMETIC, {"_softmax"} | ARITHMETIC),
     ),
     rebuilt=GENERIC_FUSION.rebuilt,
     # An int8 residual sum is done inside the convolution, and a tap on either side changes bits.
@@ -100,6 +100,12 @@ OPENVINO = Backend(
     fusion=_FUSION,
     set_up=_set_up,
     partitioner=_partitioner,
+    script=standard_script(
+        "from executorch.backends.openvino.partitioner import OpenvinoPartitioner",
+        "from executorch.exir.backend.compile_spec_schema import CompileSpec",
+        'partitioner = OpenvinoPartitioner([CompileSpec("device", b"CPU")])',
+    ),
+    script_set_up='sys.modules["openvino_telemetry"] = None  # Or importing it sends an event.',
     quantizers={
         "int8": partial(_quantizer, "int8_sym"),
         "int8_transformer": partial(_quantizer, "int8_transformer"),

@@ -29,6 +29,22 @@ _FUSIONS = (
     Fusion({"linear"}, {"view_copy"}),
     Fusion({"view_copy"}, ACTIVATIONS),
 )
+_SCRIPT_SET_UP = f"""
+if not os.environ.get("QNN_SDK_ROOT"):
+    sys.exit("Set QNN_SDK_ROOT to Qualcomm's SDK.")
+for name in ("libQnnHtp.so", "libQnnSystem.so"):
+    torch.ops.load_library(os.path.join(os.environ["QNN_SDK_ROOT"], "{_LIBRARY_FOLDER}", name))
+"""
+_SCRIPT = """
+def lower(program, quantized):
+    from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
+    from executorch.backends.qualcomm.utils import utils
+
+    options = utils.generate_htp_compiler_spec(use_fp16=not quantized)
+    specs = utils.generate_qnn_executorch_compiler_spec(QcomChipset.SM8650, options)
+    inputs = program.example_inputs[0]
+    return utils.to_edge_transform_and_lower_to_qnn(program.module(), inputs, specs).to_executorch()
+"""
 
 
 @functools.cache
@@ -72,7 +88,7 @@ def _partitioner(quantized: bool) -> Partitioner:
 
 
 def _lower(
-    program: ExportedProgram, partitioners: list[Partitioner], passes: Any, config: Any
+    programs: dict[str, ExportedProgram], partitioners: list[Partitioner], passes: Any, config: Any
 ) -> EdgeProgramManager:
     """The steps of `to_edge_transform_and_lower_to_qnn`, which takes no partitioner."""
     _set_up()
@@ -80,15 +96,23 @@ def _lower(
     from executorch.backends.qualcomm.utils.qnn_manager_lifecycle import QnnManagerContext
     from executorch.backends.qualcomm.utils.utils import qnn_edge_config
 
-    first = getattr(partitioners[0], "inner", partitioners[0])
+    first = partitioners[0]
+    while hasattr(first, "inner"):
+        first = first.inner
     specs = first.delegation_spec.compile_specs
-    manager = get_qnn_pass_manager_cls(_options(specs).backend_options.backend_type)()
-    program = manager.transform_for_export_pipeline(_upstream.copy_without_weights(program))
-    own_passes = manager.get_to_edge_transform_passes(program, compiler_specs=specs)
-    with QnnManagerContext({"forward": specs}):
+    manager_class = get_qnn_pass_manager_cls(_options(specs).backend_options.backend_type)
+    prepared, all_passes = {}, {}
+    for name, program in programs.items():
+        manager, own_copy = manager_class(), _upstream.copy_without_weights(program)
+        prepared[name] = manager.transform_for_export_pipeline(own_copy)
+        all_passes[name] = [
+            *((passes.get(name) if isinstance(passes, dict) else passes) or ()),
+            *manager.get_to_edge_transform_passes(prepared[name], compiler_specs=specs),
+        ]
+    with QnnManagerContext(dict.fromkeys(programs, specs)):
         return to_edge_transform_and_lower(
-            program,
-            transform_passes=[*(passes or ()), *own_passes],
+            prepared,
+            transform_passes=all_passes,
             partitioner=partitioners,
             compile_config=config or qnn_edge_config(),
         )
@@ -149,6 +173,8 @@ QNN = Backend(
     set_up=_set_up,
     partitioner=_partitioner,
     lower=_lower,
+    script=_SCRIPT,
+    script_set_up=_SCRIPT_SET_UP,
     quantizers={"int8": _quantizer, "8a8w": _quantizer},
     # The HTP has no fp32: whatever is not quantized is computed in fp16. The gelu that it fuses
     # into a linear layer is good to about 1% at worst.

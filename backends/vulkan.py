@@ -6,7 +6,7 @@ from typing import Any
 from executorch.exir.backend.partitioner import Partitioner
 
 from ettap.backends import xnnpack
-from ettap.backends.base import Arithmetic, Backend, Payload, Step
+from ettap.backends.base import Arithmetic, Backend, Payload, Step, standard_script
 from ettap.backends.generic import BATCH_NORMS, CLAMPS
 from ettap.passes.fusion import Fusion, FusionRules
 
@@ -79,6 +79,10 @@ VULKAN = Backend(
     backend_id="VulkanBackend",
     fusion=_FUSION,
     partitioner=_partitioner,
+    script=standard_script(
+        "from executorch.backends.vulkan.partitioner.vulkan_partitioner import VulkanPartitioner",
+        "partitioner = VulkanPartitioner()",
+    ),
     # Vulkan's static int8 kernels match the patterns of XNNPACK's quantizer.
     quantizers={"int8": xnnpack.quantizer, "int8_weights": _weight_quantizer},
     arithmetic=_arithmetic,

@@ -9,7 +9,7 @@ import torch
 from executorch.exir.backend.partitioner import Partitioner
 
 from ettap import _upstream
-from ettap.backends.base import Arithmetic, Backend, Payload, Step
+from ettap.backends.base import Arithmetic, Backend, Payload, Step, standard_script
 from ettap.backends.generic import ARITHMETIC, BATCH_NORMS, CLAMPS, POOLS
 from ettap.passes.fusion import Fusion, FusionRules
 
@@ -85,6 +85,10 @@ XNNPACK = Backend(
     backend_id="XnnpackBackend",
     fusion=_FUSION,
     partitioner=_partitioner,
+    script=standard_script(
+        "from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner",
+        "partitioner = XnnpackPartitioner()",
+    ),
     arithmetic=_arithmetic,
     quantizers={
         "int8": quantizer,

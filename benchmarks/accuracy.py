@@ -22,7 +22,7 @@ from benchmarks import faults
 from benchmarks.models import MODELS
 from benchmarks.quiet import be_quiet
 from ettap.backends import backend_named
-from ettap.devtools.diagnose.quantize import quantized
+from ettap.devtools.diagnose.quantize import Recipe, quantized
 from ettap.devtools.diagnose.subject import prepare_subject
 
 PLANTED = list(
@@ -48,7 +48,7 @@ def exported(name: str, precision: str, backend: str) -> tuple[ExportedProgram, 
     with torch.no_grad():
         subject = prepare_subject(model.to(dtype), inputs)
         if precision not in _DTYPES:
-            subject = quantized(subject, precision, backend_named(backend), None)
+            subject = quantized(subject, Recipe.of(precision, backend_named(backend)))
     return subject.exported, inputs
 
 
@@ -56,7 +56,7 @@ def exported(name: str, precision: str, backend: str) -> tuple[ExportedProgram, 
 def places(name: str, precision: str, backend: str) -> dict[str, list[str]]:
     """For each kind of fault, the modules in which the delegates have a place for it."""
     known, program = backend_named(backend), exported(name, precision, backend)[0]
-    edge = known.lower(program, [known.partitioner(precision == "int8")], None, None)
+    edge = known.lower({"forward": program}, [known.partitioner(precision == "int8")], None, None)
     lowered = get_lowered_submodules(edge.exported_program().graph_module)
     nodes = [node for _, module, _ in lowered for node in module.original_module.graph.nodes]
     found = {

@@ -1,72 +1,70 @@
-"""What tapping and diagnosing cost, as multiples of a plain lower and run in the same process.
+"""What tapping and diagnosing cost, as multiples of a plain lower and run.
 
 Every variant starts from the module, exports it, and runs in a child process that is already up.
-Times are the least of a few interleaved rounds, after one that warms the caches.
+Figures are the least of a few interleaved rounds.
 """
 
 import argparse
-import gc
 import tempfile
-import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
-from executorch.exir import to_edge_transform_and_lower
 
 import ettap
+from benchmarks.meter import lowered, measured, warm_up
 from benchmarks.models import MODELS
-from benchmarks.quiet import be_quiet
-
-
-def lowered(model: Any, inputs: Any, partitioner: Any) -> Any:
-    exported = torch.export.export(model, inputs)
-    return to_edge_transform_and_lower(exported, partitioner=[partitioner]).to_executorch()
 
 
 def plain(model: Any, inputs: Any) -> None:
-    ettap.run(lowered(model, inputs, XnnpackPartitioner()), inputs)
+    ettap.run(lowered(torch.export.export(model, inputs)), inputs)
 
 
 def tapped(model: Any, inputs: Any) -> None:
-    program = lowered(model, inputs, ettap.TappingPartitioner(XnnpackPartitioner()))
+    partitioner = ettap.TappingPartitioner(XnnpackPartitioner())
+    program = lowered(torch.export.export(model, inputs), partitioner)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         ettap.save_etrecord(program, folder / "m.etrecord", inputs)
         ettap.run(program, inputs, etdump=folder / "m.etdp", debug_buffer=folder / "m.bin")
 
 
-VARIANTS: dict[str, Callable[[Any, Any], object]] = {
+def diagnosed(model: Any, inputs: Any, *, checked: bool) -> None:
+    assert ettap.diagnose(model, inputs, check_fidelity=checked).verdict == "healthy"
+
+
+VARIANTS: dict[str, Callable[[Any, Any], None]] = {
     "plain": plain,
     "tapped, with record and dump": tapped,
-    "diagnose, unchecked": lambda model, inputs: ettap.diagnose(
-        model, inputs, check_fidelity=False
-    ),
-    "diagnose": ettap.diagnose,
+    "diagnose, unchecked": partial(diagnosed, checked=False),
+    "diagnose": partial(diagnosed, checked=True),
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=["resnet18", "minilm"])
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("models", nargs="*", default=["resnet18", "minilm", "resnet50"])
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    be_quiet()
+    warm_up()
     for name in options.models:
-        model, inputs = MODELS[name]()
-        plain(model, inputs)
-        best = dict.fromkeys(VARIANTS, float("inf"))
-        for _ in range(options.rounds):
-            for label, variant in VARIANTS.items():
-                gc.collect()
-                start = time.perf_counter()
-                variant(model, inputs)
-                best[label] = min(best[label], time.perf_counter() - start)
-        for label, seconds in best.items():
+        case = MODELS[name]()
+        rounds = [
+            {label: measured(partial(variant, *case)) for label, variant in VARIANTS.items()}
+            for _ in range(options.rounds)
+        ]
+        seconds = {label: min(r[label].seconds for r in rounds) for label in VARIANTS}
+        peak = {label: min(r[label].peak for r in rounds) for label in VARIANTS}
+        idle = rounds[0]["plain"].idle
+        for label in VARIANTS:
             print(
-                f"{name:12} {label:30} {seconds:6.1f} s {seconds / best['plain']:5.2f}x", flush=True
+                f"{name:9} {label:29} {seconds[label]:5.1f} s {seconds[label] / seconds['plain']:.2f}x"
+                f"  {peak[label]:5.0f} MiB {peak[label] / peak['plain']:.2f}x"
+                f"  above idle {(peak[label] - idle) / (peak['plain'] - idle):.2f}x",
+                flush=True,
             )
 
 

@@ -1,29 +1,39 @@
 """The partitioner that adds taps to any other."""
 
 import warnings
-from collections.abc import Callable
-from typing import Any
 
-from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, PartitionResult
+from executorch.exir.backend.partitioner import Partitioner, PartitionResult
 from executorch.exir.graph_module import get_control_flow_submodules
 from torch.export import ExportedProgram
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
-from ettap import _upstream
+from ettap import _limits, _upstream
 from ettap.backends import backend_for
 from ettap.errors import EttapError, EttapWarning
+from ettap.partitioner_wrappers.wrapper import DeferredResult, Specs, Wrapper
 from ettap.passes.fusion import FusionRules, Groups
 from ettap.passes.insert_taps import add_alias, add_sinks
-from ettap.passes.nodes import is_call, is_control_flow, is_getitem, is_tensor, producer
+from ettap.passes.nodes import (
+    is_call,
+    is_control_flow,
+    is_getitem,
+    is_tensor,
+    op_name,
+    producer,
+    writes_in_place,
+)
 from ettap.passes.place_taps import default_placement, selected_placement, values_of
 from ettap.passes.resolve_debug_handle import resolve_handles
 from ettap.passes.selectors import Predicate, Selection, Selector, as_selector
-from ettap.passes.snapshot import Snapshot, mark_of, take_snapshot
+from ettap.passes.snapshot import BRANCH_TAG, Snapshot, mark_of, take_snapshot
+from ettap.passes.thinning import DEFAULT_BUDGET, bytes_of, checked_budget, thinned
 
 __all__ = ["TappingPartitioner"]
 
+IN_BRANCHES = "Delegates inside control flow are not tapped: only their result is observed."
 
-class TappingPartitioner(Partitioner):  # type: ignore[misc]
+
+class TappingPartitioner(Wrapper):
     """Partition as `inner` does, and make chosen nodes extra outputs of their delegates.
 
     The partitions, and the program's inputs and outputs, stay as `inner` alone makes them. The
@@ -33,34 +43,63 @@ class TappingPartitioner(Partitioner):  # type: ignore[misc]
         inner: Any backend's partitioner.
         taps: A selector from `ettap.taps`, or a predicate on an edge node. None taps every place
             where that leaves the backend's fusions alone.
+        tap_budget: The most bytes that the values of one call may take. Past it the default taps
+            are thinned evenly, with a warning. Selected taps never are.
     """
 
-    def __init__(self, inner: Partitioner, taps: Selector | Predicate | None = None) -> None:
-        if not isinstance(inner, Partitioner):
-            raise EttapError(
-                f"TappingPartitioner wraps one Partitioner instance, not {inner!r}. Write "
-                "TappingPartitioner(XnnpackPartitioner()), and wrap each one of a list by itself."
-            )
+    def __init__(
+        self,
+        inner: Partitioner,
+        taps: Selector | Predicate | None = None,
+        *,
+        tap_budget: int = DEFAULT_BUDGET,
+    ) -> None:
+        super().__init__(inner)
         if isinstance(inner, TappingPartitioner):
             raise EttapError("This partitioner is tapped already. Join the selectors with `|`.")
-        super().__init__(getattr(inner, "spec", {}))
-        self.inner = inner
         self.taps = None if taps is None else as_selector(taps)
-
-    def ops_to_not_decompose(self, ep: ExportedProgram) -> Any:
-        return self.inner.ops_to_not_decompose(ep)
-
-    def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> Any:
-        return self.inner.transform_for_pre_decomposition(exported_program)
+        self.tap_budget = checked_budget(tap_budget)
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
-        resolve_handles(exported_program.graph_module)
-        snapshot = take_snapshot(exported_program)
-        snapshot.by_wrapper = True
-        selection = self._select(snapshot)
-
+        _limits.NODES.check(len(exported_program.graph.nodes), "The edge graph")
+        snapshot, selection = self._survey(exported_program)
         result = self.inner(exported_program)
-        program, specs = result.tagged_exported_program, result.partition_tags
+        program = result.tagged_exported_program
+
+        def edit() -> Specs:
+            nonlocal snapshot, selection
+            specs: Specs = result.partition_tags
+            if isinstance(result, DeferredResult):  # An inner wrapper has just changed the graph.
+                snapshot, selection = self._survey(program)
+            self._tap(program, snapshot, selection, specs)
+            return specs
+
+        # The real weights are put in between the first read and the second.
+        return DeferredResult(program, edit, lambda: snapshot.adopt_weights(program.state_dict))
+
+    def rules_for(self, backend_id: str) -> FusionRules:
+        """What the backend fuses. A subclass may know better than its file in `ettap.backends`."""
+        return backend_for(backend_id).fusion
+
+    def _survey(self, program: ExportedProgram) -> tuple[Snapshot, Selection | None]:
+        resolve_handles(program.graph_module)
+        snapshot = take_snapshot(program)
+        snapshot.by_wrapper = True
+        if self.taps is None:
+            return snapshot, None
+        operators = list(filter(is_call, snapshot.graph.nodes))
+        selection = self.taps.select(operators)
+        # An earlier wrapper may have asked for nodes that only this one can deliver.
+        inherited = {node for node in operators if node.name in snapshot.asked}
+        return snapshot, Selection(selection.nodes | inherited, selection.forced)
+
+    def _tap(
+        self,
+        program: ExportedProgram,
+        snapshot: Snapshot,
+        selection: Selection | None,
+        specs: Specs,
+    ) -> None:
         twins = {node.name: node for node in snapshot.graph.nodes}
         live = {twins[mark.name]: node for node in program.graph.nodes if (mark := mark_of(node))}
         tags = {
@@ -69,42 +108,26 @@ class TappingPartitioner(Partitioner):  # type: ignore[misc]
             if node.meta.get("delegation_tag") in specs
         }
         taps, outside = self._place(snapshot, selection, tags, specs)
-        if _delegates_in_branches(program, specs):
-            _tell("Delegates inside control flow are not tapped: only their result is observed.")
         snapshot.settled.update(twin.name for twin in tags)
+        snapshot.spared.difference_update(twin.name for twin in tags)
+        if selection is None:
+            taps = self._within_budget(snapshot, taps)
+        _limits.TAPS.check(len(taps), "The program")
         snapshot.asked.difference_update(twin.name for twin in tags)
         snapshot.asked.update(twin.name for twin in (*taps, *outside))
+        for name, branch, _ in get_control_flow_submodules(program.graph_module):
+            _note_delegates(branch, snapshot.attributes[name], specs, snapshot)
+        if snapshot.branch_specs:
+            _tell(IN_BRANCHES)
 
-        def edit_graph() -> None:
-            add_sinks(program.graph_module, [live[twin] for twin in taps])
-            # The runtime logs a split's pieces as one list, for which the Inspector has no rows.
-            # It logs nothing of control flow, whose faults would fall on the next layer.
-            hidden = [*filter(_is_piece, outside), *filter(_leaves_control_flow, live)]
-            for twin in hidden:
-                if twin in live and twin not in tags and not _has_copy(live[twin]):
-                    add_alias(program, live[twin], f"{twin.name}_tap")
-
-        return _TappedResult(program, specs, snapshot, edit_graph)
-
-    def rules_for(self, backend_id: str) -> FusionRules:
-        """What the backend fuses. A subclass may know better than its file in `ettap.backends`."""
-        return backend_for(backend_id).fusion
-
-    def _select(self, snapshot: Snapshot) -> Selection | None:
-        if self.taps is None:
-            return None
-        operators = list(filter(is_call, snapshot.graph.nodes))
-        selection = self.taps.select(operators)
-        # An earlier wrapper may have asked for nodes that only this one can deliver.
-        inherited = {node for node in operators if node.name in snapshot.asked}
-        return Selection(selection.nodes | inherited, selection.forced)
+        add_sinks(program.graph_module, [live[twin] for twin in taps])
+        # The runtime logs a split's pieces as one list, for which the Inspector has no rows.
+        for twin in (*filter(_is_piece, outside), *filter(_is_never_logged, live)):
+            if twin in live and twin not in tags and not _has_copy(live[twin]):
+                add_alias(program, live[twin], f"{twin.name}_tap")
 
     def _place(
-        self,
-        snapshot: Snapshot,
-        selection: Selection | None,
-        tags: dict[Node, str],
-        specs: dict[str, DelegationSpec],
+        self, snapshot: Snapshot, selection: Selection | None, tags: dict[Node, str], specs: Specs
     ) -> tuple[list[Node], list[Node]]:
         """The taps inside this partitioner's partitions, and the selected values outside them."""
         constants = snapshot.constant_nodes()
@@ -135,53 +158,57 @@ class TappingPartitioner(Partitioner):  # type: ignore[misc]
         )
         return taps, list(dict.fromkeys(outside))
 
+    def _within_budget(self, snapshot: Snapshot, taps: list[Node]) -> list[Node]:
+        """The results of portable kernels take memory too, when they are brought home."""
+        own, returned = set(taps), set(snapshot.graph.output_node().all_input_nodes)
+        values = [
+            node
+            for node in snapshot.graph.nodes
+            if (node in own or (node.name not in snapshot.settled and _is_computed(node)))
+            and node not in returned
+        ]
+        kept = set(thinned(values, self.tap_budget, snapshot.constant_nodes())) | returned
+        spared = [node for node in values if node not in kept]
+        if spared:
+            snapshot.spared.update(node.name for node in spared)
+            _tell(
+                f"All observed values would take {bytes_of(values) / 2**20:,.1f} MiB, and "
+                f"tap_budget is {self.tap_budget / 2**20:,.1f} MiB, so they were thinned evenly "
+                f"to {len(values) - len(spared)} of {len(values)}."
+            )
+        return [node for node in taps if node in kept]
 
-class _TappedResult(PartitionResult):  # type: ignore[misc]
-    """A result that edits its graph when `partition_tags` is first read.
 
-    `to_backend` asserts that a partitioner leaves the graph alone, and reads the tags only after
-    that check. Upstream does not promise this order, so the manifest checks that each tap arrived.
-    """
-
-    def __init__(
-        self,
-        program: ExportedProgram,
-        specs: dict[str, DelegationSpec],
-        snapshot: Snapshot,
-        edit_graph: Callable[[], None],
-    ) -> None:
-        self.tagged_exported_program = program
-        self._specs = specs
-        self._snapshot = snapshot
-        self._pending = [edit_graph]
-
-    @property
-    def partition_tags(self) -> dict[str, DelegationSpec]:
-        while self._pending:
-            self._pending.pop()()
-        # The real weights are put in between the first read and the second.
-        self._snapshot.adopt_weights(self.tagged_exported_program.state_dict)
-        return self._specs
+def _is_computed(node: Node) -> bool:
+    """A portable view is the very memory of its base."""
+    return is_call(node) and is_tensor(node) and op_name(node) != "view_copy"
 
 
 def _is_piece(node: Node) -> bool:
     return is_getitem(node) and _upstream.returns_list(producer(node).target)
 
 
-def _leaves_control_flow(node: Node) -> bool:
-    return is_getitem(node) and is_tensor(node) and is_control_flow(producer(node))
+def _is_never_logged(node: Node) -> bool:
+    """Without a copy of such a value, a fault in it would fall on the next layer."""
+    source = producer(node)
+    is_hidden = is_control_flow(source) or writes_in_place(source)
+    return is_hidden and is_getitem(node) and is_tensor(node) and bool(node.users)
 
 
 def _has_copy(piece: Node) -> bool:
     return [user.target for user in piece.users] == [_upstream.ALIAS_COPY]
 
 
-def _delegates_in_branches(program: ExportedProgram, specs: dict[str, DelegationSpec]) -> bool:
-    return any(
-        node.meta.get("delegation_tag") in specs
-        for _, branch, _ in get_control_flow_submodules(program.graph_module)
-        for node in branch.graph.nodes
-    )
+def _note_delegates(
+    branch: GraphModule, twin: GraphModule, specs: Specs, snapshot: Snapshot
+) -> None:
+    """Tell the snapshot's copy of a branch which of its nodes go to which delegate."""
+    for node, copy in zip(branch.graph.nodes, twin.graph.nodes, strict=True):
+        if (tag := node.meta.get("delegation_tag")) in specs:
+            copy.meta["custom"] = {**copy.meta.get("custom", {}), BRANCH_TAG: tag}
+            snapshot.branch_specs[tag] = specs[tag]
+    for name, inner, _ in get_control_flow_submodules(branch):
+        _note_delegates(inner, twin.get_submodule(name), specs, snapshot)  # type: ignore[arg-type]
 
 
 def _tell(notice: str) -> None:

@@ -52,6 +52,13 @@ class FusionRules:
     quantized_tap: Literal["quantize", "dequantize"] = "dequantize"
     """Which of the two nodes that hold a quantized value can be a delegate's output."""
 
+    def rebuilds(self, node: Node, other: Node) -> bool:
+        """Whether the two are parts of one operator that the backend puts together again."""
+        if is_quantization(other) or is_getitem(other) or not source_ops(node) & self.rebuilt:
+            return False
+        origins = {(source.graph_id, source.name) for source in ancestors(node)}
+        return any((source.graph_id, source.name) in origins for source in ancestors(other))
+
 
 def is_no_op(node: Node) -> bool:
     """Whether `node` copies its input unchanged. Backends drop those, so both are one value."""
@@ -144,10 +151,10 @@ class Groups:
             return [twin for twin in twins if self.leaves_partition(twin)][:1] or None
         if users and all(is_quantize(u) and not is_dynamic_quantization(u) for u in users):
             return users
-        if parts := [user for user in users if self._rebuilt_together(node, user)]:
+        if parts := [user for user in users if self.rules.rebuilds(node, user)]:
             return parts
         # A decomposed activation, such as silu, reads its input more than once.
-        if users and all(self._rebuilt_together(users[0], other) for other in users[1:]):
+        if users and all(self.rules.rebuilds(users[0], other) for other in users[1:]):
             before, after = self._names(producer(node)), self._names(users[0])
             is_unary = sum(n not in self.constants for n in users[0].all_input_nodes) == 1
             for pair in self.rules.pairs:
@@ -164,9 +171,3 @@ class Groups:
     def _names(self, node: Node) -> set[str]:
         """What the backend takes `node` for: the view that ends a linear layer is "linear"."""
         return source_ops(node).intersection(self.rules.rebuilt) or {op_name(node)}
-
-    def _rebuilt_together(self, node: Node, other: Node) -> bool:
-        if is_quantization(other) or is_getitem(other) or not source_ops(node) & self.rules.rebuilt:
-            return False
-        origins = {(source.graph_id, source.name) for source in ancestors(node)}
-        return any((source.graph_id, source.name) in origins for source in ancestors(other))

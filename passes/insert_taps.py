@@ -1,9 +1,10 @@
 """The graph edits that make a value come out of a program."""
 
+import functools
 from collections.abc import Iterable
 
 from torch.export import ExportedProgram
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 from ettap import _upstream
 
@@ -18,13 +19,17 @@ def add_sinks(module: GraphModule, tapped: Iterable[Node]) -> None:
     if not sinks:
         return
 
+    # Nodes are known by name here, because sorting replaces the graph with a copy.
+    @functools.lru_cache(maxsize=1)
+    def aliases_in(graph: Graph) -> dict[str, Node]:
+        aliases = graph.find_nodes(op="call_function", target=_upstream.ALIAS_COPY, sort=False)
+        return {alias.name: alias for alias in aliases}
+
     def erase_sink(node: Node) -> None:
-        # Nodes are known by name here, because sorting replaces the graph with a copy.
         if node.graph is module.graph and (name := sinks.pop(node.name, None)):
-            aliases = node.graph.find_nodes(op="call_function", target=_upstream.ALIAS_COPY)
             if not sinks:
                 stop()
-            sink = next(alias for alias in aliases if alias.name == name)
+            sink = aliases_in(node.graph)[name]
             item = sink.all_input_nodes[0]
             node.graph.erase_node(sink)
             if item is not node and not item.users:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch.export.graph_signature import ExportGraphSignature, InputKind
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 
 from ettap import _upstream
 
@@ -32,6 +32,11 @@ def is_control_flow(node: Node) -> bool:
     return op_name(node) in ("cond", "map_impl", "scan", "while_loop")
 
 
+def writes_in_place(node: Node) -> bool:
+    """Whether `node` wraps a custom operator that changes an argument, such as a cache's update."""
+    return short_name(node.target).startswith("auto_functionalized")
+
+
 def is_tensor(node: Node) -> bool:
     return isinstance(node.meta.get("val"), torch.Tensor)
 
@@ -47,7 +52,10 @@ def short_name(op: Any) -> str:
 
 
 def op_name(node: Node) -> str:
-    return short_name(node.target) if is_call(node) else node.op
+    if not is_call(node):
+        return node.op
+    name = short_name(node.target)
+    return short_name(node.args[0]) if name.startswith("auto_functionalized") else name
 
 
 def first_input(node: Node) -> Node:
@@ -81,6 +89,23 @@ def is_dynamic_quantization(node: Node) -> bool:
     return chooses_qparams(node) or (
         is_quantization(node) and any(map(chooses_qparams, node.all_input_nodes))
     )
+
+
+def branches_of(node: Node) -> list[torch.nn.Module]:
+    """Of a `cond`, a `map` or the like."""
+    root: Any = node.graph.owning_module
+    return [root.get_submodule(n.target) for n in node.all_input_nodes if n.op == "get_attr"]
+
+
+def all_graphs(module: torch.nn.Module) -> list[Graph]:
+    """The module's own graph, then those of the branches of its control flow."""
+    inner = (child for child in module.children() if isinstance(child, GraphModule))
+    own = [module.graph] if isinstance(module, GraphModule) else []
+    return own + [graph for child in inner for graph in all_graphs(child)]
+
+
+def all_operators(module: torch.nn.Module) -> list[Node]:
+    return [node for graph in all_graphs(module) for node in graph.nodes if is_call(node)]
 
 
 def constant_nodes(graph: Graph, signature: ExportGraphSignature) -> set[Node]:

@@ -26,6 +26,8 @@ from ettap.passes.nodes import (
     is_tensor,
 )
 
+BRANCH_TAG = "ettap_branch_tag"
+"""A key in `meta["custom"]`, which outlives an export."""
 _KEY = "ettap"
 _serials = itertools.count()
 
@@ -52,6 +54,10 @@ class Snapshot(_Shared):
     """The nodes whose values must arrive."""
     settled: set[str] = field(default_factory=set)
     """The nodes inside the partitions of a wrapped partitioner, tapped or not."""
+    spared: set[str] = field(default_factory=set)
+    """The nodes that would be observed, but for the memory budget."""
+    branch_specs: dict[str, DelegationSpec] = field(default_factory=dict)
+    """The delegates inside control flow, by the tag that their nodes carry under `BRANCH_TAG`."""
     by_wrapper: bool = False
     """False if a pass took it, and so other passes may have run afterwards."""
     serial: int = field(default_factory=lambda: next(_serials))
@@ -137,6 +143,8 @@ def take_snapshot(program: ExportedProgram) -> Snapshot:
                 snapshot.asked.add(twin.name)
             if earlier.name in earlier.snapshot.settled:
                 snapshot.settled.add(twin.name)
+            if earlier.name in earlier.snapshot.spared:
+                snapshot.spared.add(twin.name)
         node.meta[_KEY] = Mark(snapshot, twin.name, node.meta["debug_handle"])
     return snapshot
 

@@ -4,7 +4,7 @@ import importlib
 import inspect
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +15,13 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from ettap._files import existing
-from ettap.devtools.diagnose.subject import load_pt2
+from ettap._limits import SMALL_FILE
+from ettap.devtools.diagnose.subject import load_pt2, open_model
 from ettap.devtools.record.inputs import slots_of_graph
 from ettap.devtools.run.raw import from_bytes
 from ettap.errors import EttapError, first_line
 
-Loaded = nn.Module | ExportedProgram
+Loaded = nn.Module | ExportedProgram | Mapping[str, ExportedProgram]
 
 _SUFFIXES = (".pt", ".pth", ".npy", ".npz", ".safetensors", ".bin", ".raw")
 
@@ -33,6 +34,8 @@ def is_reference_to_code(name: str) -> bool:
 def load_attribute(name: str) -> Any:
     """`package.module:attribute`, or `path/to/file.py:attribute`."""
     module_name, _, attribute = name.rpartition(":")
+    if not module_name:
+        raise EttapError(f"{name!r} names no function. Write package.module:name or file.py:name.")
     folder = os.getcwd()
     if module_name.endswith(".py"):
         file = existing(module_name, "Python file").resolve()
@@ -47,10 +50,10 @@ def load_attribute(name: str) -> Any:
         ) from error
 
 
-def load_model(name: str) -> tuple[Loaded, Any]:
-    """A .pt2, or `package.module:factory`. Also returns the factory's inputs, if it gives any."""
+def load_model(name: str) -> tuple[Loaded, Any, dict[str, Any]]:
+    """A .pt2, or `package.module:factory`; with the factory's inputs and options, if it has any."""
     if not is_reference_to_code(name):
-        return load_pt2(name), None
+        return load_pt2(name), None, {}
     try:
         made = load_attribute(name)()
     except EttapError:
@@ -60,17 +63,37 @@ def load_model(name: str) -> tuple[Loaded, Any]:
             f"The factory {name!r} failed ({first_line(error)}). It must be a function without "
             "arguments."
         ) from error
-    model, inputs = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
-    if not isinstance(model, Loaded):
+    parts: Any = made if isinstance(made, tuple) and len(made) in (2, 3) else (made, None)
+    model, inputs, options = (*parts, {})[:3]
+    if not isinstance(model, nn.Module | ExportedProgram | dict) or not isinstance(options, dict):
         raise EttapError(
-            f"The factory {name!r} returned {type(model).__name__}. Return (model, inputs), or "
-            "an nn.Module or ExportedProgram alone."
+            f"The factory {name!r} returned {type(model).__name__}. Return (model, inputs), with a "
+            "dict of options for ettap.diagnose if you like, or the model alone."
         )
-    return model, (inputs,) if isinstance(inputs, Tensor) else inputs
+    return model, (inputs,) if isinstance(inputs, Tensor) else inputs, options
 
 
-def load_calls(paths: Sequence[Path], model: Loaded) -> list[tuple[Any, ...]]:
+def load_case(name: str, inputs: Sequence[Path] | None, **flags: Any) -> dict[str, Any]:
+    """The arguments of `diagnose` and its like. A flag that is given wins over the factory's."""
+    model, own_inputs, options = load_model(name)
+    given = {flag: value for flag, value in flags.items() if value is not None}
+    method = (options | given).get("method") or "forward"
+    readers: dict[str, Callable[[Any], Any]] = {
+        "calibration": lambda paths: load_calls(paths, model, method),
+        "reference": lambda other: load_model(other)[0],
+        "metric": load_attribute,
+        "device_outputs": load_outputs,
+    }
+    given |= {flag: read(given[flag]) for flag, read in readers.items() if flag in given}
+    calls = load_calls(inputs, model, method) if inputs else own_inputs
+    return {"model": model, "inputs": calls, **options, **given}
+
+
+def load_calls(
+    paths: Sequence[Path], model: Loaded, method: str = "forward"
+) -> list[tuple[Any, ...]]:
     """Each file holds one call, or a list of them; or else each holds one input, in order."""
+    model = open_model(model, method)
     names, required = _input_names(model)
     contents = [_read(path) for path in paths]
     for index, content in enumerate(contents):
@@ -114,7 +137,7 @@ def _from_raw(data: bytes, model: Loaded, index: int, path: Path) -> Tensor:
     return from_bytes(data, slot.dtype, shape, slot.dim_order, repr(str(path)))
 
 
-def _input_names(model: Loaded) -> tuple[list[str], int]:
+def _input_names(model: nn.Module | ExportedProgram) -> tuple[list[str], int]:
     """The names of the model's inputs, and how many of them it needs."""
     if isinstance(model, ExportedProgram):
         names = [slot.name for slot in slots_of_graph(model)]
@@ -139,7 +162,7 @@ def _as_call(content: Any, names: list[str], path: Path) -> tuple[Any, ...]:
 
 
 def _read(path: Path) -> Any:
-    file, suffix = existing(path, "inputs file"), path.suffix.lower()
+    file, suffix = existing(path, "inputs file", SMALL_FILE), path.suffix.lower()
     if suffix not in _SUFFIXES:
         raise EttapError(f"{str(path)!r} is no inputs file. Give one of: {', '.join(_SUFFIXES)}.")
     try:

@@ -10,14 +10,12 @@ import time
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
 import typer
 from rich.console import Console
 from rich.text import Text
 
-from ettap._files import writable
 from ettap.errors import EttapError, first_line
 
 if TYPE_CHECKING:
@@ -31,13 +29,11 @@ _LONG_WORK = 30.0
 
 
 @contextlib.contextmanager
-def working(verbose: bool, output: Path | None = None) -> Iterator[Callable[[str], None]]:
+def working(verbose: bool) -> Iterator[Callable[[str], None]]:
     """Show progress, keep upstream quiet, and turn any error into a message and exit code 2."""
     console, start = Console(file=_own_stderr()), time.monotonic()
     try:
         with contextlib.ExitStack() as stack:
-            if output:
-                writable(output)
             spinner = stack.enter_context(console.status("")) if console.is_terminal else None
             # What a model or a backend prints must not come before the verdict.
             stack.enter_context(
@@ -96,9 +92,9 @@ def stdout() -> Console:
 
 
 def show_report(report: "Report", all_rows: bool) -> None:
-    from ettap.devtools.report.text import show
+    from ettap.devtools.report.text import report_parts, show
 
-    show(report, stdout(), all_rows=all_rows)
+    show(report_parts(report, all_rows=all_rows), stdout())
 
 
 def finish(report: "Report", all_rows: bool) -> None:

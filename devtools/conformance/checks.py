@@ -13,10 +13,17 @@ from executorch.exir.lowered_backend_module import get_lowered_submodules
 from torch import Tensor, nn
 
 from ettap.backends import Backend, Payload, backend_named
-from ettap.devtools.conformance.probes import CONSUMERS, PRODUCERS, Pairs, Siblings, probe_input
-from ettap.devtools.diagnose.bench import load_quantized_kernels
+from ettap.devtools.conformance.probes import (
+    CONSUMERS,
+    PRODUCERS,
+    RIGHT_DB,
+    Pairs,
+    Siblings,
+    probe_input,
+)
+from ettap.devtools.diagnose.lowering import Lowering
 from ettap.devtools.diagnose.metrics import compare, same_bits
-from ettap.devtools.diagnose.quantize import quantized
+from ettap.devtools.diagnose.quantize import Recipe, quantized
 from ettap.devtools.diagnose.replay import Replay
 from ettap.devtools.diagnose.subject import prepare_subject
 from ettap.devtools.record.describe import describe
@@ -37,8 +44,6 @@ CHECKS = {
     "operators": "Taps leave the payload's operators alone",
     "fusions": "The rules know every fusion",
 }
-# Far below fp16's rounding over these few layers, and far above what a mix-up leaves.
-_RIGHT_DB = 30.0
 
 
 @dataclass(frozen=True)
@@ -96,13 +101,13 @@ class _Probe:
             model, self.inputs = make()
             subject = prepare_subject(model.eval(), self.inputs)
             self._exported = (
-                quantized(subject, recipe, kit.backend, None) if recipe else subject
+                quantized(subject, Recipe.of(recipe, kit.backend)) if recipe else subject
             ).exported
 
     def _lower(self, *, tapped: bool) -> ExecutorchProgramManager:
         wrapper = _WithRules(self._kit.backend, self._is_quantized)
         partitioners = [wrapper if tapped else wrapper.inner]
-        return self._kit.backend.lower(self._exported, partitioners, None, None).to_executorch()
+        return Lowering(self._kit.backend, partitioners).program({"forward": self._exported})
 
     @cached_property
     def plain(self) -> ExecutorchProgramManager:
@@ -145,7 +150,6 @@ class Kit:
         if self.backend.partitioner is None:
             raise EttapError(f"{self.backend.title} has no partitioner. Give its Backend one.")
         self.backend.set_up()
-        load_quantized_kernels()
 
     def check(self, name: str) -> CheckResult:
         try:
@@ -185,9 +189,8 @@ class Kit:
         probe = self._probes["float"]
         taps = probe.run(probe.tapped, taps=True).taps
         with torch.no_grad():
-            (values,) = Replay(describe(probe.tapped, "forward").reference).run(
-                [list(probe.inputs)]
-            )
+            replay = Replay(describe(probe.tapped, "forward").reference)
+            (values,) = replay.run([list(probe.inputs)], keep=set(replay.operators))
         expected = {node.name: value for node, value in values.items() if node.name in taps}
         return [
             _classify(name, actual, expected)
@@ -246,7 +249,7 @@ def _delegates(program: ExecutorchProgramManager) -> list[Any]:
 
 
 def _is_right(reference: Tensor, actual: Tensor) -> bool:
-    return compare(reference=reference, actual=actual).sqnr > _RIGHT_DB
+    return compare(reference=reference, actual=actual).sqnr > RIGHT_DB
 
 
 def _classify(name: str, actual: Tensor, expected: dict[str, Tensor]) -> tuple[str, str]:

@@ -5,13 +5,12 @@ from dataclasses import dataclass
 import torch
 
 from ettap.backends import Backend
-from ettap.devtools.conformance.probes import Siblings, probe_input
+from ettap.devtools.conformance.probes import RIGHT_DB, Siblings, probe_input
+from ettap.devtools.diagnose.lowering import Lowering
 from ettap.devtools.diagnose.metrics import compare
 from ettap.devtools.run.api import run
 from ettap.errors import EttapError, first_line
 from ettap.partitioner_wrappers.tapping import TappingPartitioner
-
-_RIGHT_DB = 30.0
 
 
 @dataclass(frozen=True)
@@ -30,8 +29,8 @@ def examine_backend(backend: Backend) -> Health:
             raise EttapError("It has no default partitioner. Pass yours as partitioner=.")
         model, inputs = Siblings().eval(), probe_input()
         partitioners = [TappingPartitioner(backend.partitioner(False))]
-        edge = backend.lower(torch.export.export(model, inputs), partitioners, None, None)
-        program, lowers = edge.to_executorch(), True
+        exported = {"forward": torch.export.export(model, inputs)}
+        program, lowers = Lowering(backend, partitioners).program(exported), True
         (actual,) = run(program, inputs)
         sqnr = compare(reference=model(*inputs).detach(), actual=actual).sqnr
     except EttapError as error:
@@ -42,4 +41,4 @@ def examine_backend(backend: Backend) -> Health:
     wrong = (
         f"A small model comes out wrong ({sqnr:.0f} dB). Run `ettap check-backend {backend.name}`."
     )
-    return Health(backend.name, True, True, "" if sqnr > _RIGHT_DB else wrong)
+    return Health(backend.name, True, True, "" if sqnr > RIGHT_DB else wrong)

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
+RIGHT_DB = 30.0
+"""Far below fp16's rounding over these few layers, and far above what a mix-up leaves."""
 _SHAPE = (1, 4, 6, 10)
 
 PRODUCERS: dict[str, Callable[[], nn.Module]] = {

@@ -1,7 +1,7 @@
 """`ettap.analyze`: the same verdict, from a record and a run that were made elsewhere."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,10 +13,11 @@ from ettap.devtools.diagnose.examination import Examination
 from ettap.devtools.diagnose.metrics import same_bits
 from ettap.devtools.diagnose.narrowing import is_unclear
 from ettap.devtools.diagnose.outputs import Criteria
+from ettap.devtools.diagnose.overlay import check_overlay, write_overlay
 from ettap.devtools.diagnose.reference_loss import ReferenceLoss, reference_program
 from ettap.devtools.diagnose.replay import Replay
 from ettap.devtools.diagnose.subject import Model
-from ettap.devtools.diagnose.verdict import Findings, conclude
+from ettap.devtools.diagnose.verdict import Findings, combined, conclude
 from ettap.devtools.record.etrecord import Record, load_record
 from ettap.devtools.record.inputs import Call, slots_of_graph
 from ettap.devtools.report.findings import Cause
@@ -41,6 +42,7 @@ def analyze(
     atol: float | None = None,
     rtol: float | None = None,
     reference: Model | None = None,
+    overlay: StrPath | None = None,
 ) -> Report:
     """Name the layer at fault in a run of a tapped program. Nothing is lowered or run here.
 
@@ -59,6 +61,8 @@ def analyze(
         raise EttapError("Give one run: etdump= with debug_buffer=, or outputs= from ettap.run.")
     if etdump is not None and debug_buffer is None:
         raise EttapError("An ETDump only points to its tensors. Give the run's debug_buffer= too.")
+    if overlay is not None:
+        check_overlay(overlay)
     record = load_record(etrecord)
     findings = Findings()
     results = None
@@ -75,7 +79,13 @@ def analyze(
         _check_shapes(record, run[0])
         taps = [call.values for call in run]
         examination = Examination(
-            record.manifest, record.reference, calls, taps, results, criteria.tolerance
+            record.manifest,
+            record.reference,
+            calls,
+            taps,
+            state=[call.state for call in results or ()],
+            results=results,
+            tolerance=criteria.tolerance,
         )
         findings.add_run(examination)
         findings.causes += _nondeterminism(record, calls, run)
@@ -83,13 +93,15 @@ def analyze(
         loss = None
         if reference is not None:
             arguments = pytree.tree_unflatten(calls[0], record.reference.call_spec.in_spec)
-            loss = ReferenceLoss(examination, reference_program(reference, arguments))
+            loss = ReferenceLoss(
+                examination, reference_program(reference, arguments, None, record.manifest.method)
+            )
         expected = (
             Replay(record.reference).results(calls)
             if record.manifest.uninitialized
             else examination.judge.expected
         )
-        return conclude(
+        report = conclude(
             findings,
             examination,
             criteria,
@@ -97,10 +109,13 @@ def analyze(
             actual=examination.results,
             loss=loss,
         )
+    if overlay is not None:
+        write_overlay(examination, overlay)
+    return combined({record.manifest.method: report})
 
 
-def _taps(call: Any, record: Record) -> dict[str, Tensor]:
-    taps: dict[str, Tensor] = getattr(call, "taps", {})
+def _taps(call: Any, record: Record) -> Mapping[str, Tensor]:
+    taps: Mapping[str, Tensor] = getattr(call, "taps", {})
     if not taps:
         raise EttapError("outputs= holds no taps. Use ettap.run(..., taps_as_outputs=True).")
     if call.program_sha256 != record.manifest.program_sha256:

@@ -1,139 +1,142 @@
-"""Lowering and running one model, as often as a diagnosis needs."""
+"""Lowering and running a model, as often as a diagnosis needs."""
 
-import contextlib
-import copy
 import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Sequence, Set
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from executorch.exir import ExecutorchProgramManager
 from executorch.exir.backend.partitioner import Partitioner
 from torch.export import ExportedProgram
 
-from ettap import _upstream
-from ettap.backends import Backend
 from ettap.devtools.diagnose.examination import Examination
+from ettap.devtools.diagnose.lowering import Lowering, Programs
 from ettap.devtools.diagnose.metrics import Tolerance
-from ettap.devtools.diagnose.subject import Subject
 from ettap.devtools.record.describe import describe
 from ettap.devtools.record.inputs import Call
 from ettap.devtools.record.manifest import Manifest
 from ettap.devtools.run.results import Outputs
 from ettap.devtools.run.session import Session, Target
-from ettap.errors import EttapError, EttapWarning, first_line
-from ettap.partitioner_wrappers.tapping import TappingPartitioner
+from ettap.errors import EttapWarning
+from ettap.partitioner_wrappers.tapping import IN_BRANCHES, TappingPartitioner
+from ettap.partitioner_wrappers.wrapper import Wrapper
 from ettap.passes.selectors import Predicate, Selector
 from ettap.passes.snapshot import Snapshot
-
-
-def load_quantized_kernels() -> None:
-    """Portable quantize and dequantize kernels are emitted only if their library is loaded."""
-    with contextlib.suppress(ImportError):
-        import executorch.kernels.quantized  # noqa: F401
-
-
-@dataclass(frozen=True)
-class Lowering:
-    """The user's lowering script, as arguments."""
-
-    backend: Backend
-    partitioners: Sequence[Partitioner]
-    transform_passes: Any = None
-    compile_config: Any = None
-    backend_config: Any = None
+from ettap.passes.thinning import DEFAULT_BUDGET
 
 
 @dataclass(frozen=True)
 class TappedBuild:
+    """One method of a tapped program."""
+
     program: ExecutorchProgramManager
     manifest: Manifest
     reference: ExportedProgram
     snapshot: Snapshot
-    notices: list[str]
+    spared: Set[str]
+    """The values that are left unobserved, to stay within the memory budget."""
     target: Target
 
     def run(self, *runs: list[Call]) -> list[list[Outputs]]:
         """Each run loads the program afresh, and brings the taps home as outputs."""
-        with Session(self.program, "forward", self.target) as session:
-            session.learn(self.manifest, self.reference)
-            session.expose()
+        method = self.manifest.method
+        with Session(self.program, method, self.target, graph=self.reference) as session:
+            session.expose(self.manifest, with_state=len(runs[0]) > 1)
             return [session.call(calls) for calls in runs]
 
 
-class Bench:
-    """Counts its builds. After the first, they start from the edge graph that it left."""
+class Builder:
+    """Counts its builds. After the first, they start from the edge graphs that it left.
+
+    Attributes:
+        notices: What the wrapper had to say of the first build's taps.
+    """
 
     def __init__(
         self,
-        subject: Subject,
+        programs: Programs,
         lowering: Lowering,
         target: Target,
-        tolerance: Tolerance | None,
-        progress: Callable[[str], None],
+        tap_budget: int = DEFAULT_BUDGET,
     ) -> None:
         self.builds = 0
-        self.progress = progress
-        self._subject = subject
-        self._lowering = lowering
-        self._target = target
-        self._tolerance = tolerance
-        self._edge: Snapshot | None = None
+        self.notices: list[str] = []
+        self.lowering = lowering
+        self.target = target
+        self.tap_budget = tap_budget
+        self._programs = programs
+        self._edges: dict[str, Snapshot] = {}
 
-    def tapped(self, taps: Selector | Predicate | None) -> TappedBuild:
+    def tapped(
+        self,
+        taps: Selector | Predicate | None,
+        only: str | None = None,
+        spared: Set[str] = frozenset(),
+    ) -> dict[str, TappedBuild]:
+        """All the methods in one program, or `only` one."""
+        methods, inners = [only] if only else list(self._programs), self.lowering.partitioners
+        wrappers = [TappingPartitioner(p, taps, tap_budget=self.tap_budget) for p in inners]
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", EttapWarning)
-            program = self._lower(
-                [TappingPartitioner(p, taps) for p in self._lowering.partitioners]
+            program = self._lower(wrappers, methods)
+        for item in caught:
+            if item.category is not EttapWarning:
+                warnings.warn_explicit(item.message, item.category, item.filename, item.lineno)
+            elif self.builds == 1 and str(item.message) != IN_BRANCHES:
+                self.notices.append(str(item.message))
+        builds = {}
+        for method in methods:
+            found = describe(program, method)
+            # Otherwise the snapshot is of a graph that a partitioner has already worked on.
+            if len(inners) == 1 and not isinstance(inners[0], Wrapper):
+                self._edges.setdefault(method, found.snapshot)
+            hidden = spared | found.snapshot.spared
+            manifest = found.manifest.without(hidden)
+            builds[method] = TappedBuild(
+                program, manifest, found.reference, found.snapshot, hidden, self.target
             )
-        for other in caught:
-            if other.category is not EttapWarning:
-                warnings.warn_explicit(other.message, other.category, other.filename, other.lineno)
-        described = describe(program, "forward")
-        # With several partitioners the last snapshot is a graph that was cut up and joined again.
-        if self._edge is None and len(self._lowering.partitioners) == 1:
-            self._edge = described.snapshot
-        notices = [str(item.message) for item in caught if item.category is EttapWarning]
-        return TappedBuild(
-            program,
-            described.manifest,
-            described.reference,
-            described.snapshot,
-            notices,
-            self._target,
-        )
+        return builds
+
+    @cached_property
+    def untapped(self) -> ExecutorchProgramManager:
+        return self._lower(self.lowering.partitioners, list(self._programs))
+
+    def _lower(
+        self, partitioners: Sequence[Partitioner], methods: list[str]
+    ) -> ExecutorchProgramManager:
+        self.builds += 1
+        lowering = replace(self.lowering, partitioners=partitioners)
+        if self._edges:
+            return lowering.from_edge({name: self._edges[name].program() for name in methods})
+        return lowering.program({name: self._programs[name] for name in methods})
+
+
+@dataclass(frozen=True)
+class Bench:
+    """One method and its inputs."""
+
+    builder: Builder
+    method: str
+    calls: list[Call]
+    tolerance: Tolerance | None
+    progress: Callable[[str], None]
+
+    def tapped(self, taps: Selector | None, spared: Set[str] = frozenset()) -> TappedBuild:
+        return self.builder.tapped(taps, self.method, spared)[self.method]
 
     def untapped_outputs(self, like: TappedBuild) -> list[Outputs]:
-        program = self._lower(list(self._lowering.partitioners))
-        with Session(program, "forward", self._target) as session:
-            session.learn(like.manifest, like.reference)
-            return session.call(self._subject.calls)
+        program, target = self.builder.untapped, self.builder.target
+        with Session(program, self.method, target, graph=like.reference) as session:
+            return session.call(self.calls)
 
     def examine(self, build: TappedBuild, outputs: list[Outputs] | None = None) -> Examination:
-        calls = self._subject.calls
-        outputs = outputs or build.run(calls)[0]
-        taps = [call.taps for call in outputs]
-        return Examination(build.manifest, build.reference, calls, taps, outputs, self._tolerance)
-
-    def _lower(self, partitioners: list[Partitioner]) -> ExecutorchProgramManager:
-        load_quantized_kernels()
-        self.builds += 1
-        lowering = self._lowering
-        try:
-            if self._edge is None:
-                edge = lowering.backend.lower(
-                    self._subject.exported,
-                    partitioners,
-                    lowering.transform_passes,
-                    copy.copy(lowering.compile_config),
-                )
-            else:
-                edge = _upstream.edge_manager(self._edge.program()).to_backend(partitioners[0])
-            return edge.to_executorch(lowering.backend_config)
-        except EttapError:
-            raise
-        except Exception as error:
-            raise EttapError(
-                f"The model does not lower ({first_line(error)}). Check whether it lowers without "
-                "ettap; if it does, choose fewer taps with taps=."
-            ) from error
+        outputs = outputs or build.run(self.calls)[0]
+        return Examination(
+            build.manifest,
+            build.reference,
+            self.calls,
+            [call.taps for call in outputs],
+            state=[call.state for call in outputs],
+            results=outputs,
+            tolerance=self.tolerance,
+        )

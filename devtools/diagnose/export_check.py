@@ -46,7 +46,7 @@ def check_export(subject: Subject, exported_results: Results) -> tuple[Results, 
     if judge.problem(expected, even_if_quantized=True) is None:
         return expected, None
 
-    runs = list(replay.run(subject.calls))
+    runs = list(replay.run(subject.calls, keep=set(replay.operators)))
     author, call = "", 0
     for sighting in _sightings(subject):
         best = _best_match(sighting.tensor, runs[sighting.call])

@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node
 
-from ettap.devtools.diagnose.measure import Trace
 from ettap.devtools.diagnose.outputs import Results, worst_sqnr
 from ettap.devtools.diagnose.replay import Replay, Values, evaluate
+from ettap.devtools.diagnose.trace import Trace
 from ettap.devtools.record.inputs import Call
 
 
@@ -20,11 +20,11 @@ def most_harmful(
     Returns it with the outputs' SQNR in that run. The search halves the candidates, so it takes
     two eager runs for each doubling of their number.
     """
-    expected = [replay.outputs_in(run.eager) for run in traces]
+    expected = replay.results(calls)
     errors = {
-        node: [(run.forced[node] - run.local[node]).nan_to_num(0, 0, 0) for run in traces]
+        node: [(run.observed[node] - run.local(node)).nan_to_num(0, 0, 0) for run in traces]
         for node in candidates
-        if traces[0].local[node].is_floating_point()
+        if node.meta["val"].is_floating_point()
     }
 
     def sqnr_with(nodes: Sequence[Node]) -> float:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -45,10 +46,14 @@ class Stretch:
     def end(self) -> Node:
         return self.nodes[-1]
 
-    @property
+    @cached_property
     def inputs(self) -> list[Node]:
         inside = set(self.nodes)
         return [n for node in self.nodes for n in node.all_input_nodes if n not in inside]
+
+    @property
+    def place(self) -> str:
+        return module_of(self.main) or self.main.name
 
     @property
     def ops(self) -> tuple[str, ...]:
@@ -77,12 +82,13 @@ class Stretch:
             local_sqnr=local_sqnr,
             problem=problem,
             node=self.end.name,
-            arguments=tuple(map(_call_text, self.layers)),
+            nodes=tuple(node.name for node in self.layers),
+            arguments=tuple(map(call_text, self.layers)),
             **details,
         )
 
 
-def _call_text(node: Node) -> str:
+def call_text(node: Node) -> str:
     names = [*_upstream.argument_names(node.target), *map(str, range(len(node.args)))]
     arguments = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
     return f"{op_name(node)}({', '.join(f'{k}={_text(v)}' for k, v in arguments.items())})"

@@ -1,37 +1,38 @@
 """Local and accumulated error of every observed value."""
 
 import math
-from collections import ChainMap
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
+from ettap.devtools.diagnose.detail import detail_of
 from ettap.devtools.diagnose.layers import Stretch
 from ettap.devtools.diagnose.metrics import (
     Tolerance,
     as_real,
     compare,
     first_mismatches,
+    in_steps,
     is_finite,
     unequal,
 )
 from ettap.devtools.diagnose.quantized import grid_step
 from ettap.devtools.diagnose.replay import Replay, Values, evaluate
 from ettap.devtools.diagnose.rounding import Rounding, coarsest, explain
-from ettap.devtools.record.inputs import Call
-from ettap.devtools.report.findings import Culprit, Error, Kind, Mismatch, Status
+from ettap.devtools.diagnose.trace import Drift, Trace
+from ettap.devtools.report.findings import Culprit, Detail, Error, Kind, Mismatch, Status
 from ettap.errors import EttapError
-from ettap.passes.stretches import stretch_of
-
-Observed = Mapping[Node, Tensor]
+from ettap.passes.nodes import op_name
+from ettap.passes.stretches import CONVOLUTIONS
 
 FP16_MAX = torch.finfo(torch.float16).max
 _LONGEST_BYPASS = 4
+_GARBAGE_DB = -20.0
 _SEVERITY: tuple[Status, ...] = ("ok", "victim", "random", "unreliable", "suspect", "wrong")
+_NOT_COMPARED = Error(*[math.nan] * 5)
 
 
 @dataclass(frozen=True)
@@ -44,17 +45,21 @@ class Measurement:
     status: Status
     local: Error
     accumulated: Error
-    noise_floor: float
-    float_type: torch.dtype
-    peak: float
-    """The largest finite magnitude of an fp16 activation; 0 for other values."""
-    makes: str | None
-    """"NaN" or "Inf", if the value has one although all the stretch's inputs are finite."""
-    exceeds_half: bool
-    """Whether it is computed in fp16 and should be larger than that type can hold."""
     eager_is_finite: bool
+    noise_floor: float = math.nan
+    float_type: torch.dtype = torch.float32
+    peak: float = 0.0
+    """The largest finite magnitude of an fp16 activation; 0 for other values."""
+    makes: str | None = None
+    """"NaN" or "Inf", if the value has one although all the stretch's inputs are finite."""
+    exceeds_half: bool = False
+    """Whether it is computed in fp16 and should be larger than that type can hold."""
     mismatches: tuple[Mismatch, ...] = ()
     mismatched_share: float = 0.0
+
+    @property
+    def overflows_half(self) -> bool:
+        return self.makes == "Inf" and self.float_type == torch.float16
 
     def culprit(self, kind: Kind, problem: str) -> Culprit:
         return self.stretch.culprit(
@@ -68,85 +73,48 @@ class Measurement:
 
 
 @dataclass(frozen=True)
-class Trace:
-    """One call, run twice in PyTorch."""
-
-    eager: Values
-    """On its own."""
-    forced: Values
-    """Carrying on from the runtime's value at each observed node."""
-    local: Values
-    """What each observed node came to in the second run, before it was replaced."""
-
-
-def _evaluate_or(node: Node, values: Mapping[Node, Any], fallback: Any) -> Any:
-    """An earlier fault may have made an index on which PyTorch refuses to go on."""
-    try:
-        return evaluate(node, values.__getitem__)
-    except (RuntimeError, IndexError):
-        return fallback
-
-
-def trace(replay: Replay, calls: Sequence[Call], observed: Sequence[Observed]) -> list[Trace]:
-    eager = list(replay.run(calls))
-    local: list[Values] = [{} for _ in calls]
-
-    def force(call: int, node: Node, values: Values) -> Any:
-        if node in replay.constants and all(
-            values[n] is eager[call][n] for n in node.all_input_nodes
-        ):
-            result = eager[call][node]
-        else:
-            result = _evaluate_or(node, values, observed[call].get(node, eager[call][node]))
-        if node not in observed[call]:
-            return result
-        local[call][node], actual = result, observed[call][node]
-        if actual.shape != result.shape:
-            return result
-        # Later views may rely on PyTorch's own strides.
-        return (
-            actual if actual.stride() == result.stride() else torch.empty_like(result).copy_(actual)
-        )
-
-    return list(map(Trace, eager, replay.run(calls, force), local))
-
-
-@dataclass(frozen=True)
 class Gauge:
-    """Measures the observed values of one graph."""
+    """Measures the observed values of one graph, one stretch at a time."""
 
     replay: Replay
     rounding: Rounding
     ignored: Set[Node]
     """Nodes that are never a stretch's layers: weights, and what the program does not compute."""
+    traces: Sequence[Trace]
+    drifts: Sequence[Mapping[Node, Drift]]
     tolerance: Tolerance | None = None
 
-    def measure(self, traces: Sequence[Trace], observed: Sequence[Observed]) -> list[Measurement]:
-        """For each observed node, in the graph's order, its worst call."""
-        if not observed[0]:
+    def measure(self) -> tuple[list[Measurement], dict[Node, Detail | None]]:
+        """For each observed node, in the graph's order, its worst call; and that in detail."""
+        ends = [node for node in self.replay.operators if node in self.traces[0].observed]
+        if not ends:
             raise EttapError("No value of this program is observed, so nothing can be compared.")
-        calls = [self._call(i, *pair) for i, pair in enumerate(zip(traces, observed, strict=True))]
-        return [worst([call[node] for call in calls]) for node in calls[0]]
+        calls: list[dict[Node, Measurement]] = [{} for _ in self.traces]
+        details = {}
+        for end in ends:
+            stretch = Stretch.of(self.traces[0].stretch(end), self.ignored)
+            weights: Values = {}
+            worst = None
+            for call, run in enumerate(self.traces):
+                values, actual = run.run(stretch.nodes, weights), run.observed[end]
+                item = calls[call][end] = self._one(call, stretch, values, actual)
+                if values and (worst is None or self._badness(item) > self._badness(worst[0])):
+                    worst = item, values[end], actual
+            if worst:
+                is_image = actual.dim() == 4 or op_name(stretch.main) in CONVOLUTIONS
+                details[end] = detail_of(
+                    reference=worst[1], actual=worst[2], channel_axis=1 if is_image else -1
+                )
+        calls = [self._cross_examined(_without_overflow_victims(call)) for call in calls]
+        return [max((call[end] for call in calls), key=self._badness) for end in ends], details
 
-    def _call(self, call: int, run: Trace, observed: Observed) -> dict[Node, Measurement]:
-        found = {
-            node: self._one(call, stretch_of(node, observed), run, run.local[node], observed[node])
-            for node in self.replay.operators
-            if node in observed
-        }
-        # Hardware that saturates hands its overflow on as a finite number, which is Inf to it.
-        overflowed = {
-            n for n, item in found.items() if item.exceeds_half and item.status == "wrong"
-        }
-        for node, item in found.items():
-            if item.status == "wrong" and overflowed.intersection(item.stretch.inputs):
-                found[node] = replace(item, status="victim")
-                overflowed.add(node)
-        return self._cross_examined(found, run, observed)
+    def _badness(self, item: Measurement) -> tuple[int, bool, float]:
+        """With state, the call that matters is the first that goes wrong."""
+        is_first = item.status == "wrong" and self.replay.mutable
+        size = -item.call if is_first else -item.local.sqnr
+        return _SEVERITY.index(item.status), item.makes is not None, size
 
-    def _cross_examined(
-        self, found: dict[Node, Measurement], run: Trace, observed: Observed
-    ) -> dict[Node, Measurement]:
+    def _cross_examined(self, found: dict[Node, Measurement]) -> dict[Node, Measurement]:
         """A value may be wrong only on its way out, while the next layers read the right one.
 
         Those layers then look wrong too, and are right again when their stretch is continued
@@ -162,11 +130,9 @@ class Gauge:
             return chain
 
         def without(skipped: Set[Node], item: Measurement) -> Measurement:
-            end, values = item.stretch.end, ChainMap[Node, Any]({}, run.forced)
-            nodes = stretch_of(end, observed.keys() - skipped)
-            for node in nodes:
-                values[node] = _evaluate_or(node, values, run.eager[node])
-            return self._one(item.call, nodes, run, values[end], observed[end])
+            run, end = self.traces[item.call], item.stretch.end
+            stretch = Stretch.of(run.stretch(end, skipped), self.ignored)
+            return self._one(item.call, stretch, run.run(stretch.nodes), run.observed[end])
 
         result, bypassed = dict(found), set[Node]()
         for node in filter(wrong.__contains__, found):
@@ -186,71 +152,74 @@ class Gauge:
         return result
 
     def _one(
-        self, call: int, nodes: list[Node], run: Trace, reference: Tensor, actual: Tensor
+        self, call: int, stretch: Stretch, values: Values | None, actual: Tensor
     ) -> Measurement:
-        stretch = Stretch.of(nodes, self.ignored)
-        end, float_type = stretch.end, self._float_type(stretch, run)
-        step = grid_step(end, run.forced)
-        local = compare(reference=reference, actual=actual, step=step)
-        status: Status = "ok"
-        floor, where = math.inf, None
-        fed = [node for node in stretch.inputs if not is_finite(run.forced[node])]
-        if any((~run.forced[node].isfinite() & run.eager[node].isfinite()).any() for node in fed):
-            status, floor = "victim", math.nan
-        elif local.differing:
-            status, floor, where = self._judge(stretch, run, reference, actual, float_type)
-        makes = None
-        if not fed and not is_finite(actual):
-            makes = "NaN" if actual.isnan().any() else "Inf"
-        if where is not None and self.tolerance is not None:
+        end, drift = stretch.end, self.drifts[call][stretch.end]
+        item = Measurement(
+            stretch,
+            call,
+            tuple(actual.shape),
+            "victim",
+            _NOT_COMPARED,
+            drift.error,
+            drift.eager_is_finite,
+        )
+        if values is None:
+            return item
+        reference, step = values[end], grid_step(end, values)
+        item = replace(
+            item,
+            local=in_steps(compare(reference=reference, actual=actual), step),
+            accumulated=in_steps(drift.error, step),
+            float_type=self._float_type(stretch, values),
+        )
+        if not is_finite(actual) and not _non_finite_inputs(stretch, values):
+            item = replace(item, makes="NaN" if actual.isnan().any() else "Inf")
+        is_half = item.float_type == torch.float16 and actual.is_floating_point()
+        if is_half and actual.numel() and end not in self.replay.constants:
+            item = replace(item, peak=_peak(actual), exceeds_half=_peak(reference) > FP16_MAX)
+
+        status, floor, where = self._judge(item, values, actual)
+        item = replace(item, status=status, noise_floor=floor)
+        if where is None:
+            return item
+        if self.tolerance is not None:
             where = self.tolerance.exceeded(reference=reference, actual=actual)
-        is_half = float_type == torch.float16 and actual.is_floating_point()
-        may_overflow = is_half and actual.numel() and end not in self.replay.constants
-        return Measurement(
-            stretch=stretch,
-            call=call,
-            shape=tuple(actual.shape),
-            status=status,
-            local=local,
-            accumulated=compare(reference=run.eager[end], actual=actual, step=step),
-            noise_floor=floor,
-            float_type=float_type,
-            peak=float(as_real(actual).nan_to_num(0, 0, 0).abs().max()) if may_overflow else 0.0,
-            makes=makes,
-            exceeds_half=bool(
-                may_overflow and (as_real(reference).nan_to_num(0, 0, 0).abs() > FP16_MAX).any()
-            ),
-            eager_is_finite=is_finite(run.eager[end]),
-            mismatches=()
-            if where is None
-            else first_mismatches(where, reference=reference, actual=actual),
-            mismatched_share=0.0 if where is None else float(where.float().mean()),
+        return replace(
+            item,
+            mismatches=first_mismatches(where, reference=reference, actual=actual),
+            mismatched_share=float(where.float().mean()),
         )
 
     def _judge(
-        self, stretch: Stretch, run: Trace, reference: Tensor, actual: Tensor, dtype: torch.dtype
+        self, item: Measurement, values: Values, actual: Tensor
     ) -> tuple[Status, float, Tensor | None]:
-        """A status for a value that differs, its noise floor, and the mismatching elements."""
-        if any(_draws_random_numbers(node, run.forced) for node in stretch.nodes):
+        """A status, the noise floor, and the mismatching elements."""
+        stretch, reference = item.stretch, values[item.stretch.end]
+        drifts = [drift for n in stretch.inputs if (drift := self.drifts[item.call].get(n))]
+        if any(drift.is_spoiled for drift in drifts):
+            return "victim", math.nan, None
+        if not item.local.differing:
+            return "ok", math.inf, None
+        if any(_draws_random_numbers(node, values) for node in stretch.nodes):
             return "random", math.nan, None
         if reference.shape != actual.shape:
             return "wrong", math.nan, None
-        fed = [node for node in stretch.inputs if not is_finite(run.forced[node])]
-        if not is_finite(actual) and any(_is_garbage(node, run) for node in stretch.inputs):
+        # An earlier fault may have made an input far larger than it should be.
+        if not is_finite(actual) and any(drift.error.sqnr < _GARBAGE_DB for drift in drifts):
             return "victim", math.nan, None
 
         explanation = explain(
-            lambda: self.rounding.shaken_pairs(stretch.nodes, run.forced),
+            lambda: self.rounding.shaken_pairs(stretch.nodes, values),
             reference=reference,
             actual=actual,
-            float_type=dtype,
+            float_type=item.float_type,
         )
         floor, where = explanation.noise_floor, explanation.unexplained
         if where is not None:
             # Kernels need not agree on what NaN, or Inf less Inf, turns into.
-            undefined = any(run.forced[n].isnan().any() for n in fed) or (
-                fed and not is_finite(actual[where])
-            )
+            fed = _non_finite_inputs(stretch, values)
+            undefined = any(x.isnan().any() for x in fed) or (fed and not is_finite(actual[where]))
             # Nor on where, in the last octave of a type's range, overflow begins.
             at_the_edge = (actual[where].isinf() & _in_last_octave(reference[where])).all()
             return "suspect" if undefined or at_the_edge else "wrong", floor, where
@@ -260,24 +229,31 @@ class Gauge:
                 return "suspect", floor, where
         return "ok", floor, None
 
-    def _float_type(self, stretch: Stretch, run: Trace) -> torch.dtype:
+    def _float_type(self, stretch: Stretch, values: Values) -> torch.dtype:
         """The coarsest float type that the stretch's activations pass through."""
-        values = [
-            (node, run.forced[node]) for node in (stretch.end, *stretch.layers, *stretch.inputs)
-        ]
-        types = [
+        return coarsest(
             self.rounding.float_type(stretch.main, value.dtype)
-            for node, value in values
-            if isinstance(value, Tensor) and value.is_floating_point()
-        ]
-        return coarsest(types)
+            for node in (stretch.end, *stretch.layers, *stretch.inputs)
+            if isinstance(value := values[node], Tensor) and value.is_floating_point()
+        )
 
 
-def worst(measurements: Sequence[Measurement]) -> Measurement:
-    return max(
-        measurements,
-        key=lambda item: (_SEVERITY.index(item.status), item.makes is not None, -item.local.sqnr),
-    )
+def _without_overflow_victims(found: dict[Node, Measurement]) -> dict[Node, Measurement]:
+    """Hardware that saturates hands its overflow on as a finite number, which is Inf to it."""
+    overflowed = {n for n, item in found.items() if item.exceeds_half and item.status == "wrong"}
+    for node, item in found.items():
+        if item.status == "wrong" and overflowed.intersection(item.stretch.inputs):
+            found[node] = replace(item, status="victim")
+            overflowed.add(node)
+    return found
+
+
+def _non_finite_inputs(stretch: Stretch, values: Values) -> list[Tensor]:
+    return [values[node] for node in stretch.inputs if not is_finite(values[node])]
+
+
+def _peak(tensor: Tensor) -> float:
+    return float(as_real(tensor).nan_to_num(0, 0, 0).abs().max()) if tensor.numel() else 0.0
 
 
 def _draws_random_numbers(node: Node, values: Values) -> bool:
@@ -292,9 +268,3 @@ def _draws_random_numbers(node: Node, values: Values) -> bool:
 def _in_last_octave(tensor: Tensor) -> Tensor:
     largest = torch.finfo(tensor.dtype).max if tensor.is_floating_point() else math.inf
     return as_real(tensor).abs() > largest / 2 if not tensor.is_complex() else tensor.isinf()
-
-
-def _is_garbage(node: Node, run: Trace) -> bool:
-    """Whether an earlier fault has made this input far larger than it should be."""
-    reference, actual = run.eager[node], run.forced[node]
-    return isinstance(actual, Tensor) and compare(reference=reference, actual=actual).sqnr < -20

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -46,12 +46,12 @@ def ratio_in_db(signal: float, noise: float) -> float:
     return 20 * math.log10(signal / noise) if signal > 0 and math.isfinite(noise) else -math.inf
 
 
-def compare(*, reference: Tensor, actual: Tensor, step: float | None = None) -> Error:
+def compare(*, reference: Tensor, actual: Tensor) -> Error:
     """Non-finite elements that agree are left out. One that does not makes the error infinite."""
     if reference.shape != actual.shape:
         return Error(-math.inf, math.inf, math.inf, 0.0, 1.0)
     if torch.equal(reference, actual):
-        return Error(math.inf, 0.0, 0.0, 1.0, 0.0, None if step is None else 0.0)
+        return Error(math.inf, 0.0, 0.0, 1.0, 0.0)
     finite = is_finite(reference) and is_finite(actual)
     differs = reference != actual if finite else unequal(reference, actual)
     share = int(differs.count_nonzero()) / differs.numel()
@@ -71,8 +71,14 @@ def compare(*, reference: Tensor, actual: Tensor, step: float | None = None) -> 
         max_rel=float(gap.div_(expected.abs()).nan_to_num_(0, 0).max()),
         cosine=min(1.0, max(-1.0, 1 - bend)) if noise else 1.0,
         differing=share,
-        steps=None if step is None else round(largest / step, 2),
     )
+
+
+def in_steps(error: Error, step: float | None) -> Error:
+    """With its largest error in quantization steps of this size."""
+    if step is None or not math.isfinite(error.max_abs):
+        return error
+    return replace(error, steps=round(error.max_abs / step, 2))
 
 
 def tensor_pairs(
@@ -112,9 +118,15 @@ class Tolerance:
 
 
 def first_mismatches(where: Tensor, *, reference: Tensor, actual: Tensor) -> tuple[Mismatch, ...]:
+    indices = [tuple(index) for index in where.nonzero()[:_MOST_MISMATCHES].tolist()]
+    return mismatches_at(indices, reference=reference, actual=actual)
+
+
+def mismatches_at(
+    indices: Sequence[tuple[int, ...]], *, reference: Tensor, actual: Tensor
+) -> tuple[Mismatch, ...]:
     def number(value: Tensor) -> int | float:
         return float(value.abs() if value.is_complex() else value) if is_float else int(value)
 
     is_float = reference.is_floating_point() or reference.is_complex()
-    indices = [tuple(index) for index in where.nonzero()[:_MOST_MISMATCHES].tolist()]
     return tuple(Mismatch(i, number(reference[i]), number(actual[i])) for i in indices)

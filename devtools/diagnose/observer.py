@@ -10,7 +10,7 @@ from ettap.devtools.diagnose.layers import Stretch
 from ettap.devtools.diagnose.outputs import Results
 from ettap.devtools.report.findings import Culprit
 from ettap.passes.nodes import module_of, source_of
-from ettap.passes.selectors import Selector, everything, nodes
+from ettap.passes.selectors import everything, nodes
 from ettap.passes.stretches import main_operator
 
 _MOST_HIDING_TAPS = 4
@@ -22,22 +22,28 @@ def find_hidden(bench: Bench, build: TappedBuild, examination: Examination) -> l
     Bisection finds the first tap that makes the outputs right. With all taps but that one, the
     fault shows in the stretch across it, unless another tap hides it too.
     """
-    delegated = {
-        node.name: node for node in examination.observed[0] if node.name in build.snapshot.settled
-    }
-    taps = [name for name in delegated if name in build.snapshot.asked]
+    inside = build.snapshot.settled & build.snapshot.asked
+    taps = [node.name for node in examination.traces[0].observed if node.name in inside]
 
     def are_right(results: Results) -> bool:
-        return examination.judge.problem(examination.own(results), even_if_quantized=True) is None
+        return (
+            examination.judge.problem(examination.replay.own(results), even_if_quantized=True)
+            is None
+        )
+
+    def with_only(names: list[str]) -> TappedBuild:
+        return bench.tapped(everything() & nodes(*names), build.spared)
 
     def hides(count: int) -> bool:
-        bench.progress(f"Looking for the tap that hides the fault (build {bench.builds + 1})")
-        return are_right(bench.tapped(_exactly(taps[:count])).run(list(examination.calls))[0])
+        bench.progress(
+            f"Looking for the tap that hides the fault (build {bench.builder.builds + 1})"
+        )
+        return are_right(with_only(taps[:count]).run(list(examination.calls))[0])
 
     hiding: list[str] = []
     while len(taps) > 1 and len(hiding) < _MOST_HIDING_TAPS:
         hiding.append(taps.pop(bisect.bisect_left(range(1, len(taps)), True, key=hides)))
-        without = bench.examine(bench.tapped(_exactly(taps)))
+        without = bench.examine(with_only(taps))
         across = [m for m in without.at_fault() if hiding[-1] in {n.name for n in m.stretch.nodes}]
         if across:
             return [_at_the_tap(without.culprit(item), item.stretch, hiding[-1]) for item in across]
@@ -49,10 +55,6 @@ def find_hidden(bench: Bench, build: TappedBuild, examination: Examination) -> l
         return []
     culprit = examination.culprit(first, "is where a tap hides a fault of the untapped program")
     return [replace(culprit, local_sqnr=math.nan)]
-
-
-def _exactly(names: list[str]) -> Selector:
-    return everything() & nodes(*names)
 
 
 def _at_the_tap(culprit: Culprit, stretch: Stretch, tap: str) -> Culprit:

@@ -12,13 +12,14 @@ from torch import Tensor
 from ettap._upstream import pytree
 from ettap.devtools.diagnose.metrics import (
     Tolerance,
+    as_real,
     compare,
     is_finite,
     same_bits,
     tensor_pairs,
     unequal,
 )
-from ettap.devtools.diagnose.replay import Replay
+from ettap.devtools.diagnose.replay import HALF_DTYPES, Replay
 from ettap.devtools.diagnose.rounding import MODEL_UNITS, Rounding, Shaker, coarsest, explain
 from ettap.devtools.record.inputs import Call
 from ettap.errors import EttapError
@@ -88,18 +89,27 @@ class OutputJudge:
     """Says whether some outputs are those of a graph, as far as rounding allows."""
 
     def __init__(
-        self, replay: Replay, rounding: Rounding, calls: Sequence[Call], expected: Results
+        self,
+        replay: Replay,
+        rounding: Rounding,
+        calls: Sequence[Call],
+        expected: Results,
+        *,
+        as_a_stretch: bool = False,
     ) -> None:
+        """A graph of a few layers can be judged `as_a_stretch`, which is more strictly."""
+        self._as_a_stretch = as_a_stretch
         self.expected = expected
         self.is_quantized = any(
             is_quantize(n) for n in replay.operators if n not in replay.constants
         )
-        rounding = replace(rounding, units=MODEL_UNITS)
+        rounding = rounding if as_a_stretch else replace(rounding, units=MODEL_UNITS)
         self._float_type = coarsest(
             rounding.float_type(node, node.meta["val"].dtype)
             for node in replay.operators
             if is_tensor(node) and node.meta["val"].is_floating_point()
         )
+        self.is_coarse = self.is_quantized or self._float_type in HALF_DTYPES
         self.half_the_digits = -10 * math.log10(torch.finfo(self._float_type).eps / 2)
 
         @cache
@@ -129,8 +139,18 @@ class OutputJudge:
             return None
         return "are further from PyTorch's than their precision explains"
 
+    def noise(self, call: int, index: int) -> float:
+        """How far rounding may move an element of this output."""
+        expected = as_real(torch.as_tensor(self.expected[call][index]))
+        runs = (as_real(torch.as_tensor(self._shaken(0, sign)[call][index])) for sign in (1, -1))
+        return max(float((run - expected).nan_to_num(0, 0, 0).abs().max()) for run in runs)
+
     def _is_explained(self, call: int, index: int, expected: Tensor, got: Tensor) -> bool:
-        enough = self.half_the_digits if expected.is_floating_point() else math.inf
+        enough = (
+            self.half_the_digits
+            if expected.is_floating_point() and not self._as_a_stretch
+            else math.inf
+        )
         if compare(reference=expected, actual=got).sqnr >= enough:
             return True
 

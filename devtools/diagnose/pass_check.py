@@ -8,10 +8,11 @@ from torch.fx import Node
 from ettap.devtools.diagnose.examination import Examination
 from ettap.devtools.diagnose.layers import Stretch
 from ettap.devtools.diagnose.matching import match
-from ettap.devtools.diagnose.measure import Gauge, Measurement, trace
+from ettap.devtools.diagnose.measure import Gauge, Measurement
 from ettap.devtools.diagnose.outputs import SURELY_RIGHT_DB, OutputJudge, Results, worst_sqnr
 from ettap.devtools.diagnose.replay import Replay, functional
 from ettap.devtools.diagnose.rounding import LAYER_UNITS, Rounding
+from ettap.devtools.diagnose.trace import drifts, trace
 from ettap.devtools.report.findings import Culprit, Unmatched
 from ettap.passes.nodes import is_getitem, is_quantization, is_quantize, module_of, op_name
 from ettap.passes.stretches import stretch_of, weight_of
@@ -62,12 +63,15 @@ class PassCheck:
                 for ours, theirs in self._pairs.items()
                 if values[ours].dtype == theirs.meta["val"].dtype
             }
-            for values in edge.run(calls)
+            for values in edge.run(calls, keep=self._pairs)
         ]
-        found = []
+        found: list[Measurement] = []
         if observed[0]:
-            gauge = Gauge(replay, rounding, replay.constants)
-            found = gauge.measure(trace(replay, calls, observed), observed)
+            traces = trace(replay, calls, observed)
+            gauge = Gauge(
+                replay, rounding, replay.constants, traces, drifts(replay, calls, traces)[0]
+            )
+            found, _ = gauge.measure()
         statuses = ("wrong", "suspect") if self.problem else ("wrong",)
         self.culprits = [self._culprit(item) for item in found if item.status in statuses]
         if self.problem and not self.culprits:

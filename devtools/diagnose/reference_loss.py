@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,23 +15,27 @@ from ettap.devtools.diagnose.examination import Examination
 from ettap.devtools.diagnose.influence import most_harmful
 from ettap.devtools.diagnose.layers import Stretch
 from ettap.devtools.diagnose.matching import match
-from ettap.devtools.diagnose.measure import trace
 from ettap.devtools.diagnose.metrics import compare
 from ettap.devtools.diagnose.quantized import is_static, representable
 from ettap.devtools.diagnose.replay import HALF_DTYPES, Replay, functional
 from ettap.devtools.diagnose.subject import Model, export, open_model
+from ettap.devtools.diagnose.trace import Trace, trace
 from ettap.devtools.record.inputs import slots_of_graph
 from ettap.devtools.report.findings import Culprit, Range, Unmatched
+from ettap.devtools.run.stored import LazyTensors
 from ettap.errors import EttapError
 from ettap.passes.nodes import first_input, is_dequantize, is_quantization, is_quantize, module_of
 from ettap.passes.stretches import stretch_of
 
 
 def reference_program(
-    reference: Model, arguments: tuple[Sequence[Any], dict[str, Any]], dynamic_shapes: Any = None
+    reference: Model,
+    arguments: tuple[Sequence[Any], dict[str, Any]],
+    dynamic_shapes: Any = None,
+    method: str = "forward",
 ) -> ExportedProgram:
     """The reference as a graph in which each node keeps its value."""
-    opened = open_model(reference)
+    opened = open_model(reference, method)
     if isinstance(opened, torch.nn.Module):
         # The model under test may be the half-precision form of the reference.
         dtype = next((p.dtype for p in opened.parameters() if p.is_floating_point()), None)
@@ -77,7 +82,7 @@ class ReferenceLoss:
         pairs = match(replay.operators, examination.replay.operators)
         links: dict[Node, _Link] = {}
         self.unmatched: list[Unmatched] = []
-        for node in examination.observed[0]:
+        for node in examination.traces[0].observed:
             layer = _layer_behind(node)
             if layer in pairs:
                 if layer.meta["val"].is_floating_point() and (twin := _as_float(node)):
@@ -86,15 +91,16 @@ class ReferenceLoss:
                 reason = "the reference has no node with this value"
                 self.unmatched.append(Unmatched(node.name, module_of(node), reason))
 
+        def as_reference(run: Trace, node: Node) -> Tensor:
+            value: Tensor = run.forced(links[node].as_float)
+            return value.to(node.meta["val"].dtype)
+
         observed = [
-            {
-                node: run.forced[link.as_float].to(node.meta["val"].dtype)
-                for node, link in links.items()
-            }
+            LazyTensors({node: partial(as_reference, run, node) for node in links})
             for run in examination.traces
         ]
         self._traces = trace(replay, self._calls, observed)
-        self.expected = [replay.outputs_in(run.eager) for run in self._traces]
+        self.expected = replay.results(self._calls)
         self._losses = {node: self._loss(node, links, examination) for node in links}
         self.sqnr = {
             links[node].observed.name: loss.local_sqnr for node, loss in self._losses.items()
@@ -107,16 +113,22 @@ class ReferenceLoss:
         return self._losses[found[0]] if found else None
 
     def _loss(self, node: Node, links: dict[Node, _Link], examination: Examination) -> Culprit:
-        errors = [compare(reference=r.local[node], actual=r.forced[node]) for r in self._traces]
+        floats = [run.local(node) for run in self._traces]
+        errors = [
+            compare(reference=value, actual=run.observed[node])
+            for value, run in zip(floats, self._traces, strict=True)
+        ]
         call = min(range(len(errors)), key=lambda index: errors[index].sqnr)
-        grid = links[node].as_float
-        limits = representable(grid, examination.traces[call].forced) if is_static(grid) else None
+        grid, limits = links[node].as_float, None
+        if is_static(grid):
+            run = examination.traces[call]
+            limits = representable(grid, {n: run.forced(n) for n in grid.all_input_nodes})
         return Stretch.of(stretch_of(node, links), self._replay.constants).culprit(
             "quantization",
             "loses most to quantization; the backend computes it faithfully",
             errors[call].sqnr,
             call=call,
-            range=limits and _range(limits, [run.local[node] for run in self._traces]),
+            range=limits and _range(limits, floats),
         )
 
 

@@ -1,6 +1,7 @@
 """Run a graph in PyTorch node by node, so that any value can be read or put in."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -9,9 +10,10 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node, map_arg
 
+from ettap import _upstream
 from ettap.devtools.record.inputs import Call
 from ettap.errors import EttapError
-from ettap.passes.nodes import constant_nodes, is_call, module_of, op_name
+from ettap.passes.nodes import all_operators, constant_nodes, is_call, module_of
 from ettap.passes.stretches import is_product
 
 Values = dict[Node, Any]
@@ -32,10 +34,13 @@ def evaluate(node: Node, value_of: Callable[[Node], Any]) -> Any:
     return operator(*args, **kwargs)
 
 
+def _has_in_place_operators(program: ExportedProgram) -> bool:
+    return any(_upstream.mutates(node.target) for node in all_operators(program.graph_module))
+
+
 def functional(program: ExportedProgram) -> ExportedProgram:
     """The program without in-place operators, which would overwrite the values before them."""
-    in_place = any(op_name(node).endswith("_") for node in program.graph.nodes)
-    return program.run_decompositions({}) if in_place else program
+    return program.run_decompositions({}) if _has_in_place_operators(program) else program
 
 
 def plainly(call: int, node: Node, values: Values) -> Any:
@@ -51,36 +56,63 @@ class Replay:
         self.operators: list[Node] = list(filter(is_call, program.graph.nodes))
         self.constants = constant_nodes(program.graph, program.graph_signature)
         self._zeroed = zeroed
-        self._results = list(
-            zip(
-                program.graph.output_node().args[0],
-                program.graph_signature.output_specs,
-                strict=True,
-            )
+        signature = program.graph_signature
+        self._placeholders = list(
+            zip(program.graph.find_nodes(op="placeholder"), signature.input_specs, strict=True)
         )
-        self.outputs: list[Any] = [
-            node for node, spec in self._results if spec.kind == OutputKind.USER_OUTPUT
-        ]
+        results = list(
+            zip(program.graph.output_node().args[0], signature.output_specs, strict=True)
+        )
+        self.outputs: list[Any] = [n for n, spec in results if spec.kind == OutputKind.USER_OUTPUT]
+        holders = {spec.target: node for node, spec in self._placeholders}
+        self.mutable: dict[str, tuple[Node, Node]] = {
+            spec.target: (holders[spec.target], node)
+            for node, spec in results
+            if spec.kind == OutputKind.BUFFER_MUTATION
+        }
+        """Each mutable buffer's placeholder, and the node that holds its next contents."""
 
-    def run(self, calls: Sequence[Call], visit: Visit = plainly) -> Iterator[Values]:
-        """The value of every node, for each call in turn. Mutable buffers carry over."""
-        program = self.program
-        specs = program.graph_signature.input_specs
-        state = {**program.state_dict, **program.constants}
-        for spec in specs:
-            if spec.kind == InputKind.BUFFER:  # A graph that is not functional writes to them.
-                fresh = torch.zeros_like if spec.target in self._zeroed else torch.clone
-                state[spec.target] = fresh(state[spec.target])
+    @cached_property
+    def _last_readers(self) -> dict[Node, list[Node]]:
+        """For each operator, the values that nothing needs after it."""
+        last = {n: node for node in self.operators for n in (node, *node.all_input_nodes)}
+        returned = set(self.program.graph.output_node().all_input_nodes)
+        found: dict[Node, list[Node]] = {}
+        for value, reader in last.items():
+            if is_call(value) and value not in returned:
+                found.setdefault(reader, []).append(value)
+        return found
+
+    def initial_state(self) -> dict[Node, Tensor]:
+        stored = {**self.program.state_dict, **self.program.constants}
+        return {
+            node: torch.zeros_like(stored[name]) if name in self._zeroed else stored[name]
+            for name, (node, _) in self.mutable.items()
+        }
+
+    def given(self, call: Call) -> Values:
+        """The values that no operator makes. Mutable buffers have their stored contents."""
+        stored, inputs = {**self.program.state_dict, **self.program.constants}, iter(call)
+        values = {
+            node: next(inputs) if spec.kind == InputKind.USER_INPUT else stored[spec.target]
+            for node, spec in self._placeholders
+        }
+        for node in self.program.graph.find_nodes(op="get_attr"):
+            values[node] = self.program.graph_module.get_submodule(node.target)
+        return values
+
+    def run(
+        self, calls: Sequence[Call], visit: Visit = plainly, keep: Container[Node] = ()
+    ) -> Iterator[Values]:
+        """The inputs, the outputs and `keep`, for each call in turn. Mutable buffers carry over."""
+        state = self.initial_state()
+        if _has_in_place_operators(self.program):  # Those write to inputs and buffers themselves.
+            calls = [[v.clone() if isinstance(v, Tensor) else v for v in call] for call in calls]
+            stored = self.given(calls[0]) | state
+            buffers = (node for node, spec in self._placeholders if spec.kind == InputKind.BUFFER)
+            state = {node: stored[node].clone() for node in buffers}
         for index, call in enumerate(calls):
-            given = (value.clone() if isinstance(value, Tensor) else value for value in call)
-            values: Values = {
-                node: next(given) if spec.kind == InputKind.USER_INPUT else state[spec.target]
-                for node, spec in zip(
-                    program.graph.find_nodes(op="placeholder"), specs, strict=True
-                )
-            }
-            for node in program.graph.find_nodes(op="get_attr"):
-                values[node] = program.graph_module.get_submodule(node.target)
+            values = self.given(call) | state
             for node in self.operators:
                 try:
                     values[node] = visit(index, node, values)
@@ -91,17 +123,20 @@ class Replay:
                         f"PyTorch cannot run {node.name} in module {module_of(node)!r} on these "
                         f"inputs: {error}. Check that the model itself runs on them."
                     ) from error
-            for node, result in self._results:
-                if result.kind == OutputKind.BUFFER_MUTATION:
-                    state[result.target] = values[node]
+                for spent in self._last_readers.get(node, ()):
+                    if spent not in keep:
+                        del values[spent]
+            state |= {buffer: values[update] for buffer, update in self.mutable.values()}
             yield values
 
     def outputs_in(self, values: Values) -> list[Any]:
-        return [values[node] if isinstance(node, Node) else node for node in self.outputs]
+        outputs = (values[node] if isinstance(node, Node) else node for node in self.outputs)
+        return [out.clone() if isinstance(out, Tensor) else out for out in outputs]
+
+    def own(self, results: Sequence[Sequence[Any]]) -> list[Sequence[Any]]:
+        """Without the updated inputs, which the runtime returns ahead of a method's outputs."""
+        return [call[len(call) - len(self.outputs) :] for call in results]
 
     def results(self, calls: Sequence[Call], visit: Visit = plainly) -> list[list[Any]]:
         """The user's outputs of each call."""
-        return [
-            [out.clone() if isinstance(out, Tensor) else out for out in self.outputs_in(values)]
-            for values in self.run(calls, visit)
-        ]
+        return list(map(self.outputs_in, self.run(calls, visit)))

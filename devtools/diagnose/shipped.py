@@ -70,14 +70,13 @@ def check_shipped(
 def _run(
     pte: StrPath | bytes, method: str, target: Target, examination: Examination, repeat: int
 ) -> list[Results]:
-    with Session(pte, method, target) as session:
-        session.learn(examination.manifest, examination.replay.program)
+    with Session(pte, method, target, graph=examination.replay.program) as session:
         calls = flat_calls(list(map(tuple, examination.calls)), slots_of_plan(session.plan))
         if len(session.plan.outputs) < len(examination.replay.outputs):
             raise EttapError(
                 "The shipped .pte has fewer outputs than the model. Give this model's."
             )
-        return [examination.own(session.call(calls)) for _ in range(repeat)]
+        return [examination.replay.own(session.call(calls)) for _ in range(repeat)]
 
 
 def _as_runs(given: Any, expected: Results) -> list[Results]:

@@ -3,16 +3,17 @@
 import copy
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
+from torch.export.graph_signature import InputKind, OutputKind
 
 from ettap import _upstream
 from ettap._files import StrPath, existing
+from ettap._limits import NODES
 from ettap._upstream import pytree
 from ettap.devtools.record.inputs import (
     Call,
@@ -73,6 +74,22 @@ class Subject:
         return results
 
 
+def first_output_only(subject: Subject) -> Subject:
+    """The subject without its other outputs, and without the layers that only they need."""
+    program = _upstream.copy_without_weights(subject.exported)
+    specs, output = program.graph_signature.output_specs, program.graph.output_node()
+    stop = [spec.kind for spec in specs].index(OutputKind.USER_OUTPUT) + 1
+    output.args = (output.args[0][:stop],)
+    del specs[stop:]
+    program.module_call_graph[0].signature.out_spec = pytree.tree_structure(0)
+    program.graph.eliminate_dead_code()
+    program.graph_module.recompile()
+    module = None if subject.module is None else private_copy(subject.module)
+    if module is not None:
+        module.register_forward_hook(lambda _, args, result: pytree.tree_leaves(result)[0])
+    return replace(subject, exported=program, module=module)
+
+
 def prepare_subject(
     model: Model,
     inputs: Inputs | None,
@@ -95,6 +112,7 @@ def prepare_subject(
         if inputs is None and not kwargs:
             made_up = not exported.example_inputs
             inputs, kwargs = exported.example_inputs or (_made_up_inputs(exported), {})
+    NODES.check(len(exported.graph.nodes), "The exported graph")
     _refuse_training(exported)
 
     keywords = list(

@@ -2,7 +2,10 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from typing import Any
 
+from ettap.devtools.diagnose import remarks, state
+from ettap.devtools.diagnose.amplification import blown_up
 from ettap.devtools.diagnose.examination import Examination
 from ettap.devtools.diagnose.outputs import Criteria, Results, worst_sqnr
 from ettap.devtools.diagnose.reference_loss import ReferenceLoss
@@ -38,12 +41,15 @@ class Findings:
             return "faulty"
         return "inconclusive" if self.doubts or self.causes else "healthy"
 
-    def add_run(self, examination: Examination) -> None:
-        """What a run shows of the backend and the kernels."""
-        self.culprits += map(examination.culprit, examination.at_fault())
+    def add_run(self, examination: Examination, culprits: list[Culprit] | None = None) -> None:
+        """What a run shows of the backend and the kernels, unless closer looks found `culprits`."""
+        if culprits is None:
+            culprits = list(map(examination.culprit, examination.at_fault()))
+        found = [*culprits, *state.lost_state(examination)]
+        self.culprits += found
         self.problems += filter(None, [examination.problem])
-        if examination.problem and not examination.at_fault():
-            self.culprits += filter(None, [examination.blown_up()])
+        if examination.problem and not found:
+            self.culprits += filter(None, [blown_up(examination)])
 
     def add_shipped(self, shipped: Shipped, *, tapped_on_device: bool) -> None:
         """Comes after the tapped run's own findings."""
@@ -84,7 +90,6 @@ def conclude(
     expected: Results,
     actual: Results,
     loss: ReferenceLoss | None = None,
-    builds: int = 0,
 ) -> Report:
     """Apply the user's own criteria, and write the report.
 
@@ -92,11 +97,11 @@ def conclude(
         expected: The outputs of the model in PyTorch.
         actual: Those of the program that would ship.
     """
-    findings.causes += examination.buffer_causes()
-    findings.doubts += examination.doubts()
-    findings.notes += examination.notes()
+    findings.causes += state.missing_initial_values(examination)
+    findings.doubts += remarks.doubts(examination)
+    findings.notes += remarks.notes(examination)
     if examination.is_random:
-        place = next(row.module or row.name for row in examination.rows() if row.status == "random")
+        place = next(m.stretch.place for m in examination.measurements if m.status == "random")
         findings.causes = [cause for cause in findings.causes if cause.kind != "nondeterminism"]
         findings.causes.append(
             Cause(
@@ -116,7 +121,7 @@ def conclude(
         failures = list(criteria.problems(score, reference=expected, actual=actual))
         if failures and not findings.culprits and not findings.causes:
             lossy = loss.most_harmful() if loss and criteria.fails(score) else None
-            findings.culprits += filter(None, [lossy or examination.blown_up()])
+            findings.culprits += filter(None, [lossy or blown_up(examination)])
         findings.problems += failures
     if findings.problems and not (findings.culprits or findings.causes or findings.shipped):
         findings.notes.append(
@@ -129,10 +134,11 @@ def conclude(
         )
 
     sqnr = loss.sqnr if loss else {}
+    rows = map(examination.row, examination.measurements)
     return Report(
         verdict=findings.verdict,
         fidelity=findings.fidelity,
-        builds=builds,
+        builds=0,
         culprits=sorted(findings.culprits, key=_badness),
         causes=findings.causes,
         doubts=findings.doubts,
@@ -142,10 +148,52 @@ def conclude(
             tuple(dict.fromkeys(findings.problems)),
             score,
         ),
-        rows=[replace(row, reference_sqnr=sqnr.get(row.name)) for row in examination.rows()],
+        rows=[replace(row, reference_sqnr=sqnr.get(row.name)) for row in rows],
         quantization=loss.ranking if loss else [],
         unmatched=findings.unmatched + (loss.unmatched if loss else []),
         shipped=findings.shipped,
+        calls=len(examination.calls),
+    )
+
+
+def combined(reports: dict[str, Report]) -> Report:
+    """One report of all of a program's methods."""
+
+    def gathered(field: str) -> list[Any]:
+        return [replace(x, method=name) for name, r in reports.items() for x in getattr(r, field)]
+
+    def said(name: str, text: str) -> str:
+        return f"In {name}: {text}" if len(reports) > 1 else text
+
+    def worst(field: str, order: tuple[str, ...]) -> Any:
+        return max((getattr(report, field) for report in reports.values()), key=order.index)
+
+    each = reports.items()
+    scores = [r.outputs.score for _, r in each if r.outputs.score is not None]
+    shipped = [r.shipped for _, r in each if r.shipped]
+    return Report(
+        verdict=worst("verdict", ("healthy", "inconclusive", "faulty")),
+        fidelity=worst("fidelity", ("bitwise", "unchecked", "changed")),
+        builds=sum(r.builds for _, r in each),
+        culprits=sorted(gathered("culprits"), key=_badness),
+        causes=[replace(c, message=said(name, c.message)) for name, r in each for c in r.causes],
+        doubts=[said(name, text) for name, r in each for text in r.doubts],
+        notes=[said(name, text) for name, r in each for text in r.notes],
+        outputs=OutputCheck(
+            min(r.outputs.sqnr for _, r in each),
+            tuple(
+                f"of {name} {text}" if len(reports) > 1 else text
+                for name, r in each
+                for text in r.outputs.problems
+            ),
+            min(scores, default=None),
+        ),
+        rows=gathered("rows"),
+        quantization=sorted(gathered("quantization"), key=_badness),
+        unmatched=[item for _, r in each for item in r.unmatched],
+        shipped=max(shipped, key=lambda item: item.wrong_on != "neither", default=None),
+        failure=next((r.failure for _, r in each if r.failure), None),
+        calls=max(r.calls for _, r in each),
     )
 
 

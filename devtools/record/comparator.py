@@ -13,6 +13,7 @@ from executorch.devtools.inspector.numerical_comparator import (
 
 from ettap import _upstream
 from ettap.devtools.record.etrecord import manifest_of, value_nodes
+from ettap.devtools.record.inputs import strides_of
 from ettap.devtools.record.manifest import Instruction, Output
 from ettap.errors import EttapError, MissingTapError
 from ettap.passes.nodes import module_of, op_name
@@ -101,5 +102,4 @@ def _pair(instruction: Instruction, pairs: list[Any]) -> Iterator[tuple[Output, 
 
 def _restride(actual: torch.Tensor, output: Output) -> torch.Tensor:
     """The Inspector reads every tensor as if it were contiguous."""
-    strides = torch.empty_permuted(actual.shape, output.dim_order, device="meta").stride()
-    return actual.as_strided(actual.shape, strides)
+    return actual.as_strided(actual.shape, strides_of(actual.shape, output.dim_order))

@@ -1,6 +1,5 @@
 """Build the manifest of a finished program, and check that it can be trusted."""
 
-import hashlib
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -16,6 +15,7 @@ from ettap import _upstream
 from ettap.backends import Arithmetic, backend_for
 from ettap.devtools.record.manifest import Instruction, Manifest, Output
 from ettap.devtools.record.plans import plan_of, results_of
+from ettap.devtools.record.pte import fingerprint
 from ettap.errors import EttapError, MissingTapError
 from ettap.passes.fusion import is_no_op
 from ettap.passes.nodes import (
@@ -73,10 +73,11 @@ def describe(program: ExecutorchProgramManager, method: str) -> Description:
     instructions = tuple(_with_quantization(item, reference) for item in instructions)
     manifest = Manifest(
         method=method,
-        program_sha256=hashlib.sha256(program.buffer).hexdigest(),
+        program_sha256=fingerprint(program),
         instructions=instructions,
         uninitialized=_uninitialized(program.exported_program(method), snapshot),
         handles={node.name: node.meta["debug_handle"] for node in computing_nodes(reference.graph)},
+        state=_state(program.exported_program(method), snapshot, plan),
     )
     _check_arrival(snapshot, manifest)
     return Description(manifest, reference, snapshot)
@@ -91,14 +92,33 @@ def _with_quantization(instruction: Instruction, reference: ExportedProgram) -> 
     return replace(instruction, nodes=tuple(nodes))
 
 
-def _uninitialized(emitted: ExportedProgram, snapshot: Snapshot) -> tuple[str, ...]:
+def _mutable_buffers(emitted: ExportedProgram, snapshot: Snapshot) -> dict[str, Node]:
     mutable = set(snapshot.signature.buffers_to_mutate.values())
     buffers = emitted.graph_signature.inputs_to_buffers
-    return tuple(
-        buffers[node.name]
-        for node in emitted.graph.find_nodes(op="placeholder")
-        if buffers.get(node.name) in mutable and not node.meta.get("et_init_buffer")
-    )
+    placeholders = emitted.graph.find_nodes(op="placeholder")
+    return {buffers[n.name]: n for n in placeholders if buffers.get(n.name) in mutable}
+
+
+def _uninitialized(emitted: ExportedProgram, snapshot: Snapshot) -> tuple[str, ...]:
+    buffers = _mutable_buffers(emitted, snapshot)
+    return tuple(name for name, node in buffers.items() if not node.meta.get("et_init_buffer"))
+
+
+def _state(
+    emitted: ExportedProgram, snapshot: Snapshot, plan: schema.ExecutionPlan
+) -> dict[str, int]:
+    """A plan has no names, but a buffer is the first value that lives at its planned address."""
+    first_at: dict[tuple[int, int], int] = {}
+    for index, value in enumerate(plan.values):
+        if place := getattr(value.val, "allocation_info", None):
+            first_at.setdefault((place.memory_id, place.memory_offset), index)
+    found = {}
+    for name, node in _mutable_buffers(emitted, snapshot).items():
+        spec = node.meta["spec"]
+        first = first_at.get((spec.mem_id, spec.mem_offset))
+        if first is not None and plan.values[first].val.sizes == list(spec.shape):
+            found[name] = first
+    return found
 
 
 class _Describer:

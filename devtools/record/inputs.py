@@ -10,6 +10,7 @@ from executorch.exir.tensor import get_scalar_type
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
+from ettap._limits import CALLS
 from ettap._upstream import pytree
 from ettap.errors import EttapError
 
@@ -43,6 +44,7 @@ def split_calls(inputs: Inputs) -> list[tuple[Any, ...]]:
     if isinstance(inputs, tuple):
         return [inputs]
     if isinstance(inputs, list) and inputs and all(isinstance(call, tuple) for call in inputs):
+        CALLS.check(len(inputs), "`inputs`")
         return inputs
     raise EttapError(
         "`inputs` is a tuple for one call, such as `(x,)`, or a list of tuples for several calls; "
@@ -85,6 +87,10 @@ def _fits(value: Any, slot: Slot) -> bool:
 
 def has_layout(tensor: torch.Tensor, dim_order: Sequence[int]) -> bool:
     return tensor.permute(tuple(dim_order)).is_contiguous()
+
+
+def strides_of(shape: Sequence[int], dim_order: Sequence[int]) -> tuple[int, ...]:
+    return torch.empty_permuted(tuple(shape), tuple(dim_order), device="meta").stride()
 
 
 def in_layout(tensor: torch.Tensor, dim_order: Sequence[int]) -> torch.Tensor:

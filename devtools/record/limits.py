@@ -6,12 +6,12 @@ from torch.export import ExportedProgram
 
 from ettap.devtools.record.manifest import Manifest
 
-HALF_DTYPES = ("torch.float16", "torch.bfloat16")
+_HALF_DTYPES = ("torch.float16", "torch.bfloat16")
 
 
 def inspector_limits(manifest: Manifest, reference: ExportedProgram, calls: int) -> Iterator[str]:
     outputs = [output for instruction in manifest.instructions for output in instruction.outputs]
-    if any(output.dtype in HALF_DTYPES for output in outputs):
+    if any(output.dtype in _HALF_DTYPES for output in outputs):
         yield (
             "An ETDump cannot hold fp16 or bf16 tensors, so the Inspector cannot read a run of "
             "this program. Use ettap.run(..., taps_as_outputs=True)."

@@ -1,7 +1,7 @@
 """The manifest: which node of the reference graph each output of each instruction is."""
 
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Container, Iterator
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 import pydantic
@@ -45,6 +45,8 @@ class Manifest:
     """The mutable buffers whose initial contents are not in the program."""
     handles: dict[str, int]
     """Each operator's debug handle. Names do not all survive serialization; handles do."""
+    state: dict[str, int] = field(default_factory=dict)
+    """Where the plan keeps each mutable buffer, as an index into its values."""
 
     def observed(self) -> Iterator[tuple[Instruction, int, str]]:
         """Each observed value in the order of the run: its instruction, output index and node."""
@@ -52,6 +54,15 @@ class Manifest:
             for index, output in enumerate(instruction.outputs):
                 if output.node is not None:
                     yield instruction, index, output.node
+
+    def without(self, names: Container[str]) -> "Manifest":
+        """The same program, with these values left unobserved."""
+
+        def hide(item: Instruction) -> Instruction:
+            outputs = (replace(o, node=None) if o.node in names else o for o in item.outputs)
+            return replace(item, outputs=tuple(outputs))
+
+        return replace(self, instructions=tuple(map(hide, self.instructions)))
 
     def to_dict(self) -> dict[str, Any]:
         return {"version": FORMAT_VERSION, **asdict(self)}

@@ -1,7 +1,9 @@
 """The parts of a report."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
+
+from ettap.errors import Stage
 
 Verdict = Literal["healthy", "faulty", "inconclusive"]
 Fidelity = Literal["bitwise", "changed", "unchecked"]
@@ -35,6 +37,29 @@ class Error:
 
 
 @dataclass(frozen=True)
+class Mismatch:
+    index: tuple[int, ...]
+    reference: int | float
+    actual: int | float
+
+
+@dataclass(frozen=True)
+class Detail:
+    """A value beside what its own stretch gives in PyTorch."""
+
+    low: float
+    high: float
+    reference_counts: tuple[int, ...]
+    """A histogram from `low` to `high`: of the finite elements, or of an even sample of them."""
+    actual_counts: tuple[int, ...]
+    channel_axis: int
+    channels_per_bar: int
+    channel_errors: tuple[float, ...]
+    """The largest absolute error in each run of `channels_per_bar` channels."""
+    worst: tuple[Mismatch, ...]
+
+
+@dataclass(frozen=True)
 class Row:
     """One observed value, in the call in which it is worst."""
 
@@ -58,6 +83,8 @@ class Row:
     """For an fp16 value near overflow: 65504 over its largest magnitude."""
     reference_sqnr: float | None = None
     """The local SQNR against the float model or other reference, where it has this value."""
+    method: str = "forward"
+    detail: Detail | None = field(default=None, repr=False)
 
     @property
     def local_sqnr(self) -> float:
@@ -66,13 +93,6 @@ class Row:
     @property
     def accumulated_sqnr(self) -> float:
         return self.accumulated.sqnr
-
-
-@dataclass(frozen=True)
-class Mismatch:
-    index: tuple[int, ...]
-    reference: int | float
-    actual: int | float
 
 
 @dataclass(frozen=True)
@@ -106,6 +126,20 @@ class Culprit:
     """The first few."""
     mismatched_share: float = 0.0
     range: Range | None = None
+    method: str = "forward"
+    nodes: tuple[str, ...] = ()
+    """The names of its operators in the edge graph."""
+    needs: tuple[str, ...] = ()
+    """The other modules without which it is right, where a search has looked for them."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A program that gives no outputs at all."""
+
+    stage: Stage
+    message: str
+    """The backend's or the runtime's own words."""
 
 
 @dataclass(frozen=True)

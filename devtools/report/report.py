@@ -1,15 +1,20 @@
 """The report, and its stored form."""
 
 import json
-from dataclasses import asdict, dataclass
+import math
+from dataclasses import dataclass, fields
 from typing import Any
 
 import pydantic
 
-from ettap._files import StrPath, existing, replacing
+from ettap._files import StrPath, existing, write_text
+from ettap._limits import REPORT_FILE
+from ettap.devtools.report import html
 from ettap.devtools.report.findings import (
     Cause,
     Culprit,
+    Error,
+    Failure,
     Fidelity,
     OutputCheck,
     Row,
@@ -17,10 +22,18 @@ from ettap.devtools.report.findings import (
     Unmatched,
     Verdict,
 )
+from ettap.devtools.report.tables import as_csv
+from ettap.devtools.report.text import as_text, report_markdown, report_parts
 from ettap.errors import EttapError
 
 FORMAT = "ettap-report"
 FORMAT_VERSION = 1
+_LISTS = ("culprits", "causes", "doubts", "notes", "rows", "quantization", "unmatched")
+_ERRORS = ("local", "accumulated")
+_COLUMNS = [
+    *(field.name for field in fields(Row) if field.name not in (*_ERRORS, "detail")),
+    *(f"{error}_{field.name}" for error in _ERRORS for field in fields(Error)),
+]
 
 
 @pydantic.with_config(pydantic.ConfigDict(ser_json_inf_nan="strings"))
@@ -45,29 +58,54 @@ class Report:
     """Each layer's loss against the float model, the largest first."""
     unmatched: list[Unmatched]
     shipped: Shipped | None = None
+    failure: Failure | None = None
+    """Set if the program does not lower, load or run. Then there are no rows."""
+    calls: int = 1
+
+    @staticmethod
+    def of_failure(failure: Failure) -> "Report":
+        empty: Any = {name: [] for name in _LISTS}
+        return Report(
+            "faulty", "unchecked", 1, outputs=OutputCheck(math.nan), failure=failure, **empty
+        )
 
     def __repr__(self) -> str:
-        from ettap.devtools.report.text import as_text
+        return as_text(report_parts(self))
 
-        return as_text(self)
+    def _repr_html_(self) -> str:
+        """A notebook shows the page of `to_html`."""
+        return html.in_a_frame(html.page(self))
 
     def to_dataframe(self) -> Any:
         """The rows as a `pandas.DataFrame`, with columns such as `local_sqnr`."""
         import pandas
 
-        return pandas.json_normalize([asdict(row) for row in self.rows], sep="_")
+        return pandas.DataFrame(map(_flat, self.rows), columns=_COLUMNS)
+
+    def to_html(self, path: StrPath) -> None:
+        """One page, which needs no network."""
+        write_text(path, html.page(self))
+
+    def to_csv(self, path: StrPath) -> None:
+        """The rows, with the columns of `to_dataframe`."""
+        write_text(path, as_csv(_COLUMNS, map(_flat, self.rows)))
+
+    def to_markdown(self, path: StrPath) -> None:
+        """What is printed, for an issue or a pull request."""
+        write_text(path, report_markdown(self))
 
     def to_json(self, path: StrPath) -> None:
-        fields = json.loads(pydantic.TypeAdapter(Report).dump_json(self))
-        text = json.dumps({"format": FORMAT, "version": FORMAT_VERSION, **fields}, indent=1)
-        with replacing(path) as scratch:
-            scratch.write_text(text + "\n")
+        """The whole report, as docs/report.schema.json describes it. Each row is one line."""
+        data = pydantic.TypeAdapter(Report).dump_json(self)
+        head = {"format": FORMAT, "version": FORMAT_VERSION, **json.loads(data)}
+        rows = ",\n  ".join(map(json.dumps, head.pop("rows")))
+        write_text(path, json.dumps(head, indent=1)[:-2] + f',\n "rows": [\n  {rows}\n ]\n}}\n')
 
     @staticmethod
     def load(path: StrPath) -> "Report":
         """Read what `to_json` wrote."""
         try:
-            data = json.loads(existing(path, "report").read_bytes())
+            data = json.loads(existing(path, "report", REPORT_FILE).read_bytes())
             if not isinstance(data, dict) or data.get("format") != FORMAT:
                 raise ValueError("it is JSON of another kind")
             if data.get("version") != FORMAT_VERSION:
@@ -76,8 +114,15 @@ class Report:
                     f"reads version {FORMAT_VERSION}. Upgrade ettap."
                 )
             return pydantic.TypeAdapter(Report).validate_python(data)
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise EttapError(
                 f"{str(path)!r} is not a whole ettap report ({str(error).splitlines()[0]}). "
                 "Give a file that Report.to_json or --json wrote."
             ) from error
+
+
+def _flat(row: Row) -> dict[str, Any]:
+    errors = {
+        f"{e}_{name}": value for e in _ERRORS for name, value in vars(getattr(row, e)).items()
+    }
+    return vars(row) | errors

@@ -10,16 +10,20 @@ from ettap._files import StrPath, writable
 from ettap.devtools.record.describe import describe
 from ettap.devtools.record.etrecord import load_record
 from ettap.devtools.record.inputs import (
+    Call,
     Inputs,
+    Slot,
     flat_calls,
     laid_out,
     misplaced,
     slots_of_graph,
     slots_of_plan,
 )
+from ettap.devtools.record.plans import plan_of
+from ettap.devtools.record.pte import Program, emitted, fingerprint
 from ettap.devtools.run import results
 from ettap.devtools.run.command import Command, Template
-from ettap.devtools.run.session import Program, Session, Target
+from ettap.devtools.run.session import Session, Target
 from ettap.errors import EttapError, EttapWarning
 from ettap.passes.snapshot import find_snapshot
 
@@ -33,6 +37,7 @@ def run(
     taps_as_outputs: bool = False,
     save_outputs: StrPath | None = None,
     etrecord: StrPath | None = None,
+    data: StrPath | None = None,
     method: str | None = None,
     runner: Template | None = None,
     timeout: float | None = None,
@@ -48,6 +53,7 @@ def run(
         taps_as_outputs: Bring every observed value home in `.taps`. This works for any dtype.
         save_outputs: Do that, and write outputs and taps to this file, for `analyze(outputs=)`.
         etrecord: The record of a .pte, which is needed to find its taps.
+        data: The .ptd with the weights of a .pte. The default is one of the same name beside it.
         method: The method to call. The default is the record's, or "forward".
         runner: A command template, such as
             "executor_runner --model_path {pte} --inputs {inputs} --output_file {output}".
@@ -79,40 +85,45 @@ def run(
             )
         inputs = list(map(tuple, record.calls))
 
-    with Session(program, method, Target(Command(runner) if runner else None, timeout)) as session:
-        graph = _graph_of(program, method)
-        if record:
-            if (record.manifest.program_sha256, record.manifest.method) != (session.sha256, method):
-                raise EttapError(
-                    f"{str(etrecord)!r} is the record of another program or method. Save the "
-                    ".pte and the record from the same lowering."
-                )
-            session.learn(record.manifest, record.reference)
-        elif graph and (taps_as_outputs or (runner and find_snapshot(graph.graph))):
-            described = describe(program, method)
-            session.learn(described.manifest, described.reference)
-        elif taps_as_outputs:
+    target = Target(Command(runner) if runner else None, timeout)
+    plan, graph = plan_of(emitted(program), method), _graph_of(program, method)
+    manifest, reference = None, None
+    if record:
+        manifest, reference = record.manifest, record.reference
+        if (manifest.program_sha256, manifest.method) != (fingerprint(program), method):
             raise EttapError(
-                "A .pte does not say where its taps are. Pass its record as etrecord=."
+                f"{str(etrecord)!r} is the record of another program or method. Save the .pte and "
+                "the record from the same lowering."
             )
+    elif graph and (taps_as_outputs or (runner and find_snapshot(graph.graph))):
+        described = describe(program, method)
+        manifest, reference = described.manifest, described.reference
+    elif taps_as_outputs:
+        raise EttapError("A .pte does not say where its taps are. Pass its record as etrecord=.")
 
-        graph = graph or (record.reference if record else None)
-        slots = slots_of_graph(graph) if graph else slots_of_plan(session.plan)
-        calls = flat_calls(inputs, slots)
-        for slot in misplaced(calls, slots):
-            warnings.warn(
-                f"Input {slot.name!r} is not in the memory layout that the program was exported "
-                f"with (dim order {slot.dim_order}). ettap converted it; a runner may not.",
-                EttapWarning,
-                stacklevel=2,
-            )
-        calls = [laid_out(call, slots) for call in calls]
-        if taps_as_outputs:
-            session.expose()
-        outputs = session.dump(calls, *files) if files else session.call(calls)
+    graph = graph or reference
+    calls = _laid_out_calls(inputs, slots_of_graph(graph) if graph else slots_of_plan(plan))
+    with Session(program, method, target, graph=reference, data=data) as session:
+        if taps_as_outputs and manifest:
+            session.expose(manifest, with_state=len(calls) > 1)
+        outputs = (
+            session.dump(calls, files[0], files[1], manifest) if files else session.call(calls)
+        )
     if save_outputs is not None:
         results.save_outputs(outputs, save_outputs)
     return outputs[0] if isinstance(inputs, tuple) else outputs
+
+
+def _laid_out_calls(inputs: Inputs, slots: list[Slot]) -> list[Call]:
+    calls = flat_calls(inputs, slots)
+    for slot in misplaced(calls, slots):
+        warnings.warn(
+            f"Input {slot.name!r} is not in the memory layout that the program was exported "
+            f"with (dim order {slot.dim_order}). ettap converted it; a runner may not.",
+            EttapWarning,
+            stacklevel=3,
+        )
+    return [laid_out(call, slots) for call in calls]
 
 
 def _graph_of(program: Any, method: str) -> ExportedProgram | None:

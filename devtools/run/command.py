@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from executorch.exir import schema
 from executorch.exir.tensor import get_scalar_type
 
 from ettap.devtools.record.inputs import Call, slots_of_plan
-from ettap.devtools.run.host import Job, last_words
+from ettap.devtools.run.host import Job, Result, last_words
 from ettap.devtools.run.raw import from_bytes, to_bytes
 from ettap.errors import EttapError, RunError
 
@@ -55,9 +56,12 @@ class Command:
         if shutil.which(self._words[0]) is None:
             raise EttapError(f"The runner {self._words[0]!r} is not found, or is not executable.")
 
+    def __repr__(self) -> str:
+        return shlex.join(self._words)
+
     def run(
         self, job: Job, folder: Path, plan: schema.ExecutionPlan, shapes_at: ShapesAt
-    ) -> list[list[Any]]:
+    ) -> list[Result]:
         """The outputs of each call. The command is started once for each."""
         needed = {"etdump", "debug_buffer"} if job.debug_buffer_size else {"output"}
         if not needed <= self._fields and "folder" not in self._fields:
@@ -76,7 +80,8 @@ class Command:
             for name in ("etdump", "debug_buffer") if job.debug_buffer_size else ():
                 _written(folder / name, folder)
             wants_outputs = not job.debug_buffer_size or "output" in self._fields
-            results.append(_read_outputs(folder, plan, shapes_at(call)) if wants_outputs else [])
+            outputs = _read_outputs(folder, plan, shapes_at(call)) if wants_outputs else []
+            results.append(Result([partial(outputs.__getitem__, i) for i in range(len(outputs))]))
         return results
 
     def _call(self, job: Job, folder: Path, plan: schema.ExecutionPlan, call: Call) -> None:

@@ -3,6 +3,7 @@
 import hashlib
 import math
 import struct
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,10 @@ from executorch.exir import schema
 from executorch.exir.tensor import get_scalar_type
 
 from ettap._files import StrPath, existing
+from ettap._limits import SMALL_FILE
 from ettap.devtools.record.manifest import Manifest
 from ettap.devtools.record.plans import byte_size, expand
+from ettap.devtools.run.stored import LazyTensors, Reader, TensorFile
 from ettap.errors import EttapError
 
 _ALIGNMENT = 64
@@ -41,18 +44,18 @@ def debug_buffer_size(plan: schema.ExecutionPlan, calls: int) -> int:
     return _ALIGNMENT + calls * sum(byte_size(value) + _ALIGNMENT for value in values)
 
 
-def seal(debug_buffer: Path, *, etdump: Path, pte: bytes) -> None:
+def seal(debug_buffer: Path, *, etdump: Path, program_sha256: str) -> None:
     """Note which program and ETDump the buffer belongs to. Other readers never get this far."""
-    hashes = hashlib.sha256(pte).digest(), hashlib.sha256(etdump.read_bytes()).digest()
+    hashes = bytes.fromhex(program_sha256), hashlib.sha256(etdump.read_bytes()).digest()
     with debug_buffer.open("ab") as file:
         file.write(_SEAL.pack(_MAGIC, _SEAL_VERSION, *hashes))
 
 
 @dataclass(frozen=True)
 class DumpedCall:
-    values: dict[str, torch.Tensor]
+    values: Mapping[str, torch.Tensor]
     """Each observed value, by its node's name."""
-    inputs: dict[int, torch.Tensor]
+    inputs: Mapping[int, torch.Tensor]
     """Those inputs of the method that a delegate took, and so logged, by position."""
 
 
@@ -60,8 +63,8 @@ def read_etdump(etdump: StrPath, debug_buffer: StrPath, manifest: Manifest) -> l
     """The values of each call. Unlike the Inspector, this honours strides and invents no zeros."""
     from executorch.devtools.etdump.serialize import deserialize_from_etdump_flatcc
 
-    data = existing(etdump, "ETDump").read_bytes()
-    buffer = existing(debug_buffer, "debug buffer").read_bytes()
+    data = existing(etdump, "ETDump", SMALL_FILE).read_bytes()
+    buffer = TensorFile(existing(debug_buffer, "debug buffer"))
     try:
         # flatc reads past the end of a short file, so the length prefix is checked first.
         if data[8:10] != b"ED" or struct.unpack_from("<I", data)[0] + 4 > len(data):
@@ -83,8 +86,8 @@ def read_etdump(etdump: StrPath, debug_buffer: StrPath, manifest: Manifest) -> l
     return [_read_call(log, buffer, manifest) for log in logs]
 
 
-def _check_seal(buffer: bytes, etdump: bytes, manifest: Manifest) -> None:
-    magic, version, program, dump = _SEAL.unpack(buffer[-_SEAL.size :].rjust(_SEAL.size))
+def _check_seal(buffer: TensorFile, etdump: bytes, manifest: Manifest) -> None:
+    magic, version, program, dump = _SEAL.unpack(buffer.last_bytes(_SEAL.size).rjust(_SEAL.size))
     if (magic, version) != (_MAGIC, _SEAL_VERSION):
         return  # Another runtime wrote it.
     if dump != hashlib.sha256(etdump).digest():
@@ -116,8 +119,9 @@ def _logged_by_instruction(run: Any) -> dict[int, list[Any]]:
     return log
 
 
-def _read_call(log: dict[int, list[Any]], buffer: bytes, manifest: Manifest) -> DumpedCall:
-    call = DumpedCall({}, {})
+def _read_call(log: dict[int, list[Any]], buffer: TensorFile, manifest: Manifest) -> DumpedCall:
+    values: dict[str, Reader] = {}
+    inputs: dict[int, Reader] = {}
     for instruction in manifest.instructions:
         logged, count = log.get(instruction.id, []), len(instruction.outputs)
         # Newer runtimes log a delegate's inputs before its outputs.
@@ -128,25 +132,22 @@ def _read_call(log: dict[int, list[Any]], buffer: bytes, manifest: Manifest) -> 
             )
         for position, tensor in zip(instruction.inputs, logged[:-count], strict=False):
             if position is not None and tensor is not None:
-                call.inputs.setdefault(position, _tensor(tensor, buffer))
+                inputs.setdefault(position, _reader(tensor, buffer))
         for output, tensor in zip(instruction.outputs, logged[-count:], strict=True):
             if output.node is None:
                 continue
             if tensor is None or str(get_scalar_type(tensor.scalar_type)) != output.dtype:
                 raise foreign_run(f"{output.node} is not logged as a {output.dtype} tensor")
-            call.values[output.node] = _tensor(tensor, buffer)
-    return call
+            values[output.node] = _reader(tensor, buffer)
+    return DumpedCall(LazyTensors(values), LazyTensors(inputs))
 
 
-def _tensor(logged: Any, buffer: bytes) -> torch.Tensor:
+def _reader(logged: Any, buffer: TensorFile) -> Reader:
     dtype = get_scalar_type(logged.scalar_type)
     size = math.prod(logged.sizes) * dtype.itemsize
-    if size == 0:
-        return torch.empty(logged.sizes, dtype=dtype)
-    if logged.offset is None or not 0 <= logged.offset <= len(buffer) - size:
+    if size and (logged.offset is None or not 0 <= logged.offset <= buffer.size - size):
         raise EttapError(
-            f"The debug buffer is too small: it has {len(buffer)} bytes, and the ETDump points "
+            f"The debug buffer is too small: it has {buffer.size} bytes, and the ETDump points "
             "past its end. Copy the whole file, or run again with a larger buffer."
         )
-    flat = torch.frombuffer(bytearray(memoryview(buffer)[logged.offset :][:size]), dtype=dtype)
-    return flat.as_strided(logged.sizes, logged.strides)
+    return buffer.reader(logged.offset, dtype, logged.sizes, logged.strides)

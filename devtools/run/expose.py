@@ -1,25 +1,45 @@
 """Make every observed value an output of the program, by editing the emitted plan."""
 
 import bisect
+import os
+import shutil
+from collections.abc import Iterable
 from dataclasses import replace
+from pathlib import Path
 
 from executorch.exir import schema
 
 from ettap import _upstream
+from ettap._files import replacing
 from ettap.devtools.record.manifest import Manifest
 from ettap.devtools.record.plans import byte_size, plan_of, results_of
 
 _ALIGNMENT = 64
 
 
-def expose_taps(pte: bytes, manifest: Manifest) -> tuple[bytes, schema.ExecutionPlan]:
-    """A .pte whose method also returns the observed values, after its own outputs; and its plan.
+def expose_taps(pte: Path, manifest: Manifest, buffers: Iterable[str]) -> schema.ExecutionPlan:
+    """Rewrite `pte`, so that its method returns more after its own outputs. Returns the new plan.
 
-    Right behind each instruction, its results are copied to memory of their own. Payloads and the
-    memory plan are untouched, so nothing is lowered again and a fault in either stays a fault.
+    First come the observed values, each copied to memory of its own right behind its instruction;
+    then `buffers`, as the call found them. Payloads and the memory plan are untouched, so nothing
+    is lowered again and a fault in either stays a fault.
     """
-    file = _upstream.read_pte(pte)
-    plan = plan_of(file.program, manifest.method)
+    with pte.open("rb") as source, replacing(pte) as scratch, scratch.open("wb") as target:
+        program = _upstream.read_pte_head(source)
+        plan = plan_of(program, manifest.method)
+        copied = [
+            (item.id + 1, results_of(plan, item.id, len(item.outputs))[index])
+            for item, index, _ in manifest.observed()
+        ]
+        _add_copies(plan, copied + [(0, manifest.state[name]) for name in buffers])
+        segment_bytes = os.fstat(source.fileno()).st_size - source.tell()
+        target.write(_upstream.pte_head(program, segment_bytes))
+        shutil.copyfileobj(source, target)
+    return plan
+
+
+def _add_copies(plan: schema.ExecutionPlan, copied: list[tuple[int, int]]) -> None:
+    """Each pair is an instruction, and a value that is copied to a new output before it."""
     chain = plan.chains[0]
     plan.operators.append(schema.Operator("aten::clone", "out"))
     no_format = _add_value(plan, schema.Null())
@@ -27,26 +47,24 @@ def expose_taps(pte: bytes, manifest: Manifest) -> tuple[bytes, schema.Execution
     plan.non_const_buffer_sizes += [0] * (2 - len(plan.non_const_buffer_sizes))
 
     copies: dict[int, list[schema.Instruction]] = {}
-    for instruction, index, _ in manifest.observed():
-        source = results_of(plan, instruction.id, len(instruction.outputs))[index]
+    for place, source in copied:
         target = _add_value(plan, _allocate_like(plan, plan.values[source].val))
         plan.outputs.append(target)
         call = schema.KernelCall(len(plan.operators) - 1, [source, no_format, target, target])
-        copies.setdefault(instruction.id, []).append(schema.Instruction(call))
+        copies.setdefault(place, []).append(schema.Instruction(call))
 
-    inserted = sorted(index for index, calls in copies.items() for _ in calls)
+    places = sorted(place for place, _ in copied)
     for step in chain.instructions:
         if isinstance(jump := step.instr_args, schema.JumpFalseCall):
-            jump.destination_instruction += bisect.bisect_left(
-                inserted, jump.destination_instruction
+            jump.destination_instruction += bisect.bisect_right(
+                places, jump.destination_instruction
             )
     chain.instructions = [
         step
-        for index, original in enumerate(chain.instructions)
-        for step in (original, *copies.get(index, ()))
+        for index in range(len(chain.instructions) + 1)
+        for step in (*copies.get(index, ()), *chain.instructions[index : index + 1])
     ]
     chain.stacktrace = None
-    return _upstream.write_pte(file), plan
 
 
 def _add_value(plan: schema.ExecutionPlan, value: object) -> int:

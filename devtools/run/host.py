@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,8 @@ import torch
 
 from ettap.backends import Backend
 from ettap.devtools.record.inputs import Call
-from ettap.errors import NoRuntimeError, RunError
+from ettap.devtools.run.stored import TensorFile
+from ettap.errors import NoRuntimeError, RunError, Stage
 
 _LOG_LINES = 8
 _CHATTER = re.compile(r"^\s*$|cpuinfo|arg \d+ with type id")
@@ -35,8 +37,19 @@ class Job:
     timeout: float | None = None
 
 
-def run_job(job: Job, folder: Path) -> list[list[Any]]:
-    """The outputs of each call. `folder` is scratch space."""
+@dataclass(frozen=True)
+class Result:
+    """Of one call."""
+
+    values: Sequence[Callable[[], Any]]
+    """Each output, read when it is asked for."""
+    seconds: float | None = None
+
+
+def run_job(job: Job, folder: Path, *, in_process: bool = False) -> list[Result]:
+    """`folder` is scratch space. `in_process` is for a caller that may itself crash."""
+    for name in ("values", "stage"):  # The readers of an earlier run keep their own file.
+        (folder / name).unlink(missing_ok=True)
     torch.save(
         {
             "program": str(job.program.resolve()),
@@ -49,16 +62,38 @@ def run_job(job: Job, folder: Path) -> list[list[Any]]:
         },
         folder / "job.pt",
     )
-    status = _WORKER.submit(folder, job.timeout)
-    if status == 0:
-        results: list[list[Any]] = torch.load(folder / "results.pt", weights_only=True)
-        return results
-    if status is None:
-        what = f"did not finish within {job.timeout} s"
+    status: int | None
+    if in_process:
+        from ettap.devtools.run import worker
+
+        status = worker.run_logged(folder)
     else:
-        what = f"crashed with {signal.Signals(-status).name}" if status < 0 else "failed"
-    stage = _text(folder / "stage") or "starting"
-    raise RunError(f"The runtime {what} while {stage} the program.{last_words(folder / 'log')}")
+        status = _WORKER.submit(folder, job.timeout)
+    if status != 0:
+        raise failure(folder, status, job.timeout)
+    file = TensorFile(folder / "values")
+
+    def reader(entry: Any) -> Callable[[], Any]:
+        return file.reader(**entry) if isinstance(entry, dict) else lambda: entry
+
+    stored = torch.load(folder / "results.pt", weights_only=True)
+    return [Result(list(map(reader, entries)), seconds) for entries, seconds in stored]
+
+
+def ending(status: int | None, timeout: float | None) -> str:
+    """How a process ended: its exit status, negative for a signal, or None if time ran out."""
+    if status is None:
+        return f"did not finish within {timeout:g} s"
+    return f"crashed with {signal.Signals(-status).name}" if status < 0 else "failed"
+
+
+def failure(folder: Path, status: int | None, timeout: float | None) -> RunError:
+    """What became of the job in `folder`."""
+    stage: Stage = "execute" if _text(folder / "stage") == "execute" else "load"
+    doing, what = "running" if stage == "execute" else "loading", ending(status, timeout)
+    message = f"The runtime {what} while {doing} the program.{last_words(folder / 'log')}"
+    said = [*last_lines(folder / "log"), *([] if what == "failed" else [f"It {what}."])]
+    return RunError(message, stage, "\n".join(said))
 
 
 def require_runtime(backend: Backend) -> None:
@@ -80,9 +115,13 @@ def _text(path: Path) -> str:
     return path.read_text(errors="replace") if path.exists() else ""
 
 
+def last_lines(log: Path) -> list[str]:
+    return [line for line in _text(log).splitlines() if not _CHATTER.search(line)][-_LOG_LINES:]
+
+
 def last_words(log: Path) -> str:
-    lines = [line for line in _text(log).splitlines() if not _CHATTER.search(line)]
-    return " It said:\n  " + "\n  ".join(lines[-_LOG_LINES:]) if lines else ""
+    lines = last_lines(log)
+    return " It said:\n  " + "\n  ".join(lines) if lines else ""
 
 
 class _Worker:

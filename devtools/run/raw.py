@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ettap.devtools.record.inputs import strides_of
 from ettap.errors import EttapError
 
 _SCALARS = {bool: "<?", int: "<q", float: "<d"}
@@ -30,6 +31,5 @@ def from_bytes(
             f"{what} has {len(data)} bytes, but {dtype} {list(shape)} takes {size}. Check that "
             "the file was copied whole, and that it belongs to this program."
         )
-    strides = torch.empty_permuted(tuple(shape), tuple(dim_order), device="meta").stride()
     flat = torch.frombuffer(bytearray(data), dtype=dtype) if size else torch.empty(0, dtype=dtype)
-    return flat.as_strided(tuple(shape), strides)
+    return flat.as_strided(tuple(shape), strides_of(shape, dim_order))

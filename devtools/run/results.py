@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import safetensors
@@ -9,6 +10,7 @@ import safetensors.torch
 import torch
 
 from ettap._files import StrPath, existing, replacing
+from ettap.devtools.run.stored import LazyTensors
 from ettap.errors import EttapError, first_line
 
 _FORMAT, _VERSION = "ettap-run", "1"
@@ -18,16 +20,30 @@ class Outputs(list[Any]):
     """The outputs of one call, as the runtime's `execute` returns them.
 
     Attributes:
-        taps: Each observed value by its node's name, if they were brought home as outputs.
-        program_sha256: Of the .pte that was run.
+        taps: Each observed value by its node's name, if they were brought home as outputs. A
+            tensor is read from a scratch file each time that it is looked up.
+        program_sha256: Of the .pte that the taps are from.
+        state: With taps and several calls: each mutable buffer, as this call found it.
+        seconds: How long the call took on the installed runtime; None through a runner.
     """
 
     def __init__(
-        self, outputs: Iterable[Any], taps: Mapping[str, torch.Tensor], program_sha256: str
+        self,
+        outputs: Iterable[Any],
+        taps: Mapping[str, torch.Tensor],
+        program_sha256: str,
+        state: Mapping[str, torch.Tensor],
+        seconds: float | None = None,
     ) -> None:
         super().__init__(outputs)
-        self.taps = dict(taps)
+        self.taps = taps
         self.program_sha256 = program_sha256
+        self.state = state
+        self.seconds = seconds
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        taps, state = dict(self.taps), dict(self.state)
+        return Outputs, (list(self), taps, self.program_sha256, state, self.seconds)
 
 
 def save_outputs(calls: Sequence[Outputs], path: StrPath) -> None:
@@ -41,7 +57,11 @@ def save_outputs(calls: Sequence[Outputs], path: StrPath) -> None:
         return {"tensor": key}
 
     index = [
-        {"outputs": list(map(stored, call)), "taps": {n: stored(v) for n, v in call.taps.items()}}
+        {
+            "outputs": list(map(stored, call)),
+            "taps": {name: stored(value) for name, value in call.taps.items()},
+            "state": {name: stored(value) for name, value in call.state.items()},
+        }
         for call in calls
     ]
     metadata = {"format": _FORMAT, "version": _VERSION, "calls": json.dumps(index)}
@@ -53,29 +73,31 @@ def save_outputs(calls: Sequence[Outputs], path: StrPath) -> None:
 def load_outputs(path: StrPath) -> list[Outputs]:
     file = existing(path, "run")
     try:
-        with safetensors.safe_open(file, "pt") as stored:
-            metadata = stored.metadata() or {}
-            if metadata.get("format") != _FORMAT:
-                raise ValueError("it holds other tensors")
-            if metadata["version"] != _VERSION:
-                raise EttapError(f"{str(file)!r} has a newer format version. Upgrade ettap.")
+        stored: Any = safetensors.safe_open(file, "pt")
+        metadata = stored.metadata() or {}
+        if metadata.get("format") != _FORMAT:
+            raise ValueError("it holds other tensors")
+        if metadata["version"] != _VERSION:
+            raise EttapError(f"{str(file)!r} has a newer format version. Upgrade ettap.")
 
-            def value(entry: dict[str, Any]) -> Any:
-                # The copy is aligned, and so gives PyTorch's kernels the same last bits.
-                return (
-                    stored.get_tensor(entry["tensor"]).clone()
-                    if "tensor" in entry
-                    else entry["value"]
-                )
+        def value(entry: dict[str, Any]) -> Any:
+            # The copy is aligned, and so gives PyTorch's kernels the same last bits.
+            return (
+                stored.get_tensor(entry["tensor"]).clone() if "tensor" in entry else entry["value"]
+            )
 
-            return [
-                Outputs(
-                    map(value, call["outputs"]),
-                    {name: value(entry) for name, entry in call["taps"].items()},
-                    metadata["program_sha256"],
-                )
-                for call in json.loads(metadata["calls"])
-            ]
+        def lazily(entries: dict[str, Any]) -> LazyTensors[str]:
+            return LazyTensors({name: partial(value, entry) for name, entry in entries.items()})
+
+        return [
+            Outputs(
+                map(value, call["outputs"]),
+                lazily(call["taps"]),
+                metadata["program_sha256"],
+                lazily(call.get("state", {})),
+            )
+            for call in json.loads(metadata["calls"])
+        ]
     except (safetensors.SafetensorError, ValueError, KeyError) as error:
         raise EttapError(
             f"{str(file)!r} cannot be read as a run ({first_line(error)}). Give a whole file that "

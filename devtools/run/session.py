@@ -1,31 +1,36 @@
 """A program made ready to run, on this machine or through a runner."""
 
-import hashlib
 import shutil
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
-from executorch.exir import ExecutorchProgramManager, schema
+from executorch.exir import ExecutorchProgramManager
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 
-from ettap import _upstream
 from ettap._files import StrPath, existing, replacing
 from ettap.backends import backend_for
 from ettap.devtools.record.inputs import Call, shape_at
 from ettap.devtools.record.manifest import Manifest
 from ettap.devtools.record.plans import plan_of
+from ettap.devtools.record.pte import (
+    Program,
+    emitted,
+    fingerprint,
+    is_path,
+    write_pte,
+    written_data,
+)
 from ettap.devtools.run.command import Command
 from ettap.devtools.run.etdump import debug_buffer_size, read_etdump, seal
 from ettap.devtools.run.expose import expose_taps
-from ettap.devtools.run.host import Job, require_runtime, run_job
+from ettap.devtools.run.host import Job, Result, require_runtime, run_job
 from ettap.devtools.run.results import Outputs
-from ettap.errors import EttapError, RunError, first_line
-
-Program: TypeAlias = ExecutorchProgramManager | bytes | StrPath
+from ettap.devtools.run.stored import LazyTensors
+from ettap.errors import EttapError, RunError
 
 _BUFFER_FULL = "debug buffer"
 _LARGEST_DEBUG_BUFFER = 2**32
@@ -37,32 +42,38 @@ class Target:
 
     runner: Command | None = None
     timeout: float | None = None
+    trial_folder: Path | None = None
+    """Set in a process that is expendable: it hosts the runtime itself, and leaves its log here."""
 
 
 class Session:
     """A program laid out in a scratch folder. Each run loads it afresh."""
 
-    def __init__(self, program: Program, method: str, target: Target) -> None:
-        self._pte, emitted = _read(program)
-        self.plan = plan_of(emitted, method)
-        self.sha256 = hashlib.sha256(self._pte).hexdigest()
-        self._runner = target.runner
-        self._names: list[str] = []
-        self._graph: tuple[Manifest, ExportedProgram] | None = None
-        if self._runner is None:
+    def __init__(
+        self,
+        program: Program,
+        method: str,
+        target: Target,
+        *,
+        graph: ExportedProgram | None = None,
+        data: StrPath | None = None,
+    ) -> None:
+        """`graph` tells the shapes of a runner's bare bytes; `data` is the program's .ptd."""
+        self.plan = plan_of(emitted(program), method)
+        self._target, self._graph = target, graph
+        self._taps: list[str] = []
+        self._buffers: list[str] = []
+        self._sha256 = ""
+        if target.runner is None:
             for backend_id in {delegate.id for delegate in self.plan.delegates}:
                 require_runtime(backend_for(backend_id))
 
-        self._scratch = tempfile.TemporaryDirectory(prefix="ettap-")
+        self._scratch = tempfile.TemporaryDirectory(prefix="ettap-", dir=target.trial_folder)
         self._folder = Path(self._scratch.name)
-        if isinstance(program, ExecutorchProgramManager):
-            program.write_tensor_data_to_file(self._scratch.name)
-        data = sorted(self._folder.glob("*.ptd"))
-        if len(data) > 1:
-            raise EttapError("The runtime takes one .ptd file. Use one constant tag.")
         pte = self._folder / "model.pte"
-        pte.write_bytes(self._pte)
-        self._job = Job(pte, method, [], next(iter(data), None), timeout=target.timeout)
+        with pte.open("wb") as file:
+            write_pte(program, file)
+        self._job = Job(pte, method, [], self._data(program, data), timeout=target.timeout)
 
     def __enter__(self) -> "Session":
         return self
@@ -70,83 +81,75 @@ class Session:
     def __exit__(self, *exception: object) -> None:
         self._scratch.cleanup()
 
-    def learn(self, manifest: Manifest, reference: ExportedProgram) -> None:
-        """A runner returns bare bytes and makes one call at a time; the graph says what follows."""
-        self._graph = manifest, reference
+    def _data(self, program: Any, given: StrPath | None) -> Path | None:
+        if given is None and is_path(program) and Path(program).with_suffix(".ptd").is_file():
+            given = Path(program).with_suffix(".ptd")
+        place = self._folder / "model.ptd"
+        if given is not None:
+            return Path(shutil.copyfile(existing(given, "data file"), place))
+        is_made_here = isinstance(program, ExecutorchProgramManager)
+        written = written_data(program, self._folder) if is_made_here else None
+        return written.replace(place) if written else None
 
-    def expose(self) -> None:
-        """From now on, runs bring the observed values home as outputs. `learn` comes first."""
-        assert self._graph is not None
-        self._names = [name for _, _, name in self._graph[0].observed()]
-        pte, self.plan = expose_taps(self._pte, self._graph[0])
-        self._job.program.write_bytes(pte)
+    def expose(self, manifest: Manifest, *, with_state: bool = False) -> None:
+        """From now on, runs bring the observed values home as outputs."""
+        self._sha256 = manifest.program_sha256
+        self._taps = [name for _, _, name in manifest.observed()]
+        self._buffers = list(manifest.state) if with_state else []
+        self.plan = expose_taps(self._job.program, manifest, self._buffers)
 
     def call(self, calls: list[Call], debug_buffer_size: int = 0) -> list[Outputs]:
         job = replace(self._job, calls=calls, debug_buffer_size=debug_buffer_size)
-        if self._runner is None:
-            results = run_job(job, self._folder)
+        runner, trial = self._target.runner, self._target.trial_folder
+        if runner is None:
+            results = run_job(job, trial or self._folder, in_process=trial is not None)
         else:
-            if len(calls) > 1 and self._graph and self._graph[1].graph_signature.buffers_to_mutate:
+            if len(calls) > 1 and self._graph and self._graph.graph_signature.buffers_to_mutate:
                 raise EttapError(
                     "A runner is started anew for each call, so this model's mutable buffers "
                     "would not carry over. Give one call."
                 )
-            results = self._runner.run(job, self._folder, self.plan, self._shapes_at)
-        own = len(results[0]) - len(self._names)
-        return [
-            Outputs(result[:own], dict(zip(self._names, result[own:], strict=True)), self.sha256)
-            for result in results
-        ]
+            results = runner.run(job, self._folder, self.plan, self._shapes_at)
+        return list(map(self._sorted_out, results))
 
-    def dump(self, calls: list[Call], etdump: Path, debug_buffer: Path) -> list[Outputs]:
-        size = debug_buffer_size(self.plan, len(calls))
+    def _sorted_out(self, result: Result) -> Outputs:
+        own = len(result.values) - len(self._taps) - len(self._buffers)
+        rest = iter(result.values[own:])
+        return Outputs(
+            (read() for read in result.values[:own]),
+            LazyTensors({name: next(rest) for name in self._taps}),
+            self._sha256,
+            LazyTensors({name: next(rest) for name in self._buffers}),
+            result.seconds,
+        )
+
+    def dump(
+        self, calls: list[Call], etdump: Path, debug_buffer: Path, manifest: Manifest | None
+    ) -> list[Outputs]:
+        size, runner = debug_buffer_size(self.plan, len(calls)), self._target.runner
         while True:
             try:
                 results = self.call(calls, size)
                 break
             except RunError as error:
                 size *= 4  # How often a loop's body runs is not in the graph.
-                if self._runner or _BUFFER_FULL not in str(error) or size > _LARGEST_DEBUG_BUFFER:
+                if runner or _BUFFER_FULL not in str(error) or size > _LARGEST_DEBUG_BUFFER:
                     raise
-        if self._runner and self._graph:  # Short files are refused now, and replace nothing.
-            read_etdump(self._folder / "etdump", self._folder / "debug_buffer", self._graph[0])
-        seal(self._folder / "debug_buffer", etdump=self._folder / "etdump", pte=self._pte)
+        dump, buffer = self._folder / "etdump", self._folder / "debug_buffer"
+        if runner and manifest:  # Short files are refused now, and replace nothing.
+            read_etdump(dump, buffer, manifest)
+        seal(buffer, etdump=dump, program_sha256=fingerprint(self._job.program))
         with replacing(etdump) as new_etdump, replacing(debug_buffer) as new_buffer:
-            shutil.move(self._folder / "etdump", new_etdump)
-            shutil.move(self._folder / "debug_buffer", new_buffer)
+            shutil.move(dump, new_etdump)
+            shutil.move(buffer, new_buffer)
         return results
 
     def _shapes_at(self, call: Call) -> list[Sequence[int] | None]:
-        if self._graph is None:
+        if (graph := self._graph) is None:
             return [None] * len(self.plan.outputs)
-        reference = self._graph[1]
-        by_name = {node.name: node for node in reference.graph.nodes}
+        by_name = {node.name: node for node in graph.graph.nodes}
         results = zip(
-            reference.graph.output_node().args[0],
-            reference.graph_signature.output_specs,
-            strict=True,
+            graph.graph.output_node().args[0], graph.graph_signature.output_specs, strict=True
         )
         returned: list[Any] = [n for n, spec in results if spec.kind != OutputKind.BUFFER_MUTATION]
-        return shape_at(reference, call, [*returned, *(by_name[name] for name in self._names)])
-
-
-def _read(program: Program) -> tuple[bytes, schema.Program]:
-    if isinstance(program, ExecutorchProgramManager):
-        return program.buffer, program.executorch_program
-    if isinstance(program, bytes | bytearray):
-        pte, name = bytes(program), "These bytes"
-    elif isinstance(program, str) or hasattr(program, "__fspath__"):
-        pte, name = existing(program, "program").read_bytes(), repr(str(program))
-    else:
-        raise EttapError(
-            f"Cannot run a {type(program).__name__}. Give a .pte, or what to_executorch returns."
-        )
-    try:
-        if pte[4:6] != b"ET":
-            raise ValueError("it does not start like one")
-        return pte, _upstream.read_pte(pte).program
-    except Exception as error:
-        raise EttapError(
-            f"{name} cannot be read as an ExecuTorch program ({first_line(error)}). "
-            "Give a whole .pte file."
-        ) from error
+        return shape_at(graph, call, [*returned, *(by_name[name] for name in self._taps)])

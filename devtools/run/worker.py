@@ -6,10 +6,13 @@ the exit status. This file is run as a script and imports nothing of ettap.
 """
 
 import contextlib
+import inspect
 import os
 import sys
+import time
 import traceback
 from pathlib import Path
+from typing import Any, BinaryIO
 
 import torch
 from executorch.runtime import Runtime
@@ -18,7 +21,7 @@ from executorch.runtime import Runtime
 def run_job(folder: Path) -> None:
     job = torch.load(folder / "job.pt", weights_only=True)
     os.environ.update(job["environment"])
-    (folder / "stage").write_text("loading")
+    (folder / "stage").write_text("load")
     for library in job["libraries"]:
         torch.ops.load_library(library)
     program = Runtime.get().load_program(
@@ -28,11 +31,29 @@ def run_job(folder: Path) -> None:
         data_path=job["data"],
     )
     method = program.load_method(job["method"])
-    (folder / "stage").write_text("running")
-    results = [list(method.execute(call)) for call in job["calls"]]
+    (folder / "stage").write_text("execute")
+    # executorch 1.5.1 always copies the outputs.
+    can_lend = "clone_outputs" in inspect.signature(method.execute).parameters
+    options = {"clone_outputs": False} if can_lend else {}
+    results = []
+    with open(folder / "values", "wb") as values:
+        for call in job["calls"]:
+            start = time.perf_counter()
+            outputs = method.execute(call, **options)
+            seconds = time.perf_counter() - start
+            results.append(([store(output, values) for output in outputs], seconds))
     if job["debug_buffer_size"]:
         program.write_etdump_result_to_file(str(folder / "etdump"), str(folder / "debug_buffer"))
     torch.save(results, folder / "results.pt")
+
+
+def store(value: Any, file: BinaryIO) -> Any:
+    """Write a tensor's memory, and return where and what it is. The runtime's tensors are dense."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    place = {"offset": file.tell(), "dtype": value.dtype, "shape": list(value.shape)}
+    file.write(value.as_strided([value.numel()], [1]).view(torch.uint8).numpy().data)
+    return {**place, "strides": list(value.stride())}
 
 
 def run_logged(folder: Path) -> int:

@@ -10,14 +10,18 @@ from ettap.errors import EttapError, EttapWarning
 
 if TYPE_CHECKING:
     from ettap import taps, testing
+    from ettap.devtools.api import ablate, diagnose, extract, fix, repro
     from ettap.devtools.diagnose.analyze import analyze
-    from ettap.devtools.diagnose.api import diagnose
     from ettap.devtools.record.comparator import comparator
     from ettap.devtools.record.etrecord import save_etrecord
+    from ettap.devtools.report.diff import diff
     from ettap.devtools.report.report import Report
     from ettap.devtools.run.api import run
     from ettap.partitioner_wrappers.relowering import tap
+    from ettap.partitioner_wrappers.restricting import ExcludingPartitioner, FlagBasedPartitioner
     from ettap.partitioner_wrappers.tapping import TappingPartitioner
+    from ettap.passes.excluding_quantizer import ExcludingQuantizer
+    from ettap.passes.flag_nodes import FlagNodes
     from ettap.passes.resolve_debug_handle import ResolveDebugHandle
 
 __version__ = "0.1.0"
@@ -25,12 +29,21 @@ __version__ = "0.1.0"
 __all__ = [
     "EttapError",
     "EttapWarning",
+    "ExcludingPartitioner",
+    "ExcludingQuantizer",
+    "FlagBasedPartitioner",
+    "FlagNodes",
     "Report",
     "ResolveDebugHandle",
     "TappingPartitioner",
+    "ablate",
     "analyze",
     "comparator",
     "diagnose",
+    "diff",
+    "extract",
+    "fix",
+    "repro",
     "run",
     "save_etrecord",
     "tap",
@@ -39,12 +52,21 @@ __all__ = [
 ]
 
 _HOMES = {
+    "ExcludingPartitioner": "partitioner_wrappers.restricting",
+    "ExcludingQuantizer": "passes.excluding_quantizer",
+    "FlagBasedPartitioner": "partitioner_wrappers.restricting",
+    "FlagNodes": "passes.flag_nodes",
     "Report": "devtools.report.report",
     "ResolveDebugHandle": "passes.resolve_debug_handle",
     "TappingPartitioner": "partitioner_wrappers.tapping",
+    "ablate": "devtools.api",
     "analyze": "devtools.diagnose.analyze",
     "comparator": "devtools.record.comparator",
-    "diagnose": "devtools.diagnose.api",
+    "diagnose": "devtools.api",
+    "diff": "devtools.report.diff",
+    "extract": "devtools.api",
+    "fix": "devtools.api",
+    "repro": "devtools.api",
     "run": "devtools.run.api",
     "save_etrecord": "devtools.record.etrecord",
     "tap": "partitioner_wrappers.relowering",

@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from ettap._limits import LARGE_FILE, Limit
 from ettap.errors import EttapError
 
 StrPath = str | os.PathLike[str]
 
 
-def existing(path: StrPath, what: str) -> Path:
+def existing(path: StrPath, what: str, limit: Limit = LARGE_FILE) -> Path:
     """Return `path` if it is a file that can be read. `what` names it in the error."""
     file = Path(path)
     if not file.is_file():
@@ -19,7 +20,7 @@ def existing(path: StrPath, what: str) -> Path:
         raise EttapError(f"The {what} {str(file)!r} {problem}. Check the path.")
     if not os.access(file, os.R_OK):
         raise EttapError(f"The {what} {str(file)!r} cannot be read. Check its permissions.")
-    return file
+    return limit.check_file(file)
 
 
 def writable(path: StrPath) -> Path:
@@ -30,6 +31,11 @@ def writable(path: StrPath) -> Path:
     if not file.parent.is_dir():
         raise EttapError(f"Cannot write {str(file)!r}: its folder does not exist. Create it first.")
     return file
+
+
+def write_text(path: StrPath, text: str) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
 
 
 @contextmanager

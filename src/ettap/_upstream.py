@@ -5,25 +5,33 @@ Tested with executorch 1.5.1 and 1.6. A backend's own private names are in that 
 
 import copy
 import json
+import os
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 import torch.utils._pytree as pytree
-from executorch.exir import EdgeCompileConfig, EdgeProgramManager
+from executorch.exir import EdgeCompileConfig, EdgeProgramManager, schema
 from executorch.exir._serialize._flatbuffer import _flatc_decompile
+from executorch.exir._serialize._flatbuffer_program import (
+    _flatbuffer_to_program,
+    _program_to_flatbuffer,
+)
 from executorch.exir._serialize._program import (
-    PTEFile,
-    deserialize_pte_binary,
-    serialize_pte_binary,
+    _ExtendedHeader,
+    _get_extended_header,
+    _insert_flatbuffer_header,
 )
 from executorch.exir.dialects._ops import ops as exir_ops
+from executorch.exir.tracer import _default_decomposition_table
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
 
-__all__ = ["PTEFile", "pytree"]
+__all__ = ["pytree"]
+
+_SEGMENT_ALIGNMENT = 65536
 
 ALIAS_COPY = exir_ops.edge.aten.alias_copy.default
 
@@ -48,6 +56,20 @@ def qualified_name(op: Any) -> str | None:
     return getattr(op, "_qualified_op_name", None)
 
 
+def aten_of(op: Any) -> Any:
+    """The ATen operator behind an edge operator; any other is returned as it is."""
+    return op._op if type(op).__name__ == "EdgeOpOverload" else op
+
+
+def decompositions() -> Any:
+    """Those that `to_edge` applies."""
+    return _default_decomposition_table()
+
+
+def mutates(op: Any) -> bool:
+    return hasattr(op, "_schema") and bool(op._schema.is_mutable)
+
+
 def returns_list(op: Any) -> bool:
     """Whether `op` returns `Tensor[]`, as split does, and not a fixed number of tensors."""
     returns = op._schema.returns if hasattr(op, "_schema") else []
@@ -62,6 +84,12 @@ def on_erase(module: GraphModule, hook: Callable[[Node], None]) -> Callable[[], 
 
 def argument_names(op: Any) -> list[str]:
     return [argument.name for argument in op._schema.arguments] if hasattr(op, "_schema") else []
+
+
+def tensor_arguments(op: Any) -> list[int]:
+    """The positions of the arguments that must be tensors."""
+    arguments = op._schema.arguments if hasattr(op, "_schema") else []
+    return [i for i, item in enumerate(arguments) if isinstance(item.type, torch.TensorType)]
 
 
 def example_of(size: Any) -> Any:
@@ -79,10 +107,14 @@ def copy_without_weights(program: torch.export.ExportedProgram) -> torch.export.
     return duplicate
 
 
+def unchecked_config() -> EdgeCompileConfig:
+    """For a graph, or a part of one, that was verified once."""
+    return EdgeCompileConfig(_check_ir_validity=False)
+
+
 def edge_manager(programs: Any, like: EdgeProgramManager | None = None) -> EdgeProgramManager:
-    """A manager for graphs that were verified once, with the constant methods of `like`."""
-    config = EdgeCompileConfig(_check_ir_validity=False)
-    return EdgeProgramManager(programs, like._config_methods if like else None, config)
+    """A manager for edge graphs, with the constant methods of `like`."""
+    return EdgeProgramManager(programs, like._config_methods if like else None, unchecked_config())
 
 
 def methods_in_order(edge: EdgeProgramManager) -> list[str]:
@@ -90,12 +122,27 @@ def methods_in_order(edge: EdgeProgramManager) -> list[str]:
     return list(edge._edge_programs)
 
 
-def read_pte(data: bytes) -> PTEFile:
-    return deserialize_pte_binary(data)
+def read_pte_head(file: BinaryIO) -> schema.Program:
+    """A .pte without its segments, which hold the weights. Leaves `file` at the first of those."""
+    header = _get_extended_header(file.read(_ExtendedHeader.NUM_HEAD_BYTES))
+    file.seek(0)
+    program = _flatbuffer_to_program(file.read(header.program_size if header else -1))
+    if header and header.segment_base_offset:
+        needed = header.segment_base_offset + header.segment_data_size
+        if file.seek(0, os.SEEK_END) < needed:
+            raise ValueError("it is cut short")
+        file.seek(header.segment_base_offset)
+    return program
 
 
-def write_pte(pte: PTEFile) -> bytes:
-    return bytes(serialize_pte_binary(pte, extract_delegate_segments=True))
+def pte_head(program: schema.Program, segment_bytes: int) -> bytes:
+    """What goes before the segments in a .pte. Upstream's own writer would copy them all."""
+    body = _program_to_flatbuffer(program)
+    room = -(-_ExtendedHeader.EXPECTED_LENGTH // body.max_alignment) * body.max_alignment
+    size = room + len(body.data)
+    base = -(-size // _SEGMENT_ALIGNMENT) * _SEGMENT_ALIGNMENT
+    header = _ExtendedHeader(size, base, segment_bytes).to_bytes().ljust(room, b"\0")
+    return bytes(_insert_flatbuffer_header(body.data, "ET..", header).ljust(base, b"\0"))
 
 
 def flatbuffer_to_dict(data: bytes, schema: bytes) -> dict[str, Any]:

@@ -1,6 +1,10 @@
 """What ettap raises and warns."""
 
+from typing import Literal
+
 __all__ = ["EttapError", "EttapWarning", "MissingTapError", "NoRuntimeError", "RunError"]
+
+Stage = Literal["lowering", "load", "execute"]
 
 
 class EttapError(Exception):
@@ -15,7 +19,21 @@ class MissingTapError(EttapError):
     """
 
 
-class RunError(EttapError):
+class StageError(EttapError):
+    """A program could not be made or run.
+
+    Attributes:
+        stage: "lowering", "load" or "execute".
+        said: The backend's or the runtime's own words.
+    """
+
+    def __init__(self, message: str, stage: Stage = "execute", said: str = "") -> None:
+        super().__init__(message)
+        self.stage = stage
+        self.said = said or message
+
+
+class RunError(StageError):
     """The runtime refused the program, failed in it, crashed or ran out of time.
 
     The message ends with the runtime's own last words.
@@ -33,9 +51,13 @@ class EttapWarning(UserWarning):
     """ettap did something other than what was asked, or knows of a limit that applies."""
 
 
+def innermost(error: BaseException) -> BaseException:
+    """Graph passes wrap the errors that they meet."""
+    return innermost(error.__cause__) if error.__cause__ else error
+
+
 def first_line(error: BaseException) -> str:
-    """Another library's error in a few words. Passes wrap theirs, so the innermost is taken."""
-    while error.__cause__ is not None:
-        error = error.__cause__
+    """Another library's error in a few words."""
+    error = innermost(error)
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__

@@ -212,7 +212,7 @@ def test_a_fault_inside_control_flow_does_not_fall_on_the_next_layer():
     report = ettap.diagnose(*mlp(branch=Function(branch)), backend_config=config)
 
     assert (named(report), report.fidelity) == ([("branch", "kernel")], "bitwise")
-    assert "inside its cond" in report.culprits[0].problem
+    assert report.culprits[0].ops == ("fmod",)
 
 
 @pytest.mark.parametrize(

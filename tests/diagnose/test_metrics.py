@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ettap.devtools.diagnose.metrics import Tolerance, compare
+from ettap.devtools.diagnose.metrics import Tolerance, compare, in_steps
 
 
 @settings(max_examples=200)
@@ -54,4 +54,4 @@ def test_integers_are_compared_exactly():
 def test_steps_do_not_wrap_around():
     low, high = (torch.tensor([value], dtype=torch.int8) for value in (-128, 127))
 
-    assert compare(reference=low, actual=high, step=1).steps == 255
+    assert in_steps(compare(reference=low, actual=high), 1).steps == 255

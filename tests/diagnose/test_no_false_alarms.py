@@ -161,10 +161,11 @@ def test_random_numbers():
 def test_a_runtime_whose_results_differ_from_run_to_run(monkeypatch):
     run_job, runs = session.run_job, []
 
-    def unsteady(job, folder):
-        runs.append(results := run_job(job, folder))
+    def unsteady(job, folder, **options):
+        runs.append(results := run_job(job, folder, **options))
         if len(runs) == 2:
-            results[0][2] = results[0][2].nextafter(torch.tensor(9.0))
+            moved = results[0].values[2]().nextafter(torch.tensor(9.0))
+            results[0].values[2] = lambda: moved
         return results
 
     monkeypatch.setattr(session, "run_job", unsteady)

@@ -5,8 +5,8 @@ import torch
 
 import ettap
 from ettap.backends import backend_named
-from ettap.devtools.diagnose.bench import load_quantized_kernels
-from ettap.devtools.diagnose.quantize import quantized
+from ettap.devtools.diagnose.lowering import Lowering
+from ettap.devtools.diagnose.quantize import Recipe, quantized
 from ettap.devtools.diagnose.subject import prepare_subject
 from ettap.devtools.record.describe import describe
 from ettap.devtools.run.host import require_runtime
@@ -56,13 +56,12 @@ def runs_here(backend):
 
 def lower_twice(backend, model, inputs, recipe=None):
     """Without taps and with."""
-    load_quantized_kernels()
     with torch.no_grad():
         subject = prepare_subject(model, inputs)
-        exported = (quantized(subject, recipe, backend, None) if recipe else subject).exported
+        exported = (quantized(subject, Recipe.of(recipe, backend)) if recipe else subject).exported
     inner = backend.partitioner(bool(recipe)), backend.partitioner(bool(recipe))
     return [
-        backend.lower(exported, [partitioner], None, None).to_executorch()
+        Lowering(backend, [partitioner]).program({"forward": exported})
         for partitioner in (inner[0], ettap.TappingPartitioner(inner[1]))
     ]
 

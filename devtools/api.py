@@ -1,0 +1,164 @@
+"""The functions that take a model: `diagnose`, `fix`, `ablate`, `extract` and `repro`."""
+
+from typing import Any, Unpack
+
+from torch.export import ExportedProgram
+
+from ettap._files import StrPath
+from ettap.devtools.diagnose.case import AnyInputs, Options, opened_case
+from ettap.devtools.diagnose.overlay import check_overlay, write_overlay
+from ettap.devtools.diagnose.subject import Model
+from ettap.devtools.reduce.ablate import ablation, trials_of
+from ettap.devtools.reduce.fallback import diagnosis_of
+from ettap.devtools.reduce.fix import fixed
+from ettap.devtools.reduce.parts import Quarry
+from ettap.devtools.reduce.repro import Repro, check_folder, write_repro
+from ettap.devtools.reduce.schedule import scheduled
+from ettap.devtools.report.ablation import Ablation
+from ettap.devtools.report.fix import Fix
+from ettap.devtools.report.report import Report
+from ettap.passes.selectors import Predicate, Selector, as_selector
+from ettap.passes.units import units_with
+
+
+def diagnose(
+    model: Model,
+    inputs: AnyInputs = None,
+    *,
+    overlay: StrPath | None = None,
+    **options: Unpack[Options],
+) -> Report:
+    """Lower a model with taps, run it on the real runtime, and say which layer is wrong, if any.
+
+    If the program does not lower, load or run, the layer is searched for as `ablate` does. The
+    model and the inputs are never changed.
+
+    Args:
+        model: An `nn.Module`, an `ExportedProgram`, a dict of those by method, or a .pt2; float,
+            or quantized with PT2E.
+        inputs: A tuple, or a list of tuples for calls in order on one loaded program. A dict of
+            those by method makes one program of several methods. Without inputs a program's own
+            example inputs are used, or else made-up ones.
+        backend: A backend's name. The default is "xnnpack".
+        partitioner: One or a list, in place of the backend's default.
+        kwargs: Keyword inputs, the same for every call.
+        dynamic_shapes: For `torch.export.export`.
+        method: The one method to diagnose. The default is "forward", or all that have inputs.
+        transform_passes: For `to_edge_transform_and_lower`, as is `compile_config`.
+        backend_config: For `to_executorch`.
+        taps: A selector from `ettap.taps`. The default taps every fused group's end.
+        tap_budget: The most bytes of observed values in one call. The default is 512 MiB.
+        check_fidelity: Also build without taps, and compare the outputs. True by default.
+        first_output_only: Drop the other outputs, and the layers that only they need.
+        metric: `metric(reference, actual)` scores the outputs; higher is better.
+        min_score: The least score that passes.
+        atol: With `rtol`, a tolerance that the outputs must meet, and that decides which of a
+            culprit's elements are listed as mismatches.
+        quantize: Quantize first: "int8", "dynamic_int8", "8da4w", or a PT2E quantizer.
+        calibration: A list of input tuples for `quantize`. The default is `inputs`.
+        reference: The float model, for one that came quantized; or any rewritten graph of it.
+        runner: A command template that runs each program, as for `run`; so is `timeout`.
+        repeat: How often each program is run, to catch a fault that comes and goes. 2 by default.
+        shipped: The user's own untapped .pte. It is run on the host, and through `runner`.
+        device_outputs: What a device gave for `inputs`: each output of each call, in order, as
+            tensors or raw bytes, for one run or several.
+        overlay: A folder for the edge graph and its local errors, as Model Explorer reads them.
+        progress: Is told of each long step.
+
+    Raises:
+        EttapError: If no diagnosis is possible. The message says why, and what to do.
+    """
+    if overlay is not None:
+        check_overlay(overlay)
+    with opened_case(model, inputs, options) as case:
+        diagnosis = diagnosis_of(case)
+    if overlay is not None:
+        for examination in diagnosis.examinations.values():
+            write_overlay(examination, overlay)
+    return diagnosis.report
+
+
+def fix(model: Model, inputs: AnyInputs = None, **options: Unpack[Options]) -> Fix:
+    """Keep the fewest nodes off the delegate, or in float, and check that the model is then right.
+
+    With a `metric`, culprits are mended in the order of their measured effect on it, until
+    `min_score` is met. The arguments are those of `diagnose`.
+    """
+    with opened_case(model, inputs, options) as case:
+        return fixed(case)
+
+
+def ablate(
+    model: Model,
+    inputs: AnyInputs = None,
+    *,
+    executor: Any = None,
+    workers: int | None = None,
+    journal: StrPath | None = None,
+    **options: Unpack[Options],
+) -> Ablation:
+    """Find the smallest sets of nodes whose delegation breaks the model. It needs no taps.
+
+    Each trial is lowered and run in a child process, for at most `timeout` seconds (600 by
+    default). The other arguments are those of `diagnose`.
+
+    Args:
+        executor: A `concurrent.futures.Executor` or a Dask client. The default is local processes.
+        workers: How many trials run at once. The default is up to 4.
+        journal: A file that keeps the finished trials. Without it they are kept in the user's
+            cache until the search ends. Either way, an interrupted search resumes.
+    """
+    with opened_case(model, inputs, options) as case:
+        trials = trials_of(case, case.only_method("ablate")[0])
+        with scheduled(
+            trials, case.progress, executor=executor, workers=workers, journal=journal or True
+        ) as schedule:
+            return ablation(schedule)
+
+
+def extract(
+    model: Model,
+    inputs: AnyInputs,
+    nodes: Selector | Predicate,
+    *,
+    call: int = 0,
+    **options: Unpack[Options],
+) -> ExportedProgram:
+    """Some nodes of the edge graph as a program of their own, with static shapes.
+
+    Its `example_inputs` are the tensors that those nodes got in the runtime. The other arguments
+    are those of `diagnose`.
+
+    Args:
+        nodes: A selector, such as `ettap.taps.node_range(a, b)`. Quantized groups stay whole.
+        call: Which call's tensors.
+    """
+    selector = as_selector(nodes)
+    options = {"check_fidelity": False, "repeat": 1, **options}
+    with opened_case(model, inputs, options) as case:
+        quarry = Quarry.of(case, diagnosis_of(case), case.only_method("extract")[0], call)
+        chosen = selector.select(quarry.replay.operators).nodes
+        units = units_with(quarry.units(case), chosen)
+        return quarry.cut([node for unit in units for node in unit] or list(chosen))
+
+
+def repro(
+    model: Model,
+    inputs: AnyInputs,
+    folder: StrPath,
+    *,
+    random_weights: bool = False,
+    force: bool = False,
+    **options: Unpack[Options],
+) -> Repro:
+    """Write the smallest graph that still shows the worst fault, with a script and a bug report.
+
+    The other arguments are those of `diagnose`.
+
+    Args:
+        random_weights: Put random weights in place of the model's, if it still fails with them.
+        force: Replace the files of an earlier repro in `folder`.
+    """
+    path = check_folder(folder, force=force)
+    with opened_case(model, inputs, options) as case:
+        return write_repro(case, path, random_weights=random_weights)

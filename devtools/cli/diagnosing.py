@@ -1,0 +1,171 @@
+"""The commands that give a report, or read one."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.text import Text
+from typer import Argument, Option
+
+import ettap
+from ettap.devtools.cli import options as o
+from ettap.devtools.cli.devices import require_one_run
+from ettap.devtools.cli.saving import Forms
+from ettap.devtools.cli.terminal import EXIT_CODES, finish, show_report, stdout, working
+
+
+def diagnose(
+    model: o.Model,
+    backend: o.BackendName = None,
+    inputs: o.Inputs = None,
+    method: o.Method = None,
+    quantize: o.Quantize = None,
+    calibration: o.Calibration = None,
+    reference: o.Reference = None,
+    check_fidelity: Annotated[
+        bool | None, Option(help="Also build without taps, and compare. On by default.")
+    ] = None,
+    tap_budget: Annotated[
+        float | None,
+        Option(min=0, max=2**30, help="The most MiB of observed values in a call. 512 by default."),
+    ] = None,
+    metric: o.Metric = None,
+    min_score: o.MinScore = None,
+    atol: o.Atol = None,
+    rtol: o.Rtol = None,
+    runner: o.Runner = None,
+    timeout: o.Timeout = None,
+    repeat: Annotated[
+        int | None, Option(help="How often each program is run. Twice by default.")
+    ] = None,
+    shipped: Annotated[
+        Path | None, Option(help="Your own untapped .pte, to be judged too.")
+    ] = None,
+    device_outputs: Annotated[
+        o.Files, Option(help="What a device gave for these inputs. Repeatable.")
+    ] = None,
+    json: o.Json = None,
+    html: o.Html = None,
+    csv: o.Csv = None,
+    markdown: o.Markdown = None,
+    overlay: o.Overlay = None,
+    all_rows: o.AllRows = False,
+    force: o.Force = False,
+    verbose: o.Verbose = False,
+) -> None:
+    """Lower a model with taps, run it, and name the layer at fault."""
+    with working(verbose) as progress:
+        forms = Forms(force, json=json, html=html, csv=csv, markdown=markdown)
+        from ettap.devtools.cli.loading import load_case
+
+        case = load_case(
+            model,
+            inputs,
+            backend=backend,
+            method=method,
+            quantize=quantize,
+            calibration=calibration or None,
+            reference=reference,
+            check_fidelity=check_fidelity,
+            tap_budget=tap_budget and tap_budget * 2**20,
+            metric=metric,
+            min_score=min_score,
+            atol=atol,
+            rtol=rtol,
+            runner=runner,
+            timeout=timeout,
+            repeat=repeat,
+            shipped=shipped,
+            device_outputs=device_outputs or None,
+            overlay=overlay,
+            progress=progress,
+        )
+        forms.write(report := ettap.diagnose(**case))
+    finish(report, all_rows)
+
+
+def analyze(
+    etrecord: Annotated[Path, Argument(help="What ettap.save_etrecord or ettap lower wrote.")],
+    etdump: o.Etdump = None,
+    debug_buffer: o.DebugBuffer = None,
+    outputs: o.RunFile = None,
+    reference: o.Reference = None,
+    atol: o.Atol = None,
+    rtol: o.Rtol = None,
+    json: o.Json = None,
+    html: o.Html = None,
+    csv: o.Csv = None,
+    markdown: o.Markdown = None,
+    overlay: o.Overlay = None,
+    all_rows: o.AllRows = False,
+    force: o.Force = False,
+    verbose: o.Verbose = False,
+) -> None:
+    """Name the layer at fault in a run that was made elsewhere."""
+    with working(verbose) as progress:
+        require_one_run(etdump, debug_buffer, outputs)
+        forms = Forms(force, json=json, html=html, csv=csv, markdown=markdown)
+        from ettap.devtools.cli.loading import load_model
+
+        progress("Comparing each layer with PyTorch")
+        report = ettap.analyze(
+            etrecord,
+            etdump=etdump,
+            debug_buffer=debug_buffer,
+            outputs=outputs,
+            reference=load_model(reference)[0] if reference else None,
+            atol=atol,
+            rtol=rtol,
+            overlay=overlay,
+        )
+        forms.write(report)
+    finish(report, all_rows)
+
+
+def show(
+    report: Annotated[Path, Argument(help="What --json wrote.")],
+    html: o.Html = None,
+    csv: o.Csv = None,
+    markdown: o.Markdown = None,
+    all_rows: o.AllRows = False,
+    force: o.Force = False,
+    verbose: o.Verbose = False,
+) -> None:
+    """Print a stored report, or write it in another form. The exit code is its verdict's."""
+    with working(verbose):
+        forms = Forms(force, html=html, csv=csv, markdown=markdown)
+        forms.write(loaded := ettap.Report.load(report))
+    finish(loaded, all_rows)
+
+
+def diff(
+    before: Annotated[Path, Argument(help="A report that --json wrote.")],
+    after: Annotated[Path, Argument(help="Another of the same model.")],
+    threshold: Annotated[float, Option(help="How many dB a layer may lose.")] = 3.0,
+    csv: o.Csv = None,
+    markdown: o.Markdown = None,
+    force: o.Force = False,
+    verbose: o.Verbose = False,
+) -> None:
+    """Say which layers got worse. Exit 1 if any did, 3 if the second report is inconclusive."""
+    with working(verbose):
+        from ettap.devtools.report import text
+
+        forms = Forms(force, csv=csv, markdown=markdown)
+        forms.write(found := ettap.diff(before, after, threshold=threshold))
+    text.show(found.parts(), stdout())
+    is_unsure = found.verdicts[1] == "inconclusive"
+    raise typer.Exit(
+        EXIT_CODES["faulty" if found.is_worse else "inconclusive" if is_unsure else "healthy"]
+    )
+
+
+def demo(html: o.Html = None, force: o.Force = False, verbose: o.Verbose = False) -> None:
+    """Find a real fault of XNNPACK in a small model. Nothing is downloaded."""
+    with working(verbose) as progress:
+        forms = Forms(force, html=html)
+        from ettap.devtools import demo as story
+
+        forms.write(report := ettap.diagnose(*story.build(), progress=progress))
+    stdout().print(Text(story.introduction(report)), end="\n\n")
+    show_report(report, all_rows=True)

@@ -1,0 +1,52 @@
+"""The arguments and options that commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+Files = list[Path] | None
+Model = Annotated[
+    str, Argument(help="A .pt2, or package.module:factory that returns (model, inputs[, options]).")
+]
+BackendName = Annotated[
+    str | None,
+    Option(help="xnnpack (the default), qnn, openvino, coreml, vulkan, or one you added."),
+]
+Inputs = Annotated[
+    Files,
+    Option(
+        help="A .pt, .npy, .npz, .safetensors or raw .bin file. Repeat it for more inputs or calls."
+    ),
+]
+Quantize = Annotated[str | None, Option(help="Quantize first: int8, dynamic_int8 or 8da4w.")]
+Calibration = Annotated[Files, Option(help="Inputs that calibrate --quantize, as for --inputs.")]
+Reference = Annotated[
+    str | None, Option(help="The float model of a quantized one: a .pt2 or a factory.")
+]
+Runner = Annotated[
+    str | None, Option(help="A command that runs {pte} on {inputs}, and writes {output}-N.bin.")
+]
+Timeout = Annotated[float | None, Option(help="The most seconds for one run, or one trial.")]
+Etdump = Annotated[Path | None, Option(help="The run's ETDump.")]
+DebugBuffer = Annotated[Path | None, Option(help="The run's debug buffer.")]
+RunFile = Annotated[
+    Path | None, Option(help="In place of those two: the file with its outputs and taps.")
+]
+Json = Annotated[Path | None, Option("--json", help="Also write the whole report to this file.")]
+Html = Annotated[Path | None, Option(help="Also write it as a page that works offline.")]
+Csv = Annotated[Path | None, Option(help="Also write its rows as CSV.")]
+Markdown = Annotated[Path | None, Option(help="Also write it as Markdown.")]
+Overlay = Annotated[Path | None, Option(help="A folder for Model Explorer's graph and colours.")]
+Method = Annotated[str | None, Option(help="The one method to work on.")]
+Metric = Annotated[
+    str | None, Option(help="package.module:function that scores (reference, actual) outputs.")
+]
+MinScore = Annotated[float | None, Option(help="The least score of --metric that passes.")]
+Atol = Annotated[float | None, Option(help="Absolute tolerance that the outputs must meet.")]
+Rtol = Annotated[float | None, Option(help="Relative tolerance that the outputs must meet.")]
+AllRows = Annotated[bool, Option("--all-rows", help="Print every observed value.")]
+Force = Annotated[bool, Option("--force", help="Replace files that exist.")]
+Verbose = Annotated[
+    bool, Option("--verbose", "-v", help="Show upstream's warnings, and tracebacks.")
+]

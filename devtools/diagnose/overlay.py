@@ -1,0 +1,72 @@
+"""The edge graph for Model Explorer, with an overlay that colours nodes by local error."""
+
+import contextlib
+import io
+import json
+import math
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from torch.fx import Node
+
+from ettap._files import StrPath, replacing, write_text
+from ettap.devtools.diagnose.examination import Examination
+from ettap.devtools.diagnose.measure import Measurement
+from ettap.errors import EttapError
+from ettap.passes.nodes import module_of
+
+_BEST_DB, _WORST_DB = 160.0, -40.0
+_WRONG, _UNJUDGED = "#e5484d", "#c4c9d1"
+
+
+def check_overlay(folder: StrPath) -> None:
+    """Before any long work."""
+    if find_spec("model_explorer") is None:
+        raise EttapError("The overlay needs Model Explorer. Install ettap's `explorer` extra.")
+    try:
+        Path(folder).mkdir(exist_ok=True)
+    except OSError as error:
+        raise EttapError(f"Cannot make the folder {str(folder)!r}: {error.strerror}.") from error
+
+
+def write_overlay(examination: Examination, folder: StrPath) -> None:
+    """`METHOD.graph.json` has the nodes, by module; `METHOD.local_sqnr.json` colours them."""
+    from executorch.devtools.visualization.visualization_utils import visualize_with_clusters
+    from model_explorer import node_data_builder as data
+
+    def path_of(node: Node) -> str | None:
+        readers = [node] if node not in examination.replay.constants else [*node.users, node]
+        return module_of(readers[0]) or None
+
+    stem = examination.manifest.method.replace("/", "_")
+    with replacing(Path(folder, f"{stem}.graph.json")) as scratch:
+        with contextlib.redirect_stdout(io.StringIO()):
+            visualize_with_clusters(
+                examination.replay.program,
+                json_file_name=str(scratch),
+                get_node_partition_name=lambda node: None,
+                get_node_qdq_cluster_name=path_of,
+            )
+        graph_id = json.loads(scratch.read_text())["graphs"][0]["id"]
+    results = {
+        node.name: data.NodeDataResult(_value(item), _colour(item))
+        # A node that several stretches share shows the best: that is one in which it is right.
+        for item in sorted(examination.measurements, key=_value)
+        for node in item.stretch.nodes
+        if node not in examination.replay.constants
+    }
+    gradient = [data.GradientItem(0, "#f9dc7c"), data.GradientItem(1, "#8fd6a8")]
+    overlay: Any = data.GraphNodeData(results, name="local SQNR (dB)", gradient=gradient)
+    text = data.ModelNodeData({graph_id: overlay}).to_json_string()
+    write_text(Path(folder, f"{stem}.local_sqnr.json"), text)
+
+
+def _value(item: Measurement) -> float:
+    """JSON has no infinity."""
+    sqnr = item.local.sqnr
+    return _WORST_DB if math.isnan(sqnr) else round(min(_BEST_DB, max(_WORST_DB, sqnr)), 1)
+
+
+def _colour(item: Measurement) -> str | None:
+    return {"ok": None, "wrong": _WRONG}.get(item.status, _UNJUDGED)

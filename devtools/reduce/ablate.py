@@ -1,0 +1,131 @@
+"""The smallest set of nodes whose delegation breaks a model, found by lowering alone."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from torch.export import ExportedProgram
+
+from ettap import _upstream
+from ettap.devtools.diagnose.case import Case
+from ettap.devtools.diagnose.layers import Stretch
+from ettap.devtools.reduce.child import Outcome
+from ettap.devtools.reduce.schedule import Schedule
+from ettap.devtools.reduce.search import smallest_failing
+from ettap.devtools.reduce.trial import DEFAULT_TIMEOUT, Trials
+from ettap.devtools.report.ablation import Ablation, OperatorCount
+from ettap.devtools.report.findings import Culprit, Failure
+from ettap.partitioner_wrappers.restricting import delegated_units
+from ettap.partitioner_wrappers.wrapper import unwrapped
+from ettap.passes.nodes import all_operators, constant_nodes, module_of, op_name
+from ettap.passes.stretches import main_operator, weight_of
+from ettap.passes.units import Unit, layers_in, units_of
+
+_MOST_CULPRITS = 8
+_PROBLEMS = {
+    "lowering": "makes lowering to {} fail",
+    "load": "makes the program fail to load when it is on {}",
+    "execute": "makes the program fail to execute when it is on {}",
+    "wrong": "makes the outputs wrong when it is on {}",
+}
+
+
+def trials_of(case: Case, method: str) -> Trials:
+    subject, limit = case.methods[method].subject, case.target.timeout or DEFAULT_TIMEOUT
+    return Trials(
+        subject.exported, method, subject.calls, case.lowering, case.target, case.criteria, limit
+    )
+
+
+def delegable_units(trials: Trials) -> list[Unit]:
+    """The units of `trials.edge` that one of the partitioners would take."""
+    edge, names = trials.edge, set[str]()
+    for partitioner in trials.lowering.partitioners:
+        try:
+            result = unwrapped(partitioner)(_upstream.copy_without_weights(edge))
+        except Exception:  # Every trial will meet this error too, and report it.
+            continue
+        units = delegated_units(result.tagged_exported_program, result.partition_tags)
+        names.update(node.name for unit in units for node in unit)
+    constants = constant_nodes(edge.graph, edge.graph_signature)
+    nodes = [n for n in all_operators(edge.graph_module) if n.name in names and n not in constants]
+    return units_of(nodes, lambda node: trials.lowering.backend.fusion)
+
+
+def ablation(schedule: Schedule) -> Ablation:
+    trials, units = schedule.trials, delegable_units(schedule.trials)
+    search = _Search(schedule)
+    whole, portable = search.outcomes([units, []])
+    culprits: list[Culprit] = []
+    doubts = []
+    if whole.kind == portable.kind != "passed":
+        doubts.append(f"It fails with nothing delegated too: {portable.message}")
+    elif whole.kind != "passed":
+        left = units
+        while search.fail([left], whole)[0]:
+            if len(culprits) == _MOST_CULPRITS:
+                doubts.append(f"The search stopped at {_MOST_CULPRITS} culprits; there are more.")
+                break
+            failing = search.smallest(left, whole)
+            # A unit may be needed only because portable kernels fail on it in another way.
+            others = ([other for other in failing if other is not unit] for unit in failing[::-1])
+            rest = next((s for s in others if search.outcomes([s])[0].kind == "passed"), None)
+            if rest is None:
+                doubts.append(
+                    "No layer can be named, since portable kernels cannot stand in for the "
+                    f"delegate: {portable.message}"
+                )
+                break
+            guilty = next(unit for unit in failing if unit not in rest)
+            problem = _PROBLEMS[whole.kind].format(trials.lowering.backend.title)
+            culprits.append(_culprit(guilty, rest, problem, trials.method))
+            left = [unit for unit in left if unit is not guilty]
+    return Ablation(
+        verdict="healthy" if whole.kind == "passed" else "faulty",
+        counts=_counts(trials.edge, units),
+        culprits=culprits,
+        failure=None if whole.kind in ("passed", "wrong") else Failure(whole.kind, whole.message),
+        message=whole.message,
+        doubts=doubts,
+        trials=len(schedule.journal),
+        resumed=schedule.journal.resumed,
+    )
+
+
+@dataclass(frozen=True)
+class _Search:
+    schedule: Schedule
+
+    def outcomes(self, sets: Sequence[Sequence[Unit]]) -> list[Outcome]:
+        return self.schedule.outcomes([{n.name for unit in s for n in unit} for s in sets])
+
+    def fail(self, sets: Sequence[Sequence[Unit]], like: Outcome) -> list[bool]:
+        return [outcome.kind == like.kind for outcome in self.outcomes(sets)]
+
+    def smallest(self, units: list[Unit], like: Outcome) -> list[Unit]:
+        """First over the types of operator, then over the units of those that are left."""
+        kinds = [op_name(main_operator(unit)) for unit in units]
+
+        def having(ops: Sequence[str]) -> list[Unit]:
+            return [unit for unit, kind in zip(units, kinds, strict=True) if kind in ops]
+
+        width = self.schedule.width
+        ops = smallest_failing(
+            list(dict.fromkeys(kinds)), lambda sets: self.fail(list(map(having, sets)), like), width
+        )
+        return smallest_failing(having(ops), lambda sets: self.fail(sets, like), width)
+
+
+def _culprit(unit: Unit, needed: Sequence[Unit], problem: str, method: str) -> Culprit:
+    culprit = Stretch.of(unit, frozenset()).culprit("backend", problem, math.nan)
+    others = (module_of(node) for other in needed for node in layers_in(other))
+    return replace(culprit, method=method, needs=tuple(dict.fromkeys(others)))
+
+
+def _counts(edge: ExportedProgram, units: Sequence[Unit]) -> dict[str, OperatorCount]:
+    constants = constant_nodes(edge.graph, edge.graph_signature)
+    layers = (n for n in all_operators(edge.graph_module) if weight_of(n) and n not in constants)
+    total = Counter(map(op_name, layers))
+    delegated = Counter(op_name(node) for unit in units for node in unit)
+    return {name: OperatorCount(count, delegated[name]) for name, count in total.most_common()}

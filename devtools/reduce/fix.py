@@ -1,0 +1,156 @@
+"""Keep the fewest nodes off the delegate, or in float, and measure that this is enough."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from torch.fx import Node
+
+from ettap.devtools.diagnose.case import Case
+from ettap.devtools.diagnose.procedure import Diagnosis
+from ettap.devtools.record.plans import plan_of
+from ettap.devtools.reduce.ablate import delegable_units, trials_of
+from ettap.devtools.reduce.fallback import diagnosis_of
+from ettap.devtools.reduce.parts import smallest_failing_part
+from ettap.devtools.reduce.remedies import Plan, Remedy, narrower, remedies_for
+from ettap.devtools.report.findings import Failure
+from ettap.devtools.report.fix import Cost, Fix
+from ettap.devtools.report.report import Report
+from ettap.devtools.run.session import Session
+from ettap.errors import StageError
+from ettap.passes.nodes import all_operators, module_of
+from ettap.passes.units import Unit
+
+_MOST_ROUNDS = 6
+_TIMED_CALLS = 10
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    report: Report
+    cost: Cost | None
+
+
+def fixed(case: Case) -> Fix:
+    options: Any = {**case.options, "check_fidelity": True, "shipped": None, "device_outputs": None}
+    case = replace(case, options=options)
+    name, method = case.only_method("fix")
+    diagnosis = diagnosis_of(case)
+    search = _Search(case, name, _Attempt(diagnosis.report, _cost(case, name, diagnosis)))
+    chosen = search.pared_down(search.enough())
+    before, after, plan = search.attempt([]), search.attempt(chosen), search.plan(chosen)
+
+    kept_off = tuple(dict.fromkeys(map(module_of, plan.nodes)))
+    needs: list[str] = []
+    for culprit in (r.culprit for r in chosen if r.culprit in diagnosis.report.culprits):
+        if culprit.kind == "backend" and diagnosis.report.failure is None:
+            part = smallest_failing_part(case, diagnosis, culprit)
+            needs += part.modules if part else ()
+        needs += culprit.needs
+    partitioners = plan.partitioners(case)
+    return Fix(
+        verified=search.is_met(after.report) or after.report.verdict == "healthy",
+        partitioner=partitioners[0] if len(partitioners) == 1 else partitioners,
+        quantizer=plan.quantizer(method),
+        nodes=tuple(node.name for node in plan.nodes),
+        modules=kept_off,
+        in_float=tuple(
+            dict.fromkeys(n for remedy in chosen if remedy.in_float for n in remedy.names)
+        ),
+        needs=tuple(module for module in dict.fromkeys(needs) if module not in kept_off),
+        ranking=tuple(search.ranking),
+        code=plan.code(case),
+        before=before.report,
+        after=after.report,
+        cost_before=before.cost,
+        cost_after=after.cost,
+    )
+
+
+class _Search:
+    """Each attempt is a whole diagnosis of the model as the remedies leave it."""
+
+    def __init__(self, case: Case, method: str, first: _Attempt) -> None:
+        self.ranking: list[tuple[str, float]] = []
+        self._case, self._method = case, method
+        self._attempts = {frozenset[Remedy](): first}
+
+    @cached_property
+    def _graph(self) -> tuple[list[Node], list[Unit]]:
+        trials = trials_of(self._case, self._method)
+        return all_operators(trials.edge.graph_module), delegable_units(trials)
+
+    def plan(self, remedies: list[Remedy]) -> Plan:
+        needs_graph = any(not remedy.in_float for remedy in remedies)
+        return Plan.of(remedies, *(self._graph if needs_graph else ([], [])))
+
+    def attempt(self, remedies: list[Remedy]) -> _Attempt:
+        if (key := frozenset(remedies)) not in self._attempts:
+            case = self.plan(remedies).applied_to(self._case)
+            try:
+                diagnosis = diagnosis_of(case)
+                found = _Attempt(diagnosis.report, _cost(case, self._method, diagnosis))
+            except StageError as error:  # Portable kernels may lack what was kept off.
+                found = _Attempt(Report.of_failure(Failure(error.stage, error.said)), None)
+            self._attempts[key] = found
+        return self._attempts[key]
+
+    def is_met(self, report: Report) -> bool:
+        """Whether the user has said what is good enough, and this is."""
+        score, criteria = report.outputs.score, self._case.criteria
+        return criteria.min_score is not None and score is not None and not criteria.fails(score)
+
+    def _is_enough(self, remedies: list[Remedy]) -> bool:
+        report = self.attempt(remedies).report
+        return self.is_met(report) or report.verdict != "faulty"
+
+    def _score(self, remedies: list[Remedy]) -> float:
+        score = self.attempt(remedies).report.outputs.score
+        return -math.inf if score is None or math.isnan(score) else score
+
+    def enough(self) -> list[Remedy]:
+        """One fault can hide another, so what is left is diagnosed again."""
+        chosen: list[Remedy] = []
+        can_requantize = self._case.methods[self._method].recipe is not None
+        for _ in range(_MOST_ROUNDS):
+            report = self.attempt(chosen).report
+            new = [
+                r
+                for r in remedies_for(report)
+                if r not in chosen and (can_requantize or not r.in_float)
+            ]
+            if self._is_enough(chosen) or not new:
+                break
+            if report.outputs.score is None:
+                chosen += new
+                continue
+            scores = {remedy: self._score([*chosen, remedy]) for remedy in new}
+            new.sort(key=scores.__getitem__, reverse=True)
+            if not self.ranking:
+                self.ranking = [(remedy.culprit.module, scores[remedy]) for remedy in new]
+            while new and not self._is_enough(chosen):
+                chosen.append(new.pop(0))
+        return chosen
+
+    def pared_down(self, chosen: list[Remedy]) -> list[Remedy]:
+        if not self._is_enough(chosen):
+            return chosen
+        for remedy in list(chosen):
+            others = [other for other in chosen if other is not remedy]
+            units = [] if remedy.in_float else self._graph[1]
+            tries = [others] * bool(self.ranking) + [[*others, r] for r in narrower(remedy, units)]
+            chosen = next(filter(self._is_enough, tries), chosen)
+        return chosen
+
+
+def _cost(case: Case, method: str, diagnosis: Diagnosis) -> Cost | None:
+    """Of the untapped program. A runner's time would be mostly that of starting it."""
+    if (program := diagnosis.untapped) is None:
+        return None
+    delegates = len(plan_of(program.executorch_program, method).delegates)
+    if case.target.runner:
+        return Cost(delegates, None)
+    with Session(program, method, case.target) as session:
+        runs = session.call(case.methods[method].subject.calls[:1] * _TIMED_CALLS)
+    return Cost(delegates, min(run.seconds or 0.0 for run in runs))

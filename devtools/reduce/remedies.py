@@ -1,0 +1,129 @@
+"""What can be done about a culprit, and how to write that in a lowering script."""
+
+import functools
+import operator
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from executorch.exir.backend.partitioner import Partitioner
+from torch.fx import Node
+
+from ettap.devtools.diagnose.case import Case, Method
+from ettap.devtools.diagnose.quantize import modules_in, quantized
+from ettap.devtools.report.findings import Culprit
+from ettap.devtools.report.report import Report
+from ettap.partitioner_wrappers.restricting import ExcludingPartitioner
+from ettap.passes import selectors
+from ettap.passes.excluding_quantizer import ExcludingQuantizer
+from ettap.passes.nodes import module_of, op_name
+from ettap.passes.selectors import Selector
+from ettap.passes.stretches import is_product, weight_of
+from ettap.passes.units import Unit, layers_in, units_with
+
+_LOSSIEST = 3
+
+
+@dataclass(frozen=True)
+class Remedy:
+    """Nodes of the edge graph to keep off the delegate, or modules to keep in float."""
+
+    names: tuple[str, ...]
+    in_float: bool
+    culprit: Culprit = field(compare=False)
+
+
+def remedies_for(report: Report) -> list[Remedy]:
+    found = [Remedy(c.nodes, False, c) for c in report.culprits if c.kind == "backend" and c.nodes]
+    if lossy := [culprit for culprit in report.culprits if culprit.kind == "quantization"]:
+        candidates = (*lossy, *report.quantization[:_LOSSIEST])
+        found += [
+            Remedy(tuple(filter(None, c.modules)), True, c) for c in candidates if any(c.modules)
+        ]
+    return list(dict.fromkeys(found))
+
+
+def narrower(remedy: Remedy, units: Sequence[Unit]) -> Iterator[Remedy]:
+    """Each of its units alone. The last is where a fused group went wrong; products cost most."""
+    own = [] if remedy.in_float else [u for u in units if any(n.name in remedy.names for n in u)]
+    if len(own) > 1:
+        for unit in sorted(own, key=lambda unit: not any(map(is_product, unit)))[::-1]:
+            yield replace(remedy, names=tuple(node.name for node in layers_in(unit)))
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Remedies as selectors."""
+
+    off: Selector | None
+    in_float: Selector | None
+    nodes: tuple[Node, ...]
+    """The layers that `off` takes from the delegate."""
+
+    @staticmethod
+    def of(
+        remedies: Collection[Remedy], operators: Sequence[Node], units: Sequence[Unit]
+    ) -> "Plan":
+        names = {name for remedy in remedies if not remedy.in_float for name in remedy.names}
+        modules = [name for remedy in remedies if remedy.in_float for name in remedy.names]
+        off = units_with(units, {node for node in operators if node.name in names}) if names else []
+        return Plan(
+            _plainest(off, operators, units) if off else None,
+            selectors.modules(*sorted(set(modules))) if modules else None,
+            tuple(node for unit in off for node in layers_in(unit)),
+        )
+
+    def applied_to(self, case: Case) -> Case:
+        name, method = case.only_method("fix")
+        if self.in_float and method.recipe:
+            recipe = replace(method.recipe, keep_float=self.in_float)
+            method = replace(method, recipe=recipe, subject=quantized(method.given, recipe))
+            case = replace(case, methods={name: method})
+        return replace(case, lowering=replace(case.lowering, partitioners=self.partitioners(case)))
+
+    def partitioners(self, case: Case) -> list[Partitioner]:
+        inners = case.lowering.partitioners
+        return [ExcludingPartitioner(p, self.off) if self.off else p for p in inners]
+
+    def quantizer(self, method: Method) -> ExcludingQuantizer | None:
+        if self.in_float and method.recipe and not method.recipe.is_by_groups(method.given):
+            return ExcludingQuantizer(method.recipe.quantizer(), self.in_float)
+        return None
+
+    def code(self, case: Case) -> str:
+        """The lines to paste."""
+        method = case.only_method("fix")[1]
+        lines = []
+        if self.in_float and method.recipe and method.recipe.is_by_groups(method.given):
+            kept = sorted(modules_in(self.in_float, method.given))
+            lines += [
+                "# In the filter_fn of torchao's quantize_, return False for these names.",
+                f"keep_in_float = {kept!r}",
+            ]
+        elif self.in_float:
+            lines += [f"quantizer = ettap.ExcludingQuantizer(quantizer, {self.in_float})"]
+        if self.off and len(case.lowering.partitioners) > 1:
+            lines += [
+                f"partitioners = [ettap.ExcludingPartitioner(p, {self.off}) for p in partitioners]"
+            ]
+        elif self.off:
+            lines += [f"partitioner = ettap.ExcludingPartitioner(partitioner, {self.off})"]
+        used = [name for name in ("modules", "nodes", "ops") if f"{name}(" in "".join(lines)]
+        imports = ["import ettap", f"from ettap.taps import {', '.join(used)}", ""] if used else []
+        return "\n".join(imports + lines)
+
+
+def _plainest(off: Sequence[Unit], operators: Sequence[Node], units: Sequence[Unit]) -> Selector:
+    """By module where that is exact, since the names of nodes change with the model."""
+    wanted, parts = {unit[0] for unit in off}, dict[str, Selector]()
+    for unit in off:
+        main = max(unit, key=weight_of)
+        ways = [selectors.nodes(main.name)]
+        if module := module_of(main):
+            by_module = selectors.modules(module)
+            ways[:0] = [by_module, by_module & selectors.ops(op_name(main))]
+        for way in ways:
+            taken = {unit[0] for unit in units_with(units, way.select(operators).nodes)}
+            if unit[0] in taken and taken <= wanted:
+                break
+        parts[way.text] = way
+    return functools.reduce(operator.or_, parts.values())

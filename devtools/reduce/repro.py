@@ -1,0 +1,248 @@
+"""A folder that shows a fault to someone who has neither the model nor ettap."""
+
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import cloudpickle
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from ettap import _upstream
+from ettap._files import StrPath, replacing
+from ettap.backends.base import standard_lowering
+from ettap.devtools.diagnose.case import Case
+from ettap.devtools.diagnose.layers import call_text
+from ettap.devtools.diagnose.metrics import as_real, compare
+from ettap.devtools.reduce import repro_script
+from ettap.devtools.reduce.child import Outcome, in_child
+from ettap.devtools.reduce.fallback import diagnosis_of
+from ettap.devtools.reduce.parts import smallest_failing_part
+from ettap.devtools.reduce.trial import Trials
+from ettap.devtools.report.words import listed, printable, reasons
+from ettap.errors import EttapError, first_line
+from ettap.passes.nodes import all_operators, is_quantization, op_name
+from ettap.passes.stretches import weight_of
+
+_SEEDS = 4
+_START_UP = 60.0
+_FILES = {
+    "repro.py": "lowers, runs and compares; it needs only torch and executorch",
+    "model.pt2": "the graph",
+    "inputs.pt": "its inputs",
+    "expected.pt": "PyTorch's outputs",
+    "model.pte": "the lowered program",
+    "model.bpte": "the same, bundled with the inputs and the expected outputs",
+    "lowering.pkl": "the partitioner and the configurations, pickled",
+    "report.md": "this report",
+}
+_WITHOUT_ETTAP = """
+import runpy, sys
+sys.modules["ettap"] = None
+runpy.run_path("repro.py", run_name="__main__")
+"""
+
+
+@dataclass(frozen=True, repr=False)
+class Repro:
+    """Print it to read it."""
+
+    folder: Path
+    ops: tuple[str, ...]
+    """The operators of its graph."""
+    modules: tuple[str, ...]
+    """Where in the model those are."""
+    verified: bool
+    """Whether its script was run here, without ettap, and failed in the same way."""
+
+    def __repr__(self) -> str:
+        checked = (
+            "Its script was run without ettap, and fails in the same way."
+            if self.verified
+            else "NOT VERIFIED: its script was not seen to fail here. The fault may need a device, "
+            "or something that this process has loaded; try `python repro.py model.pte`."
+        )
+        wrote = f"Wrote {self.folder}: {', '.join(self.ops)}, from {listed(self.modules)}."
+        return f"{printable(wrote)}\n{checked}"
+
+
+def check_folder(folder: StrPath, *, force: bool) -> Path:
+    path = Path(folder)
+    if path.exists() and not path.is_dir():
+        raise EttapError(f"{str(path)!r} is a file. Give the name of a folder.")
+    if not path.absolute().parent.is_dir():
+        raise EttapError(f"Cannot write {str(path)!r}: its folder does not exist. Create it first.")
+    if not force and (taken := [name for name in _FILES if (path / name).exists()]):
+        raise EttapError(
+            f"{str(path / taken[0])!r} exists. Choose another folder, or pass --force (force=True)."
+        )
+    return path
+
+
+def write_repro(case: Case, folder: Path, *, random_weights: bool) -> Repro:
+    diagnosis = diagnosis_of(case)
+    report = diagnosis.report
+    culprit = next((c for c in report.culprits if c.kind in ("backend", "kernel")), None)
+    if culprit is None:
+        raise EttapError(
+            f"No delegate or kernel is at fault, so there is no repro. {reasons(report)[0]}"
+        )
+    if (part := smallest_failing_part(case, diagnosis, culprit)) is None:
+        raise EttapError(
+            "No part of the graph fails by itself, with static shapes and in one call, so there is "
+            f"no repro. Report the diagnosis with the whole model: {reasons(report)[0]}"
+        )
+    trials = replace(part.trials, exported=_anonymous(part.trials.exported))
+    kind = report.failure.stage if report.failure else "wrong"
+    if random_weights:
+        case.progress("Trying random weights")
+        randomized = (_randomized(trials, seed) for seed in range(_SEEDS))
+        if (found := next((t for t in randomized if t().kind == kind), None)) is None:
+            raise EttapError(
+                "With random weights the graph no longer fails, so nothing was written. Leave out "
+                "--random-weights (random_weights=True) if you can share these few layers' own."
+            )
+        trials = found
+
+    case.progress("Writing the repro, and running it")
+    with tempfile.TemporaryDirectory(prefix="ettap-") as name:
+        scratch = Path(name)
+        _write(case, trials, scratch)
+        verified = not case.target.runner and _script_fails(scratch, kind, trials.timeout)
+        try:
+            folder.mkdir(exist_ok=True)
+        except OSError as error:
+            raise EttapError(f"Cannot make {str(folder)!r}: {error.strerror}.") from error
+        for file in _FILES:
+            if (scratch / file).exists():
+                with replacing(folder / file) as new:
+                    shutil.copyfile(scratch / file, new)
+            else:  # One from an earlier repro would now mislead.
+                (folder / file).unlink(missing_ok=True)
+    return Repro(folder, tuple(map(op_name, _layers(trials.exported))), part.modules, verified)
+
+
+def _write(case: Case, trials: Trials, folder: Path) -> None:
+    program, (inputs,), (expected,) = trials.exported, trials.calls, trials.judge.expected
+    torch.export.save(program, folder / "model.pt2")
+    torch.save(inputs, folder / "inputs.pt")
+    torch.save(expected, folder / "expected.pt")
+    outcome = in_child(lambda scratch: _lower_and_run(trials, folder, scratch), trials.timeout)
+
+    atol = [4 * trials.judge.noise(0, index) for index in range(len(expected))]
+    if outcome.kind == "wrong":
+        pairs = zip(expected, torch.load(folder / "actual.pt", weights_only=True), strict=True)
+        errors = [compare(reference=wanted, actual=got) for wanted, got in pairs]
+        if all(error.max_abs <= limit for error, limit in zip(errors, atol, strict=True)):
+            atol = [error.max_abs / 2 for error in errors]
+        worst = min(errors, key=lambda error: error.sqnr)
+        figures = f"SQNR {worst.sqnr:.1f} dB, largest error {worst.max_abs:.4g}."
+        outcome = Outcome("wrong", f"{outcome.message} {figures}")
+    quantized = any(map(is_quantization, program.graph.nodes))
+    (folder / "repro.py").write_text(
+        repro_script.script(
+            trials.lowering.backend.script_set_up,
+            _lowering_code(case, trials, folder),
+            atol,
+            quantized=quantized,
+        )
+    )
+    files = {n: what for n, what in _FILES.items() if (folder / n).exists() or n == "report.md"}
+    layers = _layers(program)
+    (folder / "report.md").write_text(
+        repro_script.bug_report(
+            trials.lowering.backend.title,
+            list(map(op_name, layers)),
+            list(map(call_text, layers)),
+            outcome,
+            files,
+        )
+    )
+
+
+def _lower_and_run(trials: Trials, folder: Path, scratch: Path) -> Outcome:
+    from executorch.devtools.bundled_program.config import MethodTestCase, MethodTestSuite
+    from executorch.devtools.bundled_program.core import BundledProgram
+    from executorch.devtools.bundled_program.serialize import (
+        serialize_from_bundled_program_to_flatbuffer,
+    )
+
+    program = trials.program()
+    (folder / "model.pte").write_bytes(program.buffer)
+    suite = MethodTestSuite("forward", [MethodTestCase(trials.calls[0], trials.judge.expected[0])])
+    bundle = serialize_from_bundled_program_to_flatbuffer(BundledProgram(program, [suite]))
+    (folder / "model.bpte").write_bytes(bundle)
+    actual = trials.run(program, scratch)
+    torch.save(list(actual[0]), folder / "actual.pt")
+    return trials.judged(actual)
+
+
+def _lowering_code(case: Case, trials: Trials, folder: Path) -> str:
+    lowering, backend = trials.lowering, trials.lowering.backend
+    is_own = any(
+        case.options.get(key) for key in ("partitioner", "compile_config", "backend_config")
+    )
+    if backend.script and (not is_own or backend.lower is not standard_lowering):
+        return backend.script
+    settings = {
+        "partitioner": list(lowering.partitioners),
+        "compile_config": lowering.compile_config,
+        "backend_config": lowering.backend_config,
+    }
+    try:
+        (folder / "lowering.pkl").write_bytes(cloudpickle.dumps(settings))
+    except Exception as error:
+        raise EttapError(
+            f"The partitioner or a configuration cannot be pickled ({first_line(error)}), so no "
+            "script can use it. Try the backend's default."
+        ) from error
+    return repro_script.WITH_PICKLED_SETTINGS
+
+
+def _script_fails(folder: Path, kind: str, timeout: float) -> bool:
+    command = [sys.executable, "-c", _WITHOUT_ETTAP]
+    try:
+        done = subprocess.run(command, cwd=folder, capture_output=True, timeout=timeout + _START_UP)
+        failed, said = done.returncode != 0, done.stdout
+    except subprocess.TimeoutExpired as error:
+        failed, said = True, error.stdout or b""
+    stages = re.findall(rb"^stage: (\w+)$", said, re.MULTILINE)
+    return failed and stages[-1:] == [b"compare" if kind == "wrong" else kind.encode()]
+
+
+def _layers(program: ExportedProgram) -> list[Node]:
+    return list(filter(weight_of, all_operators(program.graph_module)))
+
+
+def _anonymous(program: ExportedProgram) -> ExportedProgram:
+    """Without the user's paths and lines of source."""
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)
+    return program
+
+
+def _randomized(trials: Trials, seed: int) -> Trials:
+    """Each weight is drawn anew, with about its spread. Indices and masks stay as they are."""
+    random = torch.Generator().manual_seed(seed)
+
+    def drawn(weight: Tensor) -> Tensor:
+        if weight.dtype in (torch.int8, torch.uint8, torch.int32) and weight.numel():
+            low, high = int(weight.min()), int(weight.max()) + 1
+            return torch.randint(low, high, weight.shape, generator=random).to(weight.dtype)
+        if not weight.is_floating_point() or not weight.numel():
+            return weight
+        size = 2 ** as_real(weight).nan_to_num(0, 0, 0).square().mean().sqrt().log2().round()
+        if (weight > 0).all():  # A variance or a scale.
+            return ((torch.rand(weight.shape, generator=random) + 0.5) * size).to(weight.dtype)
+        return (torch.randn(weight.shape, generator=random) * size).to(weight.dtype)
+
+    program = _upstream.copy_without_weights(trials.exported)
+    for table in (program.state_dict, program.constants):
+        table.update({name: drawn(w) for name, w in table.items() if isinstance(w, Tensor)})
+    return replace(trials, exported=program)

@@ -1,0 +1,46 @@
+"""The result of `ettap.ablate`."""
+
+from dataclasses import dataclass
+
+from ettap.devtools.report.findings import Culprit, Failure, Verdict
+from ettap.devtools.report.words import headline, printable
+
+
+@dataclass(frozen=True)
+class OperatorCount:
+    total: int
+    delegated: int
+
+
+@dataclass(frozen=True, repr=False)
+class Ablation:
+    """Print it to read it."""
+
+    verdict: Verdict
+    counts: dict[str, OperatorCount]
+    culprits: list[Culprit]
+    """Each, with what it `needs`, is a smallest set whose delegation breaks the model."""
+    failure: Failure | None
+    """Set if the program does not lower, load or run."""
+    message: str
+    """What goes wrong when all is delegated."""
+    doubts: list[str]
+    trials: int
+    resumed: int
+    """How many of the trials came from a journal."""
+
+    def __repr__(self) -> str:
+        reasons = [*map(headline, self.culprits), *self.doubts]
+        first, *rest = reasons or ["With all that it can take delegated, the outputs are right."]
+        resumed = f", {self.resumed} of them from the journal" if self.resumed else ""
+        width = max(map(len, ["operator", *self.counts]))
+        lines = [
+            f"{self.verdict.upper()}: {first}",
+            *(f"  also: {reason}" for reason in rest),
+            *(f"  | {line}" for line in self.message.splitlines()),
+            f"Trials: {self.trials}{resumed}.",
+            "",
+            f"{'operator':{width}}  count  delegated",
+            *(f"{op:{width}}  {n.total:5}  {n.delegated:9}" for op, n in self.counts.items()),
+        ]
+        return "\n".join(map(printable, lines))

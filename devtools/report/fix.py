@@ -1,0 +1,91 @@
+"""The result of `ettap.fix`."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ettap.devtools.report.report import Report
+from ettap.devtools.report.words import decibels, listed, name_of, printable, reasons
+
+
+@dataclass(frozen=True)
+class Cost:
+    delegates: int
+    seconds: float | None
+    """The least of several calls on this machine. None through a runner."""
+
+
+@dataclass(frozen=True, repr=False)
+class Fix:
+    """Print it to read it."""
+
+    verified: bool
+    """Whether the model was lowered again in this way, run, and found right."""
+    partitioner: Any
+    """To lower with: one, or a list if a list was given."""
+    quantizer: Any
+    """To quantize with, if layers are kept in float by PT2E; otherwise None."""
+    nodes: tuple[str, ...]
+    """The operators that are kept off the delegate."""
+    modules: tuple[str, ...]
+    """Their modules."""
+    in_float: tuple[str, ...]
+    needs: tuple[str, ...]
+    """The other modules without which the fault does not show."""
+    ranking: tuple[tuple[str, float], ...]
+    """With a metric: each culprit, and the score when it alone is mended. The best is first."""
+    code: str
+    """The lines to paste into the lowering script."""
+    before: Report
+    after: Report
+    cost_before: Cost | None
+    """None for a program that does not run."""
+    cost_after: Cost | None
+
+    def __repr__(self) -> str:
+        return "\n".join(map(printable, self._lines()))
+
+    def _lines(self) -> Iterator[str]:
+        steps = " and ".join(
+            f"keeping {listed(names)} {where}"
+            for names, where in ((self.modules, "off the delegate"), (self.in_float, "in float"))
+            if names
+        )
+        if not steps:
+            yield f"{'NOTHING TO FIX' if self.verified else 'NOT FIXED'}: {reasons(self.before)[0]}"
+            yield from [] if self.verified else [_no_remedy(self.before)]
+            return
+        if self.verified:
+            yield f"FIXED: by {steps}. It was lowered again, run and checked."
+        elif self.after.verdict == "inconclusive":
+            yield f"NOT VERIFIED: after {steps}: {reasons(self.after)[0]}"
+        else:
+            yield f"NOT FIXED: {steps} did not help enough: {reasons(self.after)[0]}"
+        yield from ("", *(f"    {line}".rstrip() for line in self.code.splitlines()), "")
+        yield from (f"The fault: {reason}" for reason in reasons(self.before))
+        if self.needs:
+            yield f"What is kept off is right on its own: it fails with {listed(self.needs)}."
+        if self.ranking:
+            scores = (f"{name_of(module)} {score:.6g}" for module, score in self.ranking)
+            yield f"The metric, with one culprit mended: {', '.join(scores)}."
+        yield f"Before: {_state(self.before, self.cost_before)}."
+        yield f"After:  {_state(self.after, self.cost_after)}."
+
+
+def _no_remedy(report: Report) -> str:
+    if any(culprit.kind == "quantization" for culprit in report.culprits):
+        return (
+            "To keep a layer in float, ettap must quantize the model itself: pass the float model, "
+            "and your quantizer as quantize=."
+        )
+    return "No delegated layer is at fault, so keeping one off the delegate cannot help."
+
+
+def _state(report: Report, cost: Cost | None) -> str:
+    if report.failure:
+        return f"it fails at {report.failure.stage}"
+    parts = [f"outputs at {decibels(report.outputs.sqnr)}"]
+    parts += [] if report.outputs.score is None else [f"metric {report.outputs.score:.6g}"]
+    parts += [f"{cost.delegates} delegate(s)"] if cost else []
+    parts += [f"{cost.seconds * 1000:.3g} ms a call"] if cost and cost.seconds else []
+    return ", ".join(parts)

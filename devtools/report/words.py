@@ -1,0 +1,142 @@
+"""The sentences that every form of a report shares."""
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from ettap.devtools.report.blocks import grouped_culprits
+from ettap.devtools.report.findings import Culprit, Row, Runs
+
+if TYPE_CHECKING:
+    from ettap.devtools.report.report import Report
+
+MOST_LISTED = 5
+_FIDELITY = {
+    "bitwise": "the outputs are bitwise equal to the untapped program's",
+    "changed": "the taps changed the outputs",
+    "unchecked": "the outputs were not compared with an untapped program's",
+}
+
+
+def reasons(report: "Report") -> list[str]:
+    """Why the verdict is what it is. There is at least one."""
+    unexplained = [] if report.culprits else report.outputs.problems
+    return [
+        *(headline(culprit, in_calls=report.calls > 1) for culprit in distinct_culprits(report)),
+        *(cause.message for cause in report.causes),
+        *(f"The outputs {problem}." for problem in unexplained),
+        *(
+            [f"The program fails at {report.failure.stage}: {report.failure.message}"]
+            if report.failure and not report.culprits
+            else []
+        ),
+        *report.doubts,
+    ] or [f"All {len(report.rows)} observed values match PyTorch within their precision."]
+
+
+def distinct_culprits(report: "Report") -> list[Culprit]:
+    """The worst of each fault that repeats from block to block, under the name of all."""
+    return [replace(g.worst, module=g.module) for g in grouped_culprits(report.culprits)]
+
+
+def headline(culprit: Culprit, *, in_calls: bool = False) -> str:
+    """For example: layer3.1.conv2, model.py line 88, is computed wrongly by XNNPACK."""
+    file, _, line = (culprit.source or "").rpartition(":")
+    # A layer of a plain nn.Sequential has no line of the user's, and torch's own tells nothing.
+    place = f", {os.path.basename(file)} line {line}," if file and "/torch/nn/" not in file else ""
+    needs = f" together with {listed(culprit.needs)}" if culprit.needs else ""
+    call = f" (call {culprit.call})" if in_calls and not math.isnan(culprit.local_sqnr) else ""
+    return f"{place_of(culprit.method, culprit.module)}{place} {culprit.problem}{needs}{call}."
+
+
+def title(culprit: Culprit) -> str:
+    name = f"{place_of(culprit.method, culprit.module)} ({culprit.kind})"
+    if math.isnan(culprit.local_sqnr):
+        return name
+    call = f" in call {culprit.call}" if culprit.call else ""
+    return f"{name}: local SQNR {decibels(culprit.local_sqnr)}{call}{_range(culprit)}"
+
+
+def evidence(culprit: Culprit) -> list[str]:
+    lines = [culprit.source or "", *culprit.arguments[: 2 * MOST_LISTED]]
+    if len(culprit.modules) > 1:
+        lines.insert(1, f"its stretch: {', '.join(map(name_of, culprit.modules))}")
+    if culprit.mismatches:
+        lines.append(f"{culprit.mismatched_share:.2%} of the elements mismatch; the first are:")
+        lines += [
+            f"  {list(item.index)}: expected {item.reference:.7g}, got {item.actual:.7g}"
+            for item in culprit.mismatches
+        ]
+    return list(filter(None, lines))
+
+
+def facts(report: "Report", *, in_full: bool = False) -> Iterator[str]:
+    """All that follows the culprits, line by line."""
+    outputs = report.outputs
+    if report.failure:
+        yield f"The program fails at {report.failure.stage}. Builds: {report.builds}. It said:"
+        yield from (f"  {line}" for line in report.failure.message.splitlines())
+    else:
+        score = "" if outputs.score is None else f"; metric {outputs.score:.6g}"
+        yield f"Outputs: {decibels(outputs.sqnr)} against PyTorch{score}."
+        yield from (f"  The outputs {problem}." for problem in outputs.problems if report.culprits)
+        yield f"Fidelity: {report.fidelity}; {_FIDELITY[report.fidelity]}. Builds: {report.builds}."
+    if report.shipped:
+        host, device = _tally(report.shipped.host), _tally(report.shipped.device)
+        yield f"The shipped file: on the host {host}; on the device {device}."
+    yield from (f"Note: {note}" for note in report.notes)
+    if report.quantization:
+        yield "Largest quantization losses, against the float model:"
+        for loss in report.quantization[:MOST_LISTED]:
+            place = place_of(loss.method, loss.module)
+            yield f"  {place}: {decibels(loss.local_sqnr)}{_range(loss)}"
+    if report.unmatched:
+        yield f"Not compared ({len(report.unmatched)}):"
+        for item in report.unmatched[: None if in_full else MOST_LISTED]:
+            yield f"  {item.name} in {name_of(item.module)}: {item.reason}"
+
+
+def decibels(sqnr: float) -> str:
+    if math.isnan(sqnr):
+        return "not compared"
+    return {math.inf: "exact", -math.inf: "-inf dB"}.get(sqnr, f"{sqnr:.1f} dB")
+
+
+def name_of(module: str) -> str:
+    return module or "(top level)"
+
+
+def place_of(method: str, module: str) -> str:
+    return name_of(module) if method == "forward" else f"{name_of(module)} in {method}()"
+
+
+def listed(modules: Sequence[str]) -> str:
+    *first, last = map(name_of, modules)
+    return f"{', '.join(first)} and {last}" if first else last
+
+
+def operators(row: Row) -> str:
+    return " ".join(op.strip("_").removeprefix("native_").split("_legit")[0] for op in row.ops)
+
+
+def printable(words: str) -> str:
+    """A user's name must not steer a terminal, or break a line."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in words)
+
+
+def _tally(runs: Runs | None) -> str:
+    if runs is None:
+        return "not run"
+    return f"wrong in {runs.wrong} of {runs.count} runs, at worst {decibels(runs.sqnr)}"
+
+
+def _range(culprit: Culprit) -> str:
+    if culprit.range is None:
+        return ""
+    (low, high), (least, most) = culprit.range.representable, culprit.range.needed
+    return (
+        f"; its range is [{low:.4g}, {high:.4g}], the float values span [{least:.4g}, {most:.4g}], "
+        f"{culprit.range.clipped_share:.1%} are clipped"
+    )
