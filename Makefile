@@ -7,7 +7,7 @@ JOBS ?= 2
 # Without cached bytecode, importing torch and executorch takes three times as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-models test-oldest test-backends lint benchmarks
+.PHONY: demo test test-models test-oldest test-backends test-browser lint benchmarks
 
 demo: $(VENV)/.ready
 	$(VENV)/bin/ettap demo
@@ -25,6 +25,10 @@ test-oldest: $(OLDEST)/.ready
 test-backends: $(VENV)/.backends
 	$(VENV)/bin/pytest -q -n $(JOBS) -m 'backends and not models'
 
+test-browser: $(VENV)/.ready
+	@command -v chromium > /dev/null || { echo "Install chromium: apt-get install chromium"; exit 2; }
+	$(VENV)/bin/pytest -q -m browser
+
 lint: $(VENV)/.ready
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
@@ -33,6 +37,9 @@ lint: $(VENV)/.ready
 
 benchmarks: $(VENV)/.models
 	$(VENV)/bin/python -m benchmarks.cost
+	$(VENV)/bin/python -m benchmarks.scaling
+	$(VENV)/bin/python -m benchmarks.comparison
+	$(VENV)/bin/python -m benchmarks.large_models
 	$(VENV)/bin/python -m benchmarks.accuracy
 
 $(VENV)/bin/uv:

@@ -81,7 +81,8 @@ def plain(program: ExportedProgram, inputs: Any, precision: str) -> peers.Answer
 
 def described(reading: Reading, base: Reading, problem: Problem) -> str:
     answer = reading.result
-    cost = f"{reading.seconds:6.1f} s {reading.seconds / base.seconds:5.2f}x {reading.peak / base.peak:5.2f}x memory"
+    cost = f"{reading.seconds:6.1f} s {reading.seconds / base.seconds:5.2f}x"
+    cost += f" {reading.peak / base.peak:5.2f}x memory"
     if isinstance(answer, str):
         return f"{cost}  {answer}"
     outputs = answer.outputs or "-"
@@ -100,7 +101,8 @@ def described(reading: Reading, base: Reading, problem: Problem) -> str:
             if answer.modules
             else "MISSED"
         )
-    return f"{cost} {answer.builds:3} builds  {outputs:9}  {verdict:11} {' '.join(sorted(answer.modules))}"
+    named = " ".join(sorted(answer.modules))
+    return f"{cost} {answer.builds:3} builds  {outputs:9}  {verdict:11} {named}"
 
 
 def main() -> None:

@@ -61,7 +61,8 @@ def main() -> None:
         idle = rounds[0]["plain"].idle
         for label in VARIANTS:
             print(
-                f"{name:9} {label:29} {seconds[label]:5.1f} s {seconds[label] / seconds['plain']:.2f}x"
+                f"{name:9} {label:29} {seconds[label]:5.1f} s"
+                f" {seconds[label] / seconds['plain']:.2f}x"
                 f"  {peak[label]:5.0f} MiB {peak[label] / peak['plain']:.2f}x"
                 f"  above idle {(peak[label] - idle) / (peak['plain'] - idle):.2f}x",
                 flush=True,

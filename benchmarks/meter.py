@@ -1,13 +1,14 @@
-"""Time and peak memory of one piece of work, in a process of its own."""
+"""Time and peak memory of one piece of work, in a process of its own. It needs Linux."""
 
 import gc
+import mmap
 import multiprocessing
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir import to_edge_transform_and_lower
@@ -60,18 +61,24 @@ def measured(work: Callable[[], Any]) -> Reading:
     process.start()
     theirs.close()
     ours.recv()
-    idle = peak = _resident(psutil.Process(process.pid))
+    idle = peak = _resident(process.pid)
     while not ours.poll(_SAMPLING):
-        peak = max(peak, _resident(psutil.Process(process.pid)))
+        peak = max(peak, _resident(process.pid))
     result, seconds = ours.recv()
     process.join()
     return Reading(result, seconds, peak, idle)
 
 
-def _resident(process: psutil.Process) -> float:
+def _resident(pid: int) -> float:
     """The runtime's process is a fork of an idle one, so only the largest descendant counts."""
-    try:
-        others = [child.memory_info().rss for child in process.children(recursive=True)]
-        return (process.memory_info().rss + max(others, default=0)) / 2**20
-    except psutil.NoSuchProcess:
-        return 0.0
+
+    def family(pid: int) -> list[int]:
+        try:
+            pages = int(Path(f"/proc/{pid}/statm").read_text().split()[1])
+            children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+        except OSError:
+            return [0]
+        return [pages, *(size for child in children for size in family(int(child)))]
+
+    own, *others = family(pid)
+    return (own + max(others, default=0)) * mmap.PAGESIZE / 2**20

@@ -185,7 +185,8 @@ def export(
     def dense(tensor: Tensor) -> Tensor:
         """The runtime knows two layouts. One tensor given twice must not become one input."""
         last = tensor.dim() == 4 and tensor.is_contiguous(memory_format=torch.channels_last)
-        keep = last and not tensor.is_contiguous()
+        # With one channel a tensor has both layouts, and its strides still decide the program's.
+        keep = last and tensor.dim_order() != (0, 1, 2, 3)
         return tensor.detach().clone(
             memory_format=torch.channels_last if keep else torch.contiguous_format
         )

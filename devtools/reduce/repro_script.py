@@ -26,7 +26,7 @@ _SCRIPT = '''\
 Give the path of a .pte to run that in place of a new lowering.
 """
 
-import os
+import os  # noqa: F401
 import sys
 from pathlib import Path
 
@@ -35,6 +35,7 @@ import torchao.quantization.pt2e.quantize_pt2e  # noqa: F401
 from executorch.runtime import Runtime
 
 HERE = Path(__file__).parent
+QUANTIZED = {quantized}
 ATOL = {atol}  # For each output; more than rounding explains.
 {set_up}
 
@@ -45,11 +46,11 @@ def main():
     program = torch.export.load(HERE / "model.pt2")
     inputs = torch.load(HERE / "inputs.pt", weights_only=True)
     expected = torch.load(HERE / "expected.pt", weights_only=True)
-    if {quantized}:
+    if QUANTIZED:
         import executorch.kernels.quantized  # noqa: F401
 
     print("stage: lowering", flush=True)
-    pte = Path(sys.argv[1]).read_bytes() if sys.argv[1:] else lower(program, {quantized}).buffer
+    pte = Path(sys.argv[1]).read_bytes() if sys.argv[1:] else lower(program, QUANTIZED).buffer
     print("stage: load", flush=True)
     method = Runtime.get().load_program(pte).load_method("forward")
     print("stage: execute", flush=True)
@@ -86,7 +87,7 @@ def bug_report(
         f"{platform.system()} {platform.machine()} ({torch.backends.cpu.get_cpu_capability()})"
     )
     parts = [
-        f"# {backend}: {', '.join(dict.fromkeys(ops))} {_WHAT[outcome.kind]}",
+        f"# {backend}: {' + '.join(dict.fromkeys(ops))} {_WHAT[outcome.kind]}",
         "This graph is right in PyTorch:",
         fenced("\n".join(calls)),
         f"Lowered to {backend}, it {_WHAT[outcome.kind]}:",

@@ -5,8 +5,6 @@ import torch
 from executorch.backends.xnnpack.partition.config.gemm_configs import LinearConfig
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir import ExecutorchBackendConfig
-from executorch.exir.dialects._ops import ops
-from executorch.exir.pass_base import ExportPass
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -18,8 +16,7 @@ from tests.support import wrong_cases
 from tests.support.nets import Counter, Function, mlp, net
 from tests.support.random_graphs import lower_plainly, random_graphs, random_inputs
 from tests.support.reports import assert_healthy, named
-
-aten = ops.edge.aten
+from tests.support.spoiling import Rewrite, aten
 
 
 @pytest.mark.core
@@ -176,20 +173,6 @@ def test_a_fault_in_a_model_with_state_and_several_partitioners():
         report = ettap.diagnose(Counter(0), calls, partitioner=partitioners)
 
     assert (named(report), report.fidelity) == ([("proj", "backend")], "bitwise")
-
-
-class Rewrite(ExportPass):
-    def __init__(self, target, rewrite):
-        super().__init__()
-        self.target, self.rewrite = target, rewrite
-
-    def call_operator(self, op, args, kwargs, meta):
-        def call(op, *args):
-            return ExportPass.call_operator(self, op, args, {}, meta)
-
-        if op is self.target:
-            return self.rewrite(call, *args)
-        return super().call_operator(op, args, kwargs, meta)
 
 
 def test_a_portable_kernel_at_fault():

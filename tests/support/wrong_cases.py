@@ -59,6 +59,16 @@ def lost_activation():
     return in_convolutions(nn.Sequential(nn.ReLU(), nn.Hardtanh(-3, 3)))
 
 
+def fails_to_lower():
+    return between(nn.Conv1d(3, 4, 1), nn.PReLU(4), nn.Conv1d(4, 2, 1), torch.randn(1, 3, 6))
+
+
+def fails_to_execute():
+    return in_linears(
+        lambda self, x: x * nn.functional.linear(x, self.w)[:, None], w=torch.randn(6)
+    )
+
+
 def skip_unless_wrong(model, inputs):
     """Some of these faults depend on the processor, and upstream may mend any."""
     (actual,) = ettap.run(lower(model, inputs), inputs)
