@@ -79,7 +79,9 @@ def backend_details(name: str) -> Any:
 
 def module_of(node: Node) -> str | None:
     stack = node.meta.get("nn_module_stack")
-    return list(stack.values())[-1][0] if stack and node.op == "call_function" else None
+    if not stack or node.op != "call_function":
+        return None
+    return str(list(stack.values())[-1][0]).removeprefix("_export_root.")
 
 
 def applies(kind: str, node: Node) -> bool:

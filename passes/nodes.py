@@ -152,11 +152,13 @@ def module_of(node: Node) -> str:
     """The qualified name of the innermost module that `node` belongs to; "" for the root."""
     stack = _layer_of(node).meta.get("nn_module_stack") or {}
     paths = [str(path) for path, _ in stack.values()]
-    return paths[-1] if paths else ""
+    # Strict export puts this root before the names inside control flow.
+    return paths[-1].removeprefix("_export_root").lstrip(".") if paths else ""
 
 
 def source_of(node: Node) -> str | None:
     """`file:line` of the innermost frame that is not torch's own."""
-    frames = list(_FRAME.finditer(_layer_of(node).meta.get("stack_trace") or ""))
+    found = _FRAME.finditer(_layer_of(node).meta.get("stack_trace") or "")
+    frames = [frame for frame in found if not frame["file"].startswith("<eval_with_key")]
     outside = [frame for frame in frames if not frame["file"].startswith(_TORCH_FOLDER + "/")]
     return "{file}:{line}".format(**(outside or frames)[-1].groupdict()) if frames else None

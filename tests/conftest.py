@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -20,6 +21,16 @@ settings.load_profile("ettap")
 
 if os.environ.get("PYTEST_XDIST_WORKER"):
     torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    """Lowering makes many objects, and each full collection would walk all of torch's too."""
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
+def pytest_unconfigure():
+    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)

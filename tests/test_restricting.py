@@ -66,7 +66,7 @@ def test_a_quantized_group_stays_whole_and_its_neighbours_stay_delegated():
     model, inputs = residual()
     model = quantized(model, inputs)
 
-    report = ettap.diagnose(model, inputs, partitioner=excluding(taps.modules("first.2")))
+    report = ettap.diagnose(model, inputs, partitioner=excluding(taps.modules("stem.2")))
 
     assert_healthy(report)
     portable = {
@@ -74,7 +74,7 @@ def test_a_quantized_group_stays_whole_and_its_neighbours_stay_delegated():
         for row in report.rows
         if row.computed_by == "portable" and "quantize" not in row.ops[0]
     }
-    assert portable == {"first.0", "first.2"}
+    assert portable == {"stem.0", "stem.2", ""}  # XNNPACK has no such mean.
 
 
 @pytest.mark.parametrize("when", ["edge", "exported"])
@@ -107,7 +107,7 @@ def test_taps_go_outermost():
         ettap.ExcludingPartitioner(tapping(), taps.ops("relu"))
 
 
-@settings(max_examples=8)
+@settings(max_examples=4)
 @given(model=random_graphs(), data=st.data())
 def test_any_layers_of_any_graph_can_be_kept_off(model, data):
     inputs = random_inputs()

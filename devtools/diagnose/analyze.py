@@ -11,7 +11,6 @@ from ettap._files import StrPath
 from ettap._upstream import pytree
 from ettap.devtools.diagnose.examination import Examination
 from ettap.devtools.diagnose.metrics import same_bits
-from ettap.devtools.diagnose.narrowing import is_unclear
 from ettap.devtools.diagnose.outputs import Criteria
 from ettap.devtools.diagnose.overlay import check_overlay, write_overlay
 from ettap.devtools.diagnose.reference_loss import ReferenceLoss, reference_program
@@ -194,7 +193,7 @@ def _nondeterminism(
 
 def _advice(examination: Examination) -> Iterator[str]:
     wrong = [item.stretch for item in examination.at_fault()]
-    if any(map(is_unclear, wrong)):
+    if any(stretch.is_unclear() for stretch in wrong):
         yield "A faulty stretch holds several layers. Tap them, and run again to tell them apart."
     products = [m for m in examination.measurements if is_product(m.stretch.main)]
     if len(products) >= _SUSPICIOUSLY_MANY and all(m.status == "wrong" for m in products):

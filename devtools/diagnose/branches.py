@@ -39,6 +39,8 @@ def culprits_of(bench: Bench, examination: Examination, specs: Specs) -> list[Cu
             replace(
                 culprit,
                 module=culprit.module or whole.module,
+                modules=tuple(module or whole.module for module in culprit.modules),
+                source=culprit.source or whole.source,
                 call=item.call,
                 node=whole.node,
                 nodes=whole.nodes,

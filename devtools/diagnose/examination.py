@@ -38,6 +38,7 @@ from ettap.passes.nodes import (
 from ettap.passes.snapshot import BRANCH_TAG
 from ettap.passes.stretches import is_move, stretch_of
 
+OR_ANOTHER = "(or another layer of its stretch) "
 _NEAR_OVERFLOW = 4.0
 
 ByName = Mapping[str, Tensor]
@@ -163,7 +164,8 @@ class Examination:
             for name, (buffer, _) in self.replay.mutable.items():
                 if item.call and buffer in item.stretch.inputs and buffer not in self.seen_buffers:
                     problem += f", or else the buffer {name!r} lost what the call before wrote"
-        return item.culprit(kind, problem)
+        is_unsure = item.stretch.is_unclear(count_moves=False)
+        return item.culprit(kind, OR_ANOTHER * is_unsure + problem)
 
     def author(self, item: Measurement) -> tuple[Kind, str]:
         """Who computes a stretch's main operator."""

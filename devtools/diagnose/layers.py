@@ -18,7 +18,7 @@ from ettap.passes.nodes import (
     op_name,
     source_of,
 )
-from ettap.passes.stretches import main_operator, weight_of
+from ettap.passes.stretches import is_epilogue, is_move, main_operator, weight_of
 
 _FLOAT_NAMES = {
     torch.float64: "fp64",
@@ -58,6 +58,15 @@ class Stretch:
     @property
     def ops(self) -> tuple[str, ...]:
         return tuple(map(op_name, self.layers))
+
+    def is_unclear(self, *, count_moves: bool = True) -> bool:
+        """Whether it holds more than one layer and the batch norm or activation that follows it."""
+        main = self.layers.index(self.main) if self.main in self.layers else 0
+        return any(
+            module_of(node) != module_of(self.main) and not (index > main and is_epilogue(node))
+            for index, node in enumerate(self.layers)
+            if count_moves or not is_move(node)
+        )
 
     def precision(self, float_type: torch.dtype) -> str:
         """Such as "fp16", "int8" or "dynamic int8, int4 weights"."""

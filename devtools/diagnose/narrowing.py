@@ -6,23 +6,12 @@ from ettap.devtools.diagnose.bench import Bench, TappedBuild
 from ettap.devtools.diagnose.examination import Examination
 from ettap.devtools.diagnose.layers import Stretch
 from ettap.errors import EttapError
-from ettap.passes.nodes import module_of
 from ettap.passes.selectors import Selector, everything, nodes
 from ettap.passes.stretches import is_epilogue, is_move
 from ettap.passes.thinning import bytes_of, thinned
 
 _Wanted = tuple[Selector, Set[str]] | None
 """The taps of a closer build and the values that it spares, if there is anything to gain."""
-
-
-def is_unclear(stretch: Stretch, *, count_moves: bool = True) -> bool:
-    """Whether it holds more than one layer and the batch norm or activation that follows it."""
-    main = stretch.layers.index(stretch.main) if stretch.main in stretch.layers else 0
-    return any(
-        module_of(node) != module_of(stretch.main) and not (index > main and is_epilogue(node))
-        for index, node in enumerate(stretch.layers)
-        if count_moves or not is_move(node)
-    )
 
 
 def narrowed(
@@ -93,7 +82,7 @@ def _unclear(examination: Examination, *, count_moves: bool) -> list[Stretch]:
     return [
         item.stretch
         for item in examination.at_fault()
-        if is_unclear(item.stretch, count_moves=count_moves)
+        if item.stretch.is_unclear(count_moves=count_moves)
         and examination.instruction_of[item.stretch.end].kind == "delegate"
     ]
 

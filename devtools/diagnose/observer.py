@@ -5,7 +5,7 @@ import math
 from dataclasses import replace
 
 from ettap.devtools.diagnose.bench import Bench, TappedBuild
-from ettap.devtools.diagnose.examination import Examination
+from ettap.devtools.diagnose.examination import OR_ANOTHER, Examination
 from ettap.devtools.diagnose.layers import Stretch
 from ettap.devtools.diagnose.outputs import Results
 from ettap.devtools.report.findings import Culprit
@@ -71,6 +71,6 @@ def _at_the_tap(culprit: Culprit, stretch: Stretch, tap: str) -> Culprit:
         culprit,
         module=module_of(layer),
         source=source_of(layer),
-        problem=f"{culprit.problem} when it directly follows {before}; a tap between the two "
-        "hides the fault, so suspect a fusion or a memory layout",
+        problem=f"{culprit.problem.removeprefix(OR_ANOTHER)} when it directly follows {before}; "
+        "a tap between the two hides the fault, so suspect a fusion or a memory layout",
     )

@@ -6,7 +6,9 @@ it. Cancellation, ties and steep functions widen the bound just where they occur
 has to be tuned. Runs come in pairs with opposite signs, so that a value near a tie always crosses.
 """
 
+import functools
 import math
+import random
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
@@ -39,6 +41,7 @@ LAYER_UNITS = {torch.float64: 4096, torch.float32: 256, torch.float16: 4, torch.
 MODEL_UNITS = {**LAYER_UNITS, torch.float32: 16}
 
 _MOST_PAIRS = 16
+_POOL_PERIOD = 1_000_003  # A prime, so that it falls in step with no shape.
 _ELEMENT_MARGIN = 4
 # Rounding to a step errs by 0.29 steps (RMS); a backend that picks its own scale does so afresh.
 _DYNAMIC_STEPS = 0.6
@@ -88,7 +91,7 @@ class Shaker:
 
     def __init__(self, rounding: Rounding, seed: int, sign: int) -> None:
         self._rounding = rounding
-        self._random = torch.Generator().manual_seed(seed)
+        self._random = random.Random(seed)
         self._sign = sign
 
     def evaluate(self, node: Node, values: Mapping[Node, Any]) -> Any:
@@ -139,15 +142,28 @@ class Shaker:
         # A sum of n terms is rounded n times, and the errors add up like a random walk.
         sum_unit = min(unit, torch.finfo(torch.float32).eps / 2) if wide else unit
         share = max(self._rounding.units[dtype] * unit, sum_unit * math.sqrt(terms))
-        size = as_real(value).abs()
-        return self._moved(value, (size if least is None else size.maximum(least)).mul_(share))
+        size = as_real(value)  # Its sign is as good as any.
+        return self._moved(value, size if least is None else size.abs().maximum(least), share)
 
-    def _moved(self, value: Tensor, distance: Tensor | float) -> Tensor:
-        signs = torch.empty(value.shape).bernoulli_(generator=self._random)
-        moved = as_real(value) + signs.mul_(2 * self._sign).sub_(self._sign) * distance
+    def _moved(self, value: Tensor, distance: Tensor | float, share: float = 1.0) -> Tensor:
+        start, pool = self._random.randrange(_POOL_PERIOD), _sign_pool()
+        if value.numel() > _POOL_PERIOD:
+            pool = pool[:_POOL_PERIOD].repeat(value.numel() // _POOL_PERIOD + 2)
+        signs = pool[start : start + value.numel()].view(value.shape)
+        real = as_real(value)
+        distance = torch.as_tensor(distance, dtype=real.dtype)
+        moved = torch.addcmul(real, signs, distance, value=share * self._sign).to(value.dtype)
+        if is_finite(moved):
+            return moved
         largest = torch.finfo(value.dtype).max  # Shaking must not make or unmake an infinity.
-        moved = moved.clamp_(-largest, largest).to(value.dtype)
-        return moved if is_finite(value) else moved.where(value.isfinite(), value)
+        return moved.clamp_(-largest, largest).where(value.isfinite(), value)
+
+
+@functools.cache
+def _sign_pool() -> Tensor:
+    """Random signs, twice over. Drawing new ones for each tensor would take most of the time."""
+    signs = torch.randint(2, [_POOL_PERIOD], generator=torch.Generator().manual_seed(0))
+    return (2.0 * signs - 1).float().repeat(2)
 
 
 def _terms(node: Node, values: Mapping[Node, Any]) -> int:

@@ -1,6 +1,7 @@
 """Work in a forked process with a time limit, so that a crash or a hang is a result."""
 
 import faulthandler
+import gc
 import json
 import logging
 import os
@@ -59,6 +60,7 @@ def _be_the_child(work: Callable[[Path], Outcome], folder: Path, timeout: float)
             signal.signal(number, signal.SIG_DFL)
         signal.setitimer(signal.ITIMER_REAL, timeout)
         faulthandler.disable()
+        gc.freeze()  # Or collecting would copy most of the parent's memory.
         torch.set_num_threads(1)  # OpenMP's threads do not outlive a fork.
         with open(folder / "log", "wb") as log:
             os.dup2(log.fileno(), 1)

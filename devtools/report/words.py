@@ -45,7 +45,8 @@ def headline(culprit: Culprit, *, in_calls: bool = False) -> str:
     """For example: layer3.1.conv2, model.py line 88, is computed wrongly by XNNPACK."""
     file, _, line = (culprit.source or "").rpartition(":")
     # A layer of a plain nn.Sequential has no line of the user's, and torch's own tells nothing.
-    place = f", {os.path.basename(file)} line {line}," if file and "/torch/nn/" not in file else ""
+    is_users = file and "/torch/nn/" not in file and "/torch/_" not in file
+    place = f", {os.path.basename(file)} line {line}," if is_users else ""
     needs = f" together with {listed(culprit.needs)}" if culprit.needs else ""
     call = f" (call {culprit.call})" if in_calls and not math.isnan(culprit.local_sqnr) else ""
     return f"{place_of(culprit.method, culprit.module)}{place} {culprit.problem}{needs}{call}."

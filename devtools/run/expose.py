@@ -10,7 +10,6 @@ from pathlib import Path
 from executorch.exir import schema
 
 from ettap import _upstream
-from ettap._files import replacing
 from ettap.devtools.record.manifest import Manifest
 from ettap.devtools.record.plans import byte_size, plan_of, results_of
 
@@ -18,13 +17,13 @@ _ALIGNMENT = 64
 
 
 def expose_taps(pte: Path, manifest: Manifest, buffers: Iterable[str]) -> schema.ExecutionPlan:
-    """Rewrite `pte`, so that its method returns more after its own outputs. Returns the new plan.
+    """Rewrite a scratch `pte`, so that its method has more outputs. Returns the new plan.
 
     First come the observed values, each copied to memory of its own right behind its instruction;
     then `buffers`, as the call found them. Payloads and the memory plan are untouched, so nothing
     is lowered again and a fault in either stays a fault.
     """
-    with pte.open("rb") as source, replacing(pte) as scratch, scratch.open("wb") as target:
+    with pte.open("rb") as source:
         program = _upstream.read_pte_head(source)
         plan = plan_of(program, manifest.method)
         copied = [
@@ -33,8 +32,10 @@ def expose_taps(pte: Path, manifest: Manifest, buffers: Iterable[str]) -> schema
         ]
         _add_copies(plan, copied + [(0, manifest.state[name]) for name in buffers])
         segment_bytes = os.fstat(source.fileno()).st_size - source.tell()
-        target.write(_upstream.pte_head(program, segment_bytes))
-        shutil.copyfileobj(source, target)
+        pte.unlink()  # Renaming a file over it would wait for the disk.
+        with pte.open("wb") as target:
+            target.write(_upstream.pte_head(program, segment_bytes))
+            shutil.copyfileobj(source, target, 2**20)
     return plan
 
 

@@ -33,7 +33,7 @@ def test_past_the_budget_the_residual_sums_are_what_is_kept():
     report = ettap.diagnose(*deep(), tap_budget=8 * VALUE, check_fidelity=False)
 
     assert_healthy(report)
-    assert [row.ops[-1] for row in report.rows if len(row.ops) > 1] == ["add"] * 7 + ["linear"]
+    assert [row.ops[-1] for row in report.rows if len(row.ops) > 1] == ["add"] * 7
     assert re.search("thinned evenly to [4-8] of 31", report.notes[0])
 
 

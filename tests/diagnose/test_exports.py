@@ -13,6 +13,7 @@ from benchmarks.faults import Fault, planted
 from ettap.passes.nodes import all_graphs, op_name
 from tests.support.nets import Function, mlp, net
 from tests.support.reports import assert_healthy, named
+from tests.test_cli import command
 
 
 class TwoMethods(nn.Module):
@@ -40,7 +41,7 @@ def test_several_methods_share_one_program_and_one_report():
     assert [(c.method, c.module) for c in report.culprits] == [("decode", "decoder")]
     assert {row.method for row in report.rows} == {"encode", "decode"}
     assert (report.builds, report.fidelity) == (2, "bitwise")
-    assert str(report).startswith("FAULTY: decoder in decode(), ")
+    assert str(report).startswith("FAULTY: decoder in decode() is")
 
 
 def test_keyword_and_nested_inputs_and_outputs_at_other_sizes():
@@ -66,17 +67,33 @@ def test_keyword_and_nested_inputs_and_outputs_at_other_sizes():
     assert named(report) == [("right", "backend")]
 
 
-def test_channels_last_with_weights_in_a_ptd(tmp_path):
+def test_channels_last():
     model, (x,) = net()
-    model.head = nn.Sequential(model.head, nn.GroupNorm(2, 4))  # Portable, so its weights go there.
-    config = ExecutorchBackendConfig(external_constants=True)
 
     with planted(Fault("left")):
-        report = ettap.diagnose(
-            model.eval(), (x.to(memory_format=torch.channels_last),), backend_config=config
-        )
+        report = ettap.diagnose(model, (x.to(memory_format=torch.channels_last),))
 
     assert (named(report), report.fidelity) == ([("left", "backend")], "bitwise")
+
+
+def with_a_ptd():
+    config = ExecutorchBackendConfig(external_constants=True)
+    return *mlp(norm=nn.LayerNorm(16)), {"backend_config": config}
+
+
+def test_weights_in_a_ptd_here_and_through_files(tmp_path):
+    model, inputs, options = with_a_ptd()
+    pte, record, run = (tmp_path / name for name in ("m.pte", "record", "run"))
+
+    assert_healthy(ettap.diagnose(model, inputs, check_fidelity=False, **options))
+    command("lower", "tests.diagnose.test_exports:with_a_ptd", "--pte", pte, "--etrecord", record)
+    command("run", pte, "--etrecord", record, "--outputs", run)
+
+    assert_healthy(ettap.analyze(record, outputs=run))
+    pte.with_suffix(".ptd").rename(tmp_path / "weights")
+    assert len(ettap.run(pte, inputs, data=tmp_path / "weights")) == 1
+    with pytest.raises(ettap.EttapError, match="while loading"):
+        ettap.run(pte, inputs)
 
 
 def test_one_channel_keeps_the_layout_that_it_was_given():
@@ -115,6 +132,7 @@ def with_map(self, x):
 @pytest.mark.parametrize("flow", [with_cond, with_map])
 def test_a_delegate_inside_control_flow(flow):
     model, inputs = mlp(flow=Function(flow, gate=nn.Sigmoid()))
+    model = torch.export.export(model, inputs, strict=True)  # Or a branch's nodes have no module.
     assert_healthy(ettap.diagnose(model, inputs, partitioner=InBranches(), check_fidelity=False))
 
     with planted(Fault("flow.gate", "operator")):

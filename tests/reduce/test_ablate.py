@@ -6,6 +6,7 @@ from concurrent.futures import Executor, Future
 from unittest import mock
 
 import pytest
+import torch
 
 import ettap
 from benchmarks.faults import backend_details
@@ -87,7 +88,16 @@ def test_a_trial_whose_process_is_killed_is_made_again(tmp_path):
     assert in_child(work, timeout=60) == Outcome("passed")
 
 
-def test_what_fails_without_any_delegate_blames_no_layer():
+def test_a_portable_kernel_that_refuses_its_input_is_named():
+    x = torch.randn(1, 3, 4, 4).to(memory_format=torch.channels_last)
+    layers = torch.nn.Tanh(), torch.nn.GroupNorm(1, 3), torch.nn.Sigmoid()
+
+    report = ettap.diagnose(*wrong_cases.between(*layers, x))
+
+    assert (named(report), report.failure.stage) == ([("bad", "kernel")], "execute")
+
+
+def test_a_runner_that_always_fails_blames_no_layer():
     with pytest.raises(ettap.EttapError, match=r"(?s)exit code 1.*with nothing delegated too"):
         ettap.diagnose(*mlp(), runner="false {pte} {output}")
 

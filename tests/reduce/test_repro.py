@@ -81,7 +81,7 @@ def test_the_assertion_fails_with_the_diagnosis_unless_only_the_first_output_cou
     }
 
     with planted(Fault("b")):
-        with pytest.raises(AssertionError, match=r"^FAULTY: b, test_repro.py line"):
+        with pytest.raises(AssertionError, match=r"^FAULTY: b, nets.py line"):
             ettap.testing.assert_lowers_correctly(model, (torch.randn(2, 4),), **options)
         report = ettap.testing.assert_lowers_correctly(
             model, (torch.randn(2, 4),), first_output_only=True, **options
