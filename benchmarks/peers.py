@@ -22,7 +22,16 @@ import ettap
 from benchmarks.meter import lowered
 from ettap import _upstream
 from ettap.devtools.diagnose.metrics import compare
-from ettap.passes.nodes import constant_nodes, is_call, is_quantize, is_tensor, module_of, op_name
+from ettap.devtools.diagnose.replay import functional
+from ettap.passes.nodes import (
+    constant_nodes,
+    is_call,
+    is_quantize,
+    is_tensor,
+    module_of,
+    op_name,
+    producer,
+)
 from ettap.passes.stretches import is_epilogue, stretch_of, weight_of
 
 THRESHOLDS = {"fp32": 80.0, "fp16": 40.0, "int8": 18.0}
@@ -47,6 +56,7 @@ def by_ettap(exported: ExportedProgram, inputs: Any, precision: str, *, checked:
 
 def by_upstream_tap(exported: ExportedProgram, inputs: Any, precision: str) -> Answer:
     """With taps only at the ends of layers, so that they split as few fusions as possible."""
+    exported = functional(exported)  # Or in-place operators overwrite the tapped values.
     places = _layer_ends(exported)
     names = [node.name for node in places]
     rules = (lambda node: node.name in names, upstream.FULL_TENSOR)
@@ -71,8 +81,8 @@ def by_per_op_mode(exported: ExportedProgram, inputs: Any, precision: str) -> An
     program = lowered(exported, XnnpackPartitioner(per_op_mode=True), generate_etrecord=True)
     record = program.get_etrecord()
     record.update_representative_inputs(list(inputs))
-    graph = record.edge_dialect_program.graph
-    modules = {node.name: module_of(node) for node in graph.nodes if weight_of(node)}
+    nodes = [*record.edge_dialect_program.graph.nodes, *record.exported_program.graph.nodes]
+    modules = {node.name: module_of(node) for node in nodes}
     with tempfile.TemporaryDirectory() as name:
         stored, dump, buffer = (str(Path(name, file)) for file in ("record", "dump", "buffer"))
         record.save(stored)
@@ -93,6 +103,7 @@ def by_per_op_mode(exported: ExportedProgram, inputs: Any, precision: str) -> An
 
 def by_bisection(exported: ExportedProgram, inputs: Any, precision: str) -> Answer:
     """Cuts the model off at the end of a layer. A crash counts as a wrong result."""
+    exported = functional(exported)
     places, builds = _layer_ends(exported), 0
 
     def is_wrong(index: int) -> bool:
@@ -124,7 +135,7 @@ def _layer_ends(exported: ExportedProgram) -> list[Node]:
     constants = constant_nodes(exported.graph, exported.graph_signature)
     ends = []
     for node in filter(is_call, exported.graph.nodes):
-        if is_tensor(node) and node not in constants and weight_of(node) > 1:
+        if is_tensor(node) and node not in constants and weight_of(producer(node)) > 1:
             user = next(iter(node.users), None)
             if user is None or (len(node.users) == 1 and is_epilogue(user)):
                 continue

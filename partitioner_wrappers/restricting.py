@@ -9,7 +9,6 @@ from executorch.exir.backend.partitioner import Partitioner, PartitionResult
 from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 
-from ettap import _upstream
 from ettap.backends import backend_for
 from ettap.errors import EttapError, EttapWarning
 from ettap.partitioner_wrappers.tapping import TappingPartitioner
@@ -74,13 +73,11 @@ class Restricting(Wrapper):
         for graph in all_graphs(program.graph_module):
             origins = untag(graph, _tags(graph, specs), off, constants)
             kept |= {tag: specs[origin] for tag, origin in origins.items()}
-        whole = set(self.inner.ops_to_not_decompose(program)[0])
         delegable = {node for unit in units for node in unit} | constants
         for node in operators:
             if node in delegable and node.meta.get("delegation_tag") not in kept:
                 node.meta[_KEPT_OFF] = True
-                if _upstream.aten_of(node.target) in whole:
-                    decompose(program, node)
+                decompose(program, node)
         return kept
 
 

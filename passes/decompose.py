@@ -9,7 +9,7 @@ from torch.fx import GraphModule, Node, map_arg
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from ettap import _upstream
-from ettap.passes.nodes import is_call, is_getitem
+from ettap.passes.nodes import is_call, is_getitem, op_name
 
 _OWN_META = ("val", "tensor_meta", "delegation_tag", "unbacked_bindings")
 
@@ -17,8 +17,13 @@ _OWN_META = ("val", "tensor_meta", "delegation_tag", "unbacked_bindings")
 def decompose(program: ExportedProgram, node: Node) -> None:
     """Put core operators in place of one that was kept whole for a backend which did not get it.
 
-    The last of them takes over its name, and all of them its place in the model.
+    The last of them takes over its name, and all of them its place in the model. An operator that
+    `to_edge` would not have decomposed stays.
     """
+    operator = _upstream.aten_of(node.target)
+    is_aten = (_upstream.qualified_name(operator) or "").startswith("aten::")
+    if not is_aten or op_name(node).endswith("_copy") or operator not in _upstream.decompositions():
+        return
     traced = _traced(node)
     parts = list(filter(is_call, traced.graph.nodes))
     if any(part.target is node.target for part in parts):

@@ -56,6 +56,11 @@ def restore_quantization(
     return [node.name for node in graph.nodes if node in members and is_call(node)]
 
 
+def edge_name(node: Node) -> str:
+    """The name that an operator had when it was partitioned."""
+    return node.name.removesuffix("_unrounded")
+
+
 def _pair_behind(node: Node, grid: Grid) -> list[Node]:
     graph, value = node.graph, node.meta["val"]
     place = node if is_call(node) else graph.find_nodes(op="placeholder")[-1]

@@ -46,3 +46,25 @@ def test_each_method_gets_taps_and_keeps_its_delegates(tmp_path):
 def test_only_an_edge_program_can_be_tapped():
     with pytest.raises(ettap.EttapError, match="EdgeProgramManager"):
         ettap.tap(torch.export.export(*net()))
+
+
+def test_what_the_llm_exporter_lowered():
+    from executorch.extension.llm.export.builder import LLMEdgeManager
+
+    from benchmarks import llama
+
+    calls = llama.calls(torch.randint(50, (1, 5)), decoded=1)
+    exporter = LLMEdgeManager(
+        llama.llama(1),
+        "tiny",
+        max_seq_len=llama.CONTEXT,
+        use_kv_cache=True,
+        example_inputs=calls[0],
+        enable_dynamic_shape=True,
+    )
+    edge = exporter.export().to_edge_transform_and_lower([XnnpackPartitioner()]).edge_manager
+
+    tapped = ettap.run(ettap.tap(edge).to_executorch(), calls, taps_as_outputs=True)
+
+    assert all(map(same_bits, tapped, ettap.run(edge.to_executorch(), calls)))
+    assert sum("linear" in name for name in tapped[1].taps) == 8

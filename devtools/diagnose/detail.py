@@ -31,7 +31,6 @@ def detail_of(*, reference: Tensor, actual: Tensor, channel_axis: int) -> Detail
     both = torch.cat(samples)
     low, high = map(float, both.aminmax()) if len(both) else (0.0, 0.0)
     counts = [tuple(sample.histc(_BINS, low, high).long().tolist()) for sample in samples]
-    worst = [index if gap.dim() else () for index in _worst(lines, by_channel, axis)]
     return Detail(
         low=low,
         high=high,
@@ -40,7 +39,7 @@ def detail_of(*, reference: Tensor, actual: Tensor, channel_axis: int) -> Detail
         channel_axis=axis,
         channels_per_bar=per_bar,
         channel_errors=tuple(float(f"{error:.3g}") for error in bars.amax(1).tolist()),
-        worst=mismatches_at(worst, reference=reference, actual=actual),
+        worst=mismatches_at(_worst(gap), reference=reference, actual=actual),
     )
 
 
@@ -50,12 +49,11 @@ def _sample(tensor: Tensor) -> Tensor:
     return sample if is_finite(sample) else sample[sample.isfinite()]
 
 
-def _worst(lines: Tensor, by_channel: Tensor, axis: int) -> list[tuple[int, ...]]:
-    """The worst elements can only be in the worst channels, which spares sorting them all."""
-    channels = by_channel.topk(min(_MOST_WORST, len(by_channel))).indices
-    chosen = lines[channels]
-    errors, places = chosen.flatten().topk(min(_MOST_WORST, chosen.numel()))
-    indices = zip(*numpy.unravel_index(places[errors > 0].numpy(), chosen.shape), strict=True)
-    return [
-        tuple(map(int, (*rest[:axis], channels[line], *rest[axis:]))) for line, *rest in indices
-    ]
+def _worst(gap: Tensor) -> list[tuple[int, ...]]:
+    """The worst elements can only be in the worst rows, which spares sorting them all."""
+    rows = gap.reshape(-1, gap.shape[-1] if gap.dim() else 1)
+    chosen = rows.amax(1).topk(min(_MOST_WORST, len(rows))).indices
+    errors, places = rows[chosen].flatten().topk(min(_MOST_WORST, rows.numel()))
+    places, width = places[errors > 0], rows.shape[1]
+    flat = chosen[places // width] * width + places % width
+    return [tuple(map(int, numpy.unravel_index(place, gap.shape))) for place in flat.tolist()]

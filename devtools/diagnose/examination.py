@@ -115,7 +115,9 @@ class Examination:
         self.results = replay.own(
             results or [list(map(r.forced, replay.outputs)) for r in self.traces]
         )
-        self.problem = None if self.is_random else self.judge.problem(self.results)
+        self.problem = None
+        if not self.is_random:
+            self.problem = self.judge.problem(self.results, is_expected=bool(self.at_fault()))
         if self.problem:
             self.measurements = [
                 replace(m, status="wrong")

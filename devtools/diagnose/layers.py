@@ -18,6 +18,7 @@ from ettap.passes.nodes import (
     op_name,
     source_of,
 )
+from ettap.passes.restore_quantization import edge_name
 from ettap.passes.stretches import is_epilogue, is_move, main_operator, weight_of
 
 _FLOAT_NAMES = {
@@ -91,7 +92,7 @@ class Stretch:
             local_sqnr=local_sqnr,
             problem=problem,
             node=self.end.name,
-            nodes=tuple(node.name for node in self.layers),
+            nodes=tuple(map(edge_name, self.layers)),
             arguments=tuple(map(call_text, self.layers)),
             **details,
         )

@@ -119,11 +119,14 @@ class OutputJudge:
 
         self._shaken = shaken
 
-    def problem(self, actual: Results, *, even_if_quantized: bool = False) -> str | None:
+    def problem(
+        self, actual: Results, *, even_if_quantized: bool = False, is_expected: bool = False
+    ) -> str | None:
         """Why the outputs are wrong, if they are.
 
         A quantized model's distance says little, since one flipped rounding flips more in every
-        later layer; by default only its non-finite outputs count.
+        later layer; by default only its non-finite outputs count. If a problem `is_expected`, since
+        a layer is known to be wrong, rounding gets only one try at explaining it.
         """
         pairs = list(_pairs(self.expected, actual))
         for _, _, expected, got in pairs:
@@ -135,7 +138,9 @@ class OutputJudge:
                 return "lack an infinity that PyTorch's have"
         if self.is_quantized and not even_if_quantized:
             return None
-        if all(self._is_explained(*pair) for pair in pairs):
+        if all(
+            self._is_explained(*pair, tries=1 if is_expected else _MOST_PAIRS) for pair in pairs
+        ):
             return None
         return "are further from PyTorch's than their precision explains"
 
@@ -145,7 +150,9 @@ class OutputJudge:
         runs = (as_real(torch.as_tensor(self._shaken(0, sign)[call][index])) for sign in (1, -1))
         return max(float((run - expected).nan_to_num(0, 0, 0).abs().max()) for run in runs)
 
-    def _is_explained(self, call: int, index: int, expected: Tensor, got: Tensor) -> bool:
+    def _is_explained(
+        self, call: int, index: int, expected: Tensor, got: Tensor, tries: int
+    ) -> bool:
         enough = (
             self.half_the_digits
             if expected.is_floating_point() and not self._as_a_stretch
@@ -155,7 +162,7 @@ class OutputJudge:
             return True
 
         def pairs() -> Iterator[list[Tensor]]:
-            for seed in range(_MOST_PAIRS):
+            for seed in range(tries):
                 yield [torch.as_tensor(self._shaken(seed, sign)[call][index]) for sign in (1, -1)]
 
         found = explain(pairs, reference=expected, actual=got, float_type=self._float_type)

@@ -36,8 +36,11 @@ def write_overlay(examination: Examination, folder: StrPath) -> None:
     from model_explorer import node_data_builder as data
 
     def path_of(node: Node) -> str | None:
-        readers = [node] if node not in examination.replay.constants else [*node.users, node]
-        return module_of(readers[0]) or None
+        while node in examination.replay.constants:
+            if not node.users:
+                return "unused weights"
+            node = next(iter(node.users))
+        return module_of(node) or None
 
     stem = examination.manifest.method.replace("/", "_")
     with replacing(Path(folder, f"{stem}.graph.json")) as scratch:
@@ -57,7 +60,13 @@ def write_overlay(examination: Examination, folder: StrPath) -> None:
         if node not in examination.replay.constants
     }
     gradient = [data.GradientItem(0, "#f9dc7c"), data.GradientItem(1, "#8fd6a8")]
-    overlay: Any = data.GraphNodeData(results, name="local SQNR (dB)", gradient=gradient)
+    overlay: Any = data.GraphNodeData(
+        results,
+        name="local SQNR (dB)",
+        gradient=gradient,
+        hideInChildrenStatsTable=True,
+        hideAggregatedStats=["sum"],
+    )
     text = data.ModelNodeData({graph_id: overlay}).to_json_string()
     write_text(Path(folder, f"{stem}.local_sqnr.json"), text)
 

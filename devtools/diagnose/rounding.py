@@ -43,6 +43,7 @@ MODEL_UNITS = {**LAYER_UNITS, torch.float32: 16}
 _MOST_PAIRS = 16
 _POOL_PERIOD = 1_000_003  # A prime, so that it falls in step with no shape.
 _ELEMENT_MARGIN = 4
+_CHANNEL_MARGIN, _LEAST_IN_A_CHANNEL = 1.5, 16
 # Rounding to a step errs by 0.29 steps (RMS); a backend that picks its own scale does so afresh.
 _DYNAMIC_STEPS = 0.6
 
@@ -208,7 +209,7 @@ def explain(
     actual: Tensor,
     float_type: torch.dtype,
 ) -> Explanation:
-    """Hold the error against the shaken results, element by element and as a whole.
+    """Hold the error against the shaken results: by element, by channel and as a whole.
 
     Pairs are drawn only until the error is explained, so a healthy stretch costs one or two.
     Elements whose reference is not finite are the caller's to judge.
@@ -239,13 +240,27 @@ def explain(
         stable = error if is_finite(bound) else error.where(bound.isfinite(), 0)
         allowed = max(allowed, _allowance(moved.nan_to_num_(0, 0)))
         floor = ratio_in_db(signal, allowed)
-        if norm(stable) <= allowed and not (error > _ELEMENT_MARGIN * bound).any():
+        beyond = _beyond(error, bound)
+        if norm(stable) <= allowed and not beyond.any():
             return Explanation(None, floor)
-    beyond = error > _ELEMENT_MARGIN * bound
     beyond = (
         beyond if beyond.any() else error > error.new_tensor(allowed / math.sqrt(error.numel()))
     )
     return Explanation(beyond.any(-1) if reference.is_complex() else beyond, floor)
+
+
+def _beyond(error: Tensor, bound: Tensor) -> Tensor:
+    """One element may be far past its bound by chance; a whole channel cannot be by much."""
+    doubtful = error > _CHANNEL_MARGIN * bound
+    if not doubtful.any():
+        return doubtful
+    beyond = error > _ELEMENT_MARGIN * bound
+    for axis in {1, error.dim() - 1} if error.dim() > 1 else ():
+        others = [dim for dim in range(error.dim()) if dim != axis]
+        if error.numel() // error.shape[axis] >= _LEAST_IN_A_CHANNEL:
+            size, limit = (x.square().sum(others, keepdim=True) for x in (error, bound))
+            beyond |= doubtful & (size > _CHANNEL_MARGIN**2 * limit)
+    return beyond
 
 
 def _allowance(moved: Tensor) -> float:

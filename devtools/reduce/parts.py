@@ -20,6 +20,7 @@ from ettap.errors import EttapError
 from ettap.partitioner_wrappers.wrapper import unwrapped
 from ettap.passes.extract import extract
 from ettap.passes.nodes import is_tensor, module_of
+from ettap.passes.restore_quantization import edge_name
 from ettap.passes.units import Unit, layers_in, units_of
 
 
@@ -95,7 +96,7 @@ def smallest_failing_part(case: Case, diagnosis: Diagnosis, culprit: Culprit) ->
             tried[nodes] = trials if fails else None
         return tried[nodes]
 
-    own = [unit for unit in units if any(node.name in culprit.nodes for node in unit)]
+    own = [unit for unit in units if any(edge_name(n) in culprit.nodes for n in layers_in(unit))]
     around, reach = own, 1
     while around and not failing(around):
         wider = _widened(around, units, reach)

@@ -4,6 +4,7 @@ Tested with executorch 1.5.1 and 1.6. A backend's own private names are in that 
 """
 
 import copy
+import functools
 import json
 import os
 import tempfile
@@ -61,9 +62,10 @@ def aten_of(op: Any) -> Any:
     return op._op if type(op).__name__ == "EdgeOpOverload" else op
 
 
-def decompositions() -> Any:
+@functools.cache
+def decompositions() -> dict[Any, Any]:
     """Those that `to_edge` applies."""
-    return _default_decomposition_table()
+    return dict(_default_decomposition_table().items())
 
 
 def mutates(op: Any) -> bool:

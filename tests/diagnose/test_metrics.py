@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ettap.devtools.diagnose.metrics import Tolerance, compare, in_steps
+from ettap.devtools.diagnose.rounding import explain
 
 
 @settings(max_examples=200)
@@ -55,3 +56,20 @@ def test_steps_do_not_wrap_around():
     low, high = (torch.tensor([value], dtype=torch.int8) for value in (-128, 127))
 
     assert in_steps(compare(reference=low, actual=high), 1).steps == 255
+
+
+@pytest.mark.parametrize(("steps", "is_found"), [(1, False), (2, True)])
+def test_a_few_steps_in_all_of_one_channel_stand_out(steps, is_found):
+    reference = torch.zeros(1, 64, 5, 5, dtype=torch.int8)
+    actual = reference.clone()
+    actual[0, 7], actual[0, 9, 0, 0] = steps, 3
+
+    found = explain(
+        lambda: iter([[reference + 1, reference - 1]]),
+        reference=reference,
+        actual=actual,
+        float_type=torch.float32,
+    ).unexplained
+
+    assert (found is not None) == is_found
+    assert not is_found or set(found.nonzero()[:, 1].tolist()) == {7}

@@ -1,9 +1,7 @@
 """The HTML report in a real browser: `make test-browser`."""
 
-import shutil
-
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 import ettap
 from ettap.devtools import demo
@@ -11,14 +9,6 @@ from ettap.devtools.report.findings import Failure
 from tests.support.reports import HOSTILE, made_up_report, made_up_row
 
 pytestmark = pytest.mark.browser
-
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
 
 
 @pytest.fixture(scope="module")

@@ -40,7 +40,8 @@ const charts = (() => {
     const points = (name, some, marker) => ({
       ...series(some, (r) => r.local.sqnr),
       name,
-      mode: "markers",
+      mode: some.length > 1000 ? "lines" : "markers", // Thousands of markers are slow to draw.
+      line: { color: marker.color, width: 1 },
       marker,
       hoverinfo: "text",
       hovertext: some.map((r) => describe(r).map(asText).join("<br>")),
@@ -54,7 +55,7 @@ const charts = (() => {
         line: { color: colour("faint"), width: 1, dash: "dot", shape: "hvh" },
       },
       { ...series(rows, (r) => r.accumulated.sqnr), ...line, name: "accumulated", line: { color: colour("accumulated"), width: 2 } },
-      points("local", rows.filter((r) => r.status !== "wrong"), { color: colour("local"), size: rows.length > 400 ? 3 : 7 }),
+      points("local", rows.filter((r) => r.status !== "wrong"), { color: colour("local"), size: rows.length > 300 ? 4 : 7 }),
       points("local, wrong", rows.filter((r) => r.status === "wrong"), { color: colour("faulty"), size: 13, symbol: "x" }),
     ];
     const plot = document.getElementById("overview");

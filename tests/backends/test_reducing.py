@@ -1,0 +1,36 @@
+"""Block lists on every backend, and a fix on those that run here."""
+
+import pytest
+import torch
+
+import ettap
+from benchmarks.faults import Fault, planted
+from ettap.devtools.diagnose.lowering import Lowering
+from tests.support.backends import available
+from tests.support.nets import residual
+from tests.test_restricting import delegated
+
+pytestmark = pytest.mark.backends
+
+
+@pytest.mark.parametrize("name", ["coreml", "vulkan", "openvino", "qnn"])
+def test_a_block_list(name):
+    backend, selector = available(name), ettap.taps.modules("first.0") | ettap.taps.ops("linear")
+    partitioner = ettap.ExcludingPartitioner(backend.partitioner(False), selector)
+
+    program = Lowering(backend, [partitioner]).program(
+        {"forward": torch.export.export(*residual())}
+    )
+
+    assert delegated(program) >= {"stem.0", "second.0"}
+    assert delegated(program).isdisjoint({"first.0", "head"})
+
+
+@pytest.mark.parametrize(("name", "recipe"), [("openvino", None), ("qnn", None), ("qnn", "int8")])
+def test_a_planted_fault_is_fixed(name, recipe):
+    available(name)
+
+    with planted(Fault("second.0", size=0.3), backend=name):
+        fix = ettap.fix(*residual(), backend=name, quantize=recipe)
+
+    assert (fix.verified, fix.modules) == (True, ("second.0",)), fix
