@@ -64,7 +64,7 @@ def load_model(name: str) -> tuple[Loaded, Any, dict[str, Any]]:
             "arguments."
         ) from error
     parts: Any = made if isinstance(made, tuple) and len(made) in (2, 3) else (made, None)
-    model, inputs, options = (*parts, {})[:3]
+    model, inputs, options = parts[0], parts[1], parts[2] if parts[2:] else {}
     if not isinstance(model, nn.Module | ExportedProgram | dict) or not isinstance(options, dict):
         raise EttapError(
             f"The factory {name!r} returned {type(model).__name__}. Return (model, inputs), with a "
