@@ -7,6 +7,7 @@ A fault that changes no observed value, as in a channel that a ReLU always shuts
 
 import argparse
 import functools
+import gc
 import itertools
 import math
 import random
@@ -126,6 +127,7 @@ def main() -> None:
     parser.add_argument("--builds", type=int, default=2, help="the most that a trial may take")
     options = parser.parse_args()
     be_quiet()
+    gc.set_threshold(50_000)  # Lowering makes many objects; nothing here is timed.
     backend_named(options.backend).set_up()
     clean = list(healthy(options.healthy, options.backend))
     found = list(planted(options.planted, range(*options.seeds), options.backend, options.builds))

@@ -38,10 +38,11 @@ def test_the_main_job_from_an_installed_copy(source, tmp_path):
     options = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(site)}}
 
     if source == "wheel":
-        done = run(sys.executable, site / "bin" / "ettap", "demo", **options)
+        done = run(sys.executable, site / "bin" / "ettap", "demo", "--html", "r.html", **options)
         assert "FAULTY: attention.weigh, demo.py line" in done.stdout
         assert str(site) in done.stdout
         assert done.stderr == ""
+        assert "Error along the network" in (tmp_path / "r.html").read_text()
     else:
         done = run(sys.executable, ROOT / "examples" / "drop_in.py", **options)
         assert len([line for line in done.stdout.splitlines() if line.endswith("]")]) == 4

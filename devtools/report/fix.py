@@ -52,8 +52,13 @@ class Fix:
             if names
         )
         if not steps:
-            yield f"{'NOTHING TO FIX' if self.verified else 'NOT FIXED'}: {reasons(self.before)[0]}"
-            yield from [] if self.verified else [_no_remedy(self.before)]
+            reason = reasons(self.before)[0]
+            if not self.verified:
+                yield from (f"NOT FIXED: {reason}", _no_remedy(self.before))
+            elif self.before.verdict == "healthy":
+                yield f"NOTHING TO FIX: {reason}"
+            else:
+                yield f"NOTHING TO FIX: the metric is met as it is. But: {reason}"
             return
         if self.verified:
             yield f"FIXED: by {steps}. It was lowered again, run and checked."
