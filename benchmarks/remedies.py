@@ -34,8 +34,8 @@ def main() -> None:
             repro = ettap.repro(model, inputs, folder, random_weights=True)
         print(
             f"{file.stem:32} verified {fix.verified}, only the culprit "
-            f"{fix.modules == (case['CULPRIT'],)}, {len(fix.nodes)} node(s) off, {error.sqnr:.0f} dB; "
-            f"repro of {len(repro.ops)} operator(s), fails alone {repro.verified}",
+            f"{fix.modules == (case['CULPRIT'],)}, {len(fix.nodes)} node(s) off, "
+            f"{error.sqnr:.0f} dB; repro of {len(repro.ops)} node(s), fails alone {repro.verified}",
             flush=True,
         )
 

@@ -40,7 +40,7 @@ LAYER_UNITS = {torch.float64: 4096, torch.float32: 256, torch.float16: 4, torch.
 # Over a whole model no kernel is at its worst all the time.
 MODEL_UNITS = {**LAYER_UNITS, torch.float32: 16}
 
-_MOST_PAIRS = 16
+_LONE_RUNS, _MOST_PAIRS = 2, 16
 _POOL_PERIOD = 1_000_003  # A prime, so that it falls in step with no shape.
 _ELEMENT_MARGIN = 4
 _CHANNEL_MARGIN, _LEAST_IN_A_CHANNEL = 1.5, 16
@@ -75,16 +75,21 @@ class Rounding:
         return coarsest([chosen, dtype])
 
     def shaken_pairs(self, stretch: Sequence[Node], values: Values) -> Iterator[list[Tensor]]:
-        """Pairs of results of a stretch, whose inputs are in `values`."""
-        for seed in range(_MOST_PAIRS):
-            pair = []
-            for sign in (1, -1):
-                shaker, shaken = Shaker(self, seed, sign), ChainMap[Node, Any]({}, values)
-                for node in stretch:
-                    if node not in self.constants or stretch[-1] in self.constants:
-                        shaken[node] = shaker.evaluate(node, shaken)
-                pair.append(shaken[stretch[-1]])
-            yield pair
+        """Results of a stretch, whose inputs are in `values`: a few alone, and then in pairs.
+
+        The second of a pair tells nothing new of a linear layer, so most stretches need none.
+        """
+
+        @functools.lru_cache(_LONE_RUNS + 1)
+        def shaken(seed: int, sign: int) -> Any:
+            shaker, own = Shaker(self, seed, sign), ChainMap[Node, Any]({}, values)
+            for node in stretch:
+                if node not in self.constants or stretch[-1] in self.constants:
+                    own[node] = shaker.evaluate(node, own)
+            return own[stretch[-1]]
+
+        yield from ([shaken(seed, 1)] for seed in range(_LONE_RUNS))
+        yield from ([shaken(seed, 1), shaken(seed, -1)] for seed in range(_MOST_PAIRS))
 
 
 class Shaker:
@@ -211,7 +216,7 @@ def explain(
 ) -> Explanation:
     """Hold the error against the shaken results: by element, by channel and as a whole.
 
-    Pairs are drawn only until the error is explained, so a healthy stretch costs one or two.
+    Pairs are drawn only until the error is explained, so a healthy stretch costs a run or two.
     Elements whose reference is not finite are the caller's to judge.
     """
     expected, got = as_real(reference), as_real(actual)
@@ -235,7 +240,7 @@ def explain(
     for pair in pairs():
         if any(result.shape != reference.shape for result in pair):
             return Explanation(None, -math.inf)  # The very shape hangs on a rounding.
-        moved = distance(as_real(pair[0])).maximum(distance(as_real(pair[1])))
+        moved = functools.reduce(torch.maximum, (distance(as_real(result)) for result in pair))
         bound = bound.maximum(moved)
         stable = error if is_finite(bound) else error.where(bound.isfinite(), 0)
         allowed = max(allowed, _allowance(moved.nan_to_num_(0, 0)))
