@@ -111,13 +111,19 @@ def main() -> None:
     parser.add_argument(
         "--cases", type=Path, help="a folder of Python files, each with build() and CULPRIT"
     )
+    parser.add_argument("--rounds", type=int, default=1, help="the quickest of them counts")
     options = parser.parse_args()
     warm_up()
     for problem in problems(options.settings, options.cases):
-        base = measured(partial(attempt, plain, problem))
-        print(f"{problem.name}: plain {base.seconds:.1f} s, {base.peak:.0f} MiB", flush=True)
-        for name, tool in TOOLS.items():
-            reading = measured(partial(attempt, tool, problem))
+        tools = {"plain": plain, **TOOLS}
+        rounds = [
+            {name: measured(partial(attempt, tool, problem)) for name, tool in tools.items()}
+            for _ in range(options.rounds)
+        ]
+        best = {name: min((r[name] for r in rounds), key=lambda r: r.seconds) for name in tools}
+        base = best.pop("plain")
+        print(f"{problem.name}: plain {base.seconds:.1f} s, {base.peak:.0f} MiB")
+        for name, reading in best.items():
             print(f"  {name:17}{described(reading, base, problem)}", flush=True)
 
 

@@ -25,7 +25,9 @@ from ettap.devtools.diagnose.metrics import compare
 from ettap.devtools.diagnose.replay import functional
 from ettap.passes.nodes import (
     constant_nodes,
+    first_input,
     is_call,
+    is_dequantize,
     is_quantize,
     is_tensor,
     module_of,
@@ -57,7 +59,8 @@ def by_ettap(exported: ExportedProgram, inputs: Any, precision: str, *, checked:
 def by_upstream_tap(exported: ExportedProgram, inputs: Any, precision: str) -> Answer:
     """With taps only at the ends of layers, so that they split as few fusions as possible."""
     exported = functional(exported)  # Or in-place operators overwrite the tapped values.
-    places = _layer_ends(exported)
+    # XNNPACK cannot put out a dequantize node that it also reads, so its input is tapped.
+    places = [first_input(n) if is_dequantize(n) else n for n in _layer_ends(exported)]
     names = [node.name for node in places]
     rules = (lambda node: node.name in names, upstream.FULL_TENSOR)
     tapped, specs = upstream.tap_intermediate_outputs_(
@@ -68,11 +71,12 @@ def by_upstream_tap(exported: ExportedProgram, inputs: Any, precision: str) -> A
     upstream.strip_taps_(edge)
     actual = ettap.run(edge.to_executorch(), inputs)
     by_name = {spec.node_name: spec.output_index for spec in specs}
-    rows = [
-        (_modules(node, places), _sqnr(expected[by_name[node.name]], actual[by_name[node.name]]))
-        for node in places
-        if node.name in by_name
-    ]
+
+    def sqnr(node: Node) -> float:
+        zero, index = node.args[2] if is_quantize(node) else 0, by_name[node.name]
+        return _sqnr(expected[index].float() - zero, actual[index].float() - zero)
+
+    rows = [(_modules(node, places), sqnr(node)) for node in places]
     return Answer(_suspects(rows, precision), 1, list(actual[: len(actual) - len(specs)]))
 
 
