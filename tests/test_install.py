@@ -41,7 +41,8 @@ def test_the_main_job_from_an_installed_copy(source, tmp_path):
         done = run(sys.executable, site / "bin" / "ettap", "demo", "--html", "r.html", **options)
         assert "FAULTY: attention.weigh, demo.py line" in done.stdout
         assert str(site) in done.stdout
-        assert done.stderr == ""
+        # A slow machine shows the steps; nothing else may come through.
+        assert [line for line in done.stderr.splitlines() if not line.endswith(" ...")] == []
         assert "Error along the network" in (tmp_path / "r.html").read_text()
     else:
         done = run(sys.executable, ROOT / "examples" / "drop_in.py", **options)

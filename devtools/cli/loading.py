@@ -65,7 +65,9 @@ def load_model(name: str) -> tuple[Loaded, Any, dict[str, Any]]:
         ) from error
     parts: Any = made if isinstance(made, tuple) and len(made) in (2, 3) else (made, None)
     model, inputs, options = parts[0], parts[1], parts[2] if parts[2:] else {}
-    if not isinstance(model, nn.Module | ExportedProgram | dict) or not isinstance(options, dict):
+    methods = list(model.values()) if isinstance(model, dict) and model else [model]
+    is_model = all(isinstance(method, nn.Module | ExportedProgram) for method in methods)
+    if not is_model or not isinstance(options, dict):
         raise EttapError(
             f"The factory {name!r} returned {type(model).__name__}. Return (model, inputs), with a "
             "dict of options for ettap.diagnose if you like, or the model alone."
