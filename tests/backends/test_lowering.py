@@ -56,7 +56,9 @@ def assert_mil_carries_each_value(program, inputs):
 
     examination = Examination(described.manifest, described.reference, [list(inputs)], [taps])
 
-    assert [row for row in examination.rows() if row.status != "ok" or row.local_sqnr < 25] == []
+    rows = list(map(examination.row, examination.measurements))
+    assert rows
+    assert [row for row in rows if row.status != "ok" or row.local_sqnr < 25] == []
 
 
 @pytest.mark.parametrize("name", ["coreml", "vulkan"])
