@@ -79,17 +79,26 @@ class Rounding:
 
         The second of a pair tells nothing new of a linear layer, so most stretches need none.
         """
+        fixed = set() if stretch[-1] in self.constants else self._fixed_weights(stretch)
 
         @functools.lru_cache(_LONE_RUNS + 1)
         def shaken(seed: int, sign: int) -> Any:
             shaker, own = Shaker(self, seed, sign), ChainMap[Node, Any]({}, values)
             for node in stretch:
-                if node not in self.constants or stretch[-1] in self.constants:
+                if node not in fixed:
                     own[node] = shaker.evaluate(node, own)
             return own[stretch[-1]]
 
         yield from ([shaken(seed, 1)] for seed in range(_LONE_RUNS))
         yield from ([shaken(seed, 1), shaken(seed, -1)] for seed in range(_MOST_PAIRS))
+
+    def _fixed_weights(self, stretch: Sequence[Node]) -> set[Node]:
+        """Not those that the backend quantizes itself: it may round a tie the other way."""
+        fixed, unsettled = set[Node](), set[Node]()
+        for node in filter(self.constants.__contains__, stretch):
+            is_unsettled = is_quantize(node) or unsettled.intersection(node.all_input_nodes)
+            (unsettled if is_unsettled else fixed).add(node)
+        return fixed
 
 
 class Shaker:
@@ -118,8 +127,9 @@ class Shaker:
             # In a product, shaking one factor is as good as shaking both.
             is_weight = source in self._rounding.constants and getattr(value, "ndim", 0) > 1
             if is_quantize(node) and source is first_input(node):
-                slack = step_of(node, values) * arithmetic.requantize_slack
-                value = self._moved(self._rounded(node, value, terms), slack)
+                value = self._rounded(node, value, terms)
+                if source not in self._rounding.constants:
+                    value = self._moved(value, step_of(node, values) * arithmetic.requantize_slack)
             elif not (is_weight and is_product(node)):
                 value = self._rounded(node, value, terms)
             inputs[source] = value
