@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from ettap.devtools.diagnose.detail import detail_of
+from ettap.devtools.diagnose.explanation import explain
 from ettap.devtools.diagnose.layers import Stretch
 from ettap.devtools.diagnose.metrics import (
     Tolerance,
@@ -21,7 +22,7 @@ from ettap.devtools.diagnose.metrics import (
 )
 from ettap.devtools.diagnose.quantized import grid_step
 from ettap.devtools.diagnose.replay import Replay, Values, evaluate
-from ettap.devtools.diagnose.rounding import Rounding, coarsest, explain
+from ettap.devtools.diagnose.rounding import Rounding, coarsest
 from ettap.devtools.diagnose.trace import Drift, Trace
 from ettap.devtools.report.findings import Culprit, Detail, Error, Kind, Mismatch, Status
 from ettap.errors import EttapError
@@ -214,6 +215,7 @@ class Gauge:
             reference=reference,
             actual=actual,
             float_type=item.float_type,
+            jumps=self.rounding.jumps(stretch.nodes),
         )
         floor, where = explanation.noise_floor, explanation.unexplained
         if where is not None:

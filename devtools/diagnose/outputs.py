@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ettap._upstream import pytree
+from ettap.devtools.diagnose.explanation import explain
 from ettap.devtools.diagnose.metrics import (
     Tolerance,
     as_real,
@@ -20,7 +21,7 @@ from ettap.devtools.diagnose.metrics import (
     unequal,
 )
 from ettap.devtools.diagnose.replay import HALF_DTYPES, Replay
-from ettap.devtools.diagnose.rounding import MODEL_UNITS, Rounding, Shaker, coarsest, explain
+from ettap.devtools.diagnose.rounding import MODEL_UNITS, Rounding, Shaker, coarsest
 from ettap.devtools.record.inputs import Call
 from ettap.errors import EttapError
 from ettap.passes.nodes import is_quantize, is_tensor

@@ -10,7 +10,7 @@ import functools
 import math
 import random
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,8 +19,8 @@ from torch import Tensor
 from torch.fx import Node
 
 from ettap.backends import Arithmetic
-from ettap.devtools.diagnose.metrics import as_real, is_finite, norm, ratio_in_db
-from ettap.devtools.diagnose.quantized import step_of
+from ettap.devtools.diagnose.metrics import as_real, is_finite
+from ettap.devtools.diagnose.quantized import is_static, step_of
 from ettap.devtools.diagnose.replay import Values, evaluate
 from ettap.passes.fusion import is_no_op
 from ettap.passes.nodes import (
@@ -32,7 +32,7 @@ from ettap.passes.nodes import (
     is_quantize,
     op_name,
 )
-from ettap.passes.stretches import is_move, is_product
+from ettap.passes.stretches import is_move, is_product, weight_of
 
 # How hard to shake, in units of rounding. fp32 can afford room for fast approximations of exp, erf
 # and the like; in half precision those are computed in fp32, and are no worse than one rounding.
@@ -42,10 +42,9 @@ MODEL_UNITS = {**LAYER_UNITS, torch.float32: 16}
 
 _LONE_RUNS, _MOST_PAIRS = 2, 16
 _POOL_PERIOD = 1_000_003  # A prime, so that it falls in step with no shape.
-_ELEMENT_MARGIN = 4
-_CHANNEL_MARGIN, _LEAST_IN_A_CHANNEL = 1.5, 16
 # Rounding to a step errs by 0.29 steps (RMS); a backend that picks its own scale does so afresh.
 _DYNAMIC_STEPS = 0.6
+_WEIGHT_TIE = 4 * torch.finfo(torch.float32).eps
 
 _EXACT = {"cat", "slice_copy", "select_copy", "split_with_sizes_copy", "embedding", "relu"}
 # Their error is a share of 1 or of the input, not of a result that may be nearly 0.
@@ -80,17 +79,30 @@ class Rounding:
         The second of a pair tells nothing new of a linear layer, so most stretches need none.
         """
         fixed = set() if stretch[-1] in self.constants else self._fixed_weights(stretch)
+        summands = _unobserved_summands(stretch, self.constants)
 
         @functools.lru_cache(_LONE_RUNS + 1)
         def shaken(seed: int, sign: int) -> Any:
             shaker, own = Shaker(self, seed, sign), ChainMap[Node, Any]({}, values)
+            coin = random.Random(seed)
             for node in stretch:
-                if node not in fixed:
+                if node in summands and coin.getrandbits(1):
+                    own[node] = own[summands[node]]
+                elif node not in fixed:
                     own[node] = shaker.evaluate(node, own)
             return own[stretch[-1]]
 
         yield from ([shaken(seed, 1)] for seed in range(_LONE_RUNS))
         yield from ([shaken(seed, 1), shaken(seed, -1)] for seed in range(_MOST_PAIRS))
+
+    def jumps(self, stretch: Sequence[Node]) -> bool:
+        """Whether it computes on from a result, weight or summand that it puts on a grid itself."""
+        return bool(_unobserved_summands(stretch, self.constants)) or any(
+            any(weight_of(later) > 1 for later in stretch[index:])
+            for index, node in enumerate(stretch)
+            if is_quantize(node) and is_static(node)
+            if node in self.constants or first_input(node) in stretch
+        )
 
     def _fixed_weights(self, stretch: Sequence[Node]) -> set[Node]:
         """Not those that the backend quantizes itself: it may round a tie the other way."""
@@ -101,6 +113,17 @@ class Rounding:
         return fixed
 
 
+def _unobserved_summands(stretch: Sequence[Node], constants: Set[Node]) -> dict[Node, Node]:
+    """A fused sum may skip a summand's quantization. Gives the nodes after and before that."""
+    inside = {node for node in stretch[:-1] if node not in constants}
+    return {
+        node: first_input(first_input(node))
+        for node in filter(is_dequantize, inside)
+        if is_static(node) and first_input(node) in inside and is_quantize(first_input(node))
+        if any(op_name(user) == "add" for user in node.users)
+    }
+
+
 class Shaker:
     """One shaken run. The same seed with the other sign moves every element the other way."""
 
@@ -108,6 +131,7 @@ class Shaker:
         self._rounding = rounding
         self._random = random.Random(seed)
         self._sign = sign
+        self._seed = seed
 
     def evaluate(self, node: Node, values: Mapping[Node, Any]) -> Any:
         arithmetic = self._rounding.of(node)
@@ -119,6 +143,8 @@ class Shaker:
             if is_dequantize(node):
                 return self._moved(result, step_of(node, values) * _DYNAMIC_STEPS)
             return result
+        if is_quantize(node) and node in self._rounding.constants:
+            return self._quantized_weight(node, values)
 
         terms = _terms(node, values)
         inputs = {}
@@ -127,9 +153,8 @@ class Shaker:
             # In a product, shaking one factor is as good as shaking both.
             is_weight = source in self._rounding.constants and getattr(value, "ndim", 0) > 1
             if is_quantize(node) and source is first_input(node):
-                value = self._rounded(node, value, terms)
-                if source not in self._rounding.constants:
-                    value = self._moved(value, step_of(node, values) * arithmetic.requantize_slack)
+                slack = step_of(node, values) * arithmetic.requantize_slack
+                value = self._moved(self._rounded(node, value, terms), slack)
             elif not (is_weight and is_product(node)):
                 value = self._rounded(node, value, terms)
             inputs[source] = value
@@ -145,6 +170,13 @@ class Shaker:
         if isinstance(result, list | tuple):
             return [self._rounded(node, item, terms) for item in result]
         return self._rounded(node, result, terms)
+
+    def _quantized_weight(self, node: Node, values: Mapping[Node, Any]) -> Any:
+        """A pair rounds a tie alike, so that it meets both signs. The first two pairs differ."""
+        shaker = Shaker(self._rounding, max(self._seed, 1), (-1) ** self._seed)
+        weight = as_real(values[first_input(node)])
+        moved = shaker._moved(weight, weight.abs().max(), _WEIGHT_TIE)
+        return evaluate(node, lambda n: moved if n is first_input(node) else values[n])
 
     def _rounded(self, node: Node, value: Any, terms: int, least: Tensor | None = None) -> Any:
         if isinstance(value, Tensor) and value.is_complex():
@@ -208,80 +240,3 @@ def _terms(node: Node, values: Mapping[Node, Any]) -> int:
 def _channels(node: Node) -> list[int]:
     """A convolution's output channels: a transposed one's weight does not start with them."""
     return [size for size in node.meta["val"].shape[1:2] if isinstance(size, int)] or [2**62]
-
-
-@dataclass(frozen=True)
-class Explanation:
-    unexplained: Tensor | None
-    """The elements that rounding does not explain; None if it explains the whole tensor."""
-    noise_floor: float
-
-
-def explain(
-    pairs: Callable[[], Iterator[list[Tensor]]],
-    *,
-    reference: Tensor,
-    actual: Tensor,
-    float_type: torch.dtype,
-) -> Explanation:
-    """Hold the error against the shaken results: by element, by channel and as a whole.
-
-    Pairs are drawn only until the error is explained, so a healthy stretch costs a run or two.
-    Elements whose reference is not finite are the caller's to judge.
-    """
-    expected, got = as_real(reference), as_real(actual)
-    judged = None if is_finite(expected) else expected.isfinite()
-
-    def distance(tensor: Tensor) -> Tensor:
-        gap = (tensor - expected).abs_().nan_to_num_(math.inf, math.inf)
-        return gap if judged is None else gap.where(judged, 0)
-
-    finite = expected if judged is None else expected.where(judged, 0)
-    signal, error = norm(finite), distance(got)
-    bound, allowed, floor = torch.zeros_like(error), 0.0, math.inf
-    if reference.is_floating_point() or reference.is_complex():
-        # Kernels flush tiny values to zero, and cut a function's tail off where it no longer
-        # shows beside the rest of the tensor. A mask's huge values must not raise that level.
-        limits = torch.finfo(float_type)
-        typical = min(1.0, float(finite.abs().mean()))
-        error.sub_(max(limits.tiny, typical * limits.eps / 2)).clamp_(min=0)
-        # Where one term makes an element, its shake and the result's can cancel in every run.
-        bound = finite.abs().mul_(LAYER_UNITS.get(float_type, 1) * limits.eps / 2)
-    for pair in pairs():
-        if any(result.shape != reference.shape for result in pair):
-            return Explanation(None, -math.inf)  # The very shape hangs on a rounding.
-        moved = functools.reduce(torch.maximum, (distance(as_real(result)) for result in pair))
-        bound = bound.maximum(moved)
-        stable = error if is_finite(bound) else error.where(bound.isfinite(), 0)
-        allowed = max(allowed, _allowance(moved.nan_to_num_(0, 0)))
-        floor = ratio_in_db(signal, allowed)
-        beyond = _beyond(error, bound)
-        if norm(stable) <= allowed and not beyond.any():
-            return Explanation(None, floor)
-    beyond = (
-        beyond if beyond.any() else error > error.new_tensor(allowed / math.sqrt(error.numel()))
-    )
-    return Explanation(beyond.any(-1) if reference.is_complex() else beyond, floor)
-
-
-def _beyond(error: Tensor, bound: Tensor) -> Tensor:
-    """One element may be far past its bound by chance; a whole channel cannot be by much."""
-    doubtful = error > _CHANNEL_MARGIN * bound
-    if not doubtful.any():
-        return doubtful
-    beyond = error > _ELEMENT_MARGIN * bound
-    for axis in {1, error.dim() - 1} if error.dim() > 1 else ():
-        others = [dim for dim in range(error.dim()) if dim != axis]
-        if error.numel() // error.shape[axis] >= _LEAST_IN_A_CHANNEL:
-            size, limit = (x.square().sum(others, keepdim=True) for x in (error, bound))
-            beyond |= doubtful & (size > _CHANNEL_MARGIN**2 * limit)
-    return beyond
-
-
-def _allowance(moved: Tensor) -> float:
-    """The size of a shaken run's error, plus what chance adds if few elements carry it."""
-    size = norm(moved)
-    if size == 0:
-        return 0.0
-    carriers = norm((moved / size).square_()) ** -2
-    return size * (1 + 3 / math.sqrt(carriers))

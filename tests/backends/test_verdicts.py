@@ -6,6 +6,7 @@ from torch import nn
 
 import ettap
 from benchmarks.faults import Fault, planted
+from benchmarks.models import MODELS
 from ettap.backends import backend_named
 from tests.support.backends import available, runs_here
 from tests.support.nets import Function, residual, transformer_block
@@ -45,6 +46,18 @@ def test_openvinos_int8_is_healthy_or_wrong_in_its_products_alone():
     assert {culprit.ops[0] for culprit in report.culprits} <= {"convolution", "addmm"}
     assert all(culprit.local_sqnr < 35 for culprit in report.culprits)
     assert report.verdict == ("faulty" if report.outputs.sqnr < 25 else "healthy")
+
+
+@pytest.mark.models
+@pytest.mark.parametrize(
+    ("model", "recipe"),
+    [("resnet18", "int8"), ("mobilenetv2", "int8"), ("distilbert", "int8_transformer")],
+)
+def test_with_vnni_openvinos_int8_is_healthy(model, recipe):
+    if not torch.cpu.get_capabilities().get("avx512_vnni"):
+        pytest.skip("this processor has no VNNI")
+
+    assert_healthy(ettap.diagnose(*MODELS[model](), backend=running("openvino"), quantize=recipe))
 
 
 def test_qnns_overflow_makes_no_inf_and_is_still_called_by_name():

@@ -5,8 +5,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ettap.devtools.diagnose.explanation import explain
 from ettap.devtools.diagnose.metrics import Tolerance, compare, in_steps
-from ettap.devtools.diagnose.rounding import explain
 
 
 @settings(max_examples=200)

@@ -13,8 +13,7 @@ from torch import nn
 
 import ettap
 from benchmarks.faults import Fault, planted
-from ettap.devtools.diagnose.replay import Replay
-from ettap.devtools.diagnose.rounding import LAYER_UNITS, Rounding, explain
+from ettap.devtools.diagnose.explanation import explain
 from ettap.devtools.run import session
 from tests.support.lowering import quantized
 from tests.support.nets import Counter, Function, mlp, net
@@ -85,29 +84,6 @@ def test_a_rounding_is_explained_even_where_the_shakes_cancel():
     )
 
     assert found.unexplained is None
-
-
-@pytest.mark.parametrize(("steps", "is_noise"), [(-127.5, True), (-126.7, False)])
-def test_a_weight_that_the_backend_quantizes_may_be_a_step_off_only_on_a_tie(steps, is_noise):
-    def forward(self, x):
-        grid, ops = (0.01, 0, -128, 127, torch.int8), torch.ops.quantized_decomposed
-        weight = ops.dequantize_per_tensor(ops.quantize_per_tensor(self.proj.weight, *grid), *grid)
-        return x @ weight.t()
-
-    proj, x = nn.Linear(2, 1), torch.tensor([[0.5, 0.7]])
-    proj.weight.data = torch.tensor([[steps * 0.01, 0.403]])
-    replay = Replay(torch.export.export(Function(forward, proj=proj), (x,)))
-    (values,) = replay.run([[x]], keep=replay.operators)
-    rounding, reference = Rounding({}, replay.constants, LAYER_UNITS), values[replay.outputs[0]]
-
-    found = explain(
-        lambda: rounding.shaken_pairs(replay.operators, values),
-        reference=reference,
-        actual=reference + 0.01 * x[0, 0],
-        float_type=torch.float32,
-    )
-
-    assert (found.unexplained is None) == is_noise
 
 
 def test_cancellation():
