@@ -4,10 +4,12 @@ import pytest
 import torch
 from torch import nn
 
+import ettap
+from benchmarks.faults import Fault, planted
 from ettap.devtools.diagnose.explanation import explain
 from ettap.devtools.diagnose.replay import Replay
 from ettap.devtools.diagnose.rounding import LAYER_UNITS, Rounding
-from tests.support.nets import Function
+from tests.support.nets import Function, residual
 
 
 def on_grid(tensor, step):
@@ -56,3 +58,12 @@ def test_behind_a_grid_an_element_that_no_run_moves_may_jump_a_little(steps, exp
     actual[0, 0] += steps * 0.1
 
     assert is_noise(model, (x,), actual) == expected
+
+
+def test_where_several_quantized_layers_can_hide_a_fault_the_report_says_so():
+    model, inputs = residual()
+
+    with planted(Fault("second.0", "weight", 0.02)):
+        report = ettap.diagnose(model, inputs, quantize="int8", check_fidelity=False, tap_budget=1)
+
+    assert any("can hide a small fault" in note for note in report.notes)
