@@ -25,6 +25,8 @@ class Arithmetic:
     """How far, in steps, a value may be off before it is rounded to an integer."""
     approximation: float = 0.0
     """The relative error of its sigmoid, gelu and the like, if that is more than rounding."""
+    int8_slack: float | None = None
+    """Stands for all the above where only 8-bit weighted layers, sums and clamps take part."""
 
 
 @dataclass(frozen=True)
@@ -108,6 +110,8 @@ class Backend:
     arithmetic: Callable[[Sequence[Any]], Arithmetic] = lambda compile_specs: Arithmetic()
     folded_grid: Callable[[Node], Grid | None] | None = None
     """If its passes fold quantize and dequantize nodes away: what they left in a node's `meta`."""
+    reader_grid: Callable[[Node, Node], Grid | None] | None = None
+    """With `folded_grid`: the second grid, if any, that a value is put on for this reader."""
     read_payload: Callable[[Any], Payload] | None = None
     """Given a `LoweredBackendModule`."""
     runtime_hint: str = (

@@ -72,9 +72,9 @@ def _quantizer(mode: str) -> Any:
 def _arithmetic(compile_specs: Sequence[Any]) -> Arithmetic:
     options = {spec.key: spec.value.decode() for spec in compile_specs}
     default = "f32" if options.get("device", "CPU").startswith("CPU") else "f16"
-    return Arithmetic(
-        _PRECISIONS[options.get("inference_precision", default)], requantize_slack=0.25
-    )
+    dtype = _PRECISIONS[options.get("inference_precision", default)]
+    # It requantizes in that type, and in fp32 as exactly as PyTorch does.
+    return Arithmetic(dtype, requantize_slack=0.25 if dtype else 1 / 128)
 
 
 def _read_payload(lowered: Any) -> Payload:

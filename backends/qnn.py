@@ -12,7 +12,6 @@ import torch
 from executorch.exir import EdgeProgramManager, to_edge_transform_and_lower
 from executorch.exir.backend.partitioner import Partitioner
 from torch.export import ExportedProgram
-from torch.fx import Node
 
 from ettap import _upstream
 from ettap.backends.base import Arithmetic, Backend, Payload, Step
@@ -135,9 +134,8 @@ def _options(compile_specs: Sequence[Any]) -> Any:
     return flatbuffer_to_option(compile_specs[0].value)
 
 
-def _folded_grid(node: Node) -> Grid | None:
-    attributes = node.meta.get("quant_attrs") or {}
-    if not all(name in attributes for name in Grid._fields):
+def _grid(attributes: dict[str, Any] | None) -> Grid | None:
+    if not attributes or not all(name in attributes for name in Grid._fields):
         return None
     return Grid(*(attributes[name] for name in Grid._fields))
 
@@ -177,10 +175,12 @@ QNN = Backend(
     script_set_up=_SCRIPT_SET_UP,
     quantizers={"int8": _quantizer, "8a8w": _quantizer},
     # The HTP has no fp32: whatever is not quantized is computed in fp16. The gelu that it fuses
-    # into a linear layer is good to about 1% at worst.
+    # into a linear layer is good to about 1% at worst. Its 8-bit convolutions and sums are
+    # within a tenth of a step, and its layer norm within one.
     arithmetic=lambda compile_specs: Arithmetic(
-        dtype="float16", wide_products=True, approximation=0.01
+        dtype="float16", wide_products=True, approximation=0.01, int8_slack=0.25
     ),
-    folded_grid=_folded_grid,
+    folded_grid=lambda node: _grid(node.meta.get("quant_attrs")),
+    reader_grid=lambda node, reader: _grid(node.meta.get("requantize", {}).get(reader.name)),
     read_payload=_read_payload,
 )

@@ -3,6 +3,7 @@
 Healthy models must not be called faulty. Then faults are planted inside the delegate, at seeded
 random layers. A trial is right if its only culprit is the planted one, after at most two builds.
 A fault that changes no observed value, as in a channel that a ReLU always shuts off, is no trial.
+The precision `int7` is int8 with weights of seven bits, for OpenVINO on a processor without VNNI.
 """
 
 import argparse
@@ -22,6 +23,7 @@ import ettap
 from benchmarks import faults
 from benchmarks.models import MODELS
 from benchmarks.quiet import be_quiet
+from benchmarks.seven_bits import with_seven_bit_weights
 from ettap.backends import backend_named
 from ettap.devtools.diagnose.quantize import Recipe, quantized
 from ettap.devtools.diagnose.subject import prepare_subject
@@ -37,7 +39,7 @@ HEALTHY = [
     *itertools.product(("minilm",), ("dynamic_int8", "8da4w")),
 ]
 # Relative for a weight or one channel of it; absolute for a bias or an activation's bound.
-SIZES = {"fp32": 0.01, "fp16": 0.05, "int8": 0.1}
+SIZES = {"fp32": 0.01, "fp16": 0.05, "int8": 0.1, "int7": 0.1}
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
@@ -49,7 +51,10 @@ def exported(name: str, precision: str, backend: str) -> tuple[ExportedProgram, 
     with torch.no_grad():
         subject = prepare_subject(model.to(dtype), inputs)
         if precision not in _DTYPES:
-            subject = quantized(subject, Recipe.of(precision, backend_named(backend)))
+            known = backend_named(backend)
+            eight = precision.replace("int7", "int8")
+            recipe = precision if eight == precision else with_seven_bit_weights(known, eight)
+            subject = quantized(subject, Recipe.of(recipe, known))
     return subject.exported, inputs
 
 
@@ -57,7 +62,8 @@ def exported(name: str, precision: str, backend: str) -> tuple[ExportedProgram, 
 def places(name: str, precision: str, backend: str) -> dict[str, list[str]]:
     """For each kind of fault, the modules in which the delegates have a place for it."""
     known, program = backend_named(backend), exported(name, precision, backend)[0]
-    edge = known.lower({"forward": program}, [known.partitioner(precision == "int8")], None, None)
+    partitioner = known.partitioner(precision.startswith("int"))
+    edge = known.lower({"forward": program}, [partitioner], None, None)
     lowered = get_lowered_submodules(edge.exported_program().graph_module)
     nodes = [node for _, module, _ in lowered for node in module.original_module.graph.nodes]
     found = {
@@ -93,7 +99,7 @@ def planted(settings: list[Any], seeds: range, backend: str, most_builds: int) -
         choices, rng = places(name, precision, backend), random.Random(seed)
         kind = rng.choice(sorted(choices))
         is_half = precision == "fp32" and backend_named(backend).arithmetic([]).dtype == "float16"
-        size = SIZES["fp16" if is_half else precision]
+        size = SIZES["fp16" if is_half else precision.removesuffix("_transformer")]
         fault = faults.Fault(rng.choice(choices[kind]), kind, size)
         with faults.planted(fault, backend=backend):
             report = diagnose(name, precision, backend)

@@ -23,7 +23,10 @@ class Grid(NamedTuple):
 
 
 def restore_quantization(
-    program: ExportedProgram, inside: Collection[str], grid_of: Callable[[Node], Grid | None]
+    program: ExportedProgram,
+    inside: Collection[str],
+    grid_of: Callable[[Node], Grid | None],
+    reader_grid: Callable[[Node, Node], Grid | None] | None = None,
 ) -> list[str]:
     """Quantize the inputs and values of one delegate, whose nodes are named in `inside`.
 
@@ -40,18 +43,23 @@ def restore_quantization(
         grid = grid_of(node) if readers and is_float and node not in constants else None
         if grid is None:
             continue
-        pair = _pair_behind(node, grid)
-        for new in pair:
-            new.meta["debug_handle"] = next(handles)
+        # The dequantize node's first name becomes that of the value before it is rounded.
+        pair = _pair_behind(node, grid, f"{node.name}_unrounded")
+        added = list(pair)
         for reader in readers:
-            reader.replace_input_with(node, pair[1])
+            second = reader_grid(node, reader) if reader_grid and reader in members else None
+            again = _pair_behind(pair[1], second, f"{node.name}_regridded") if second else []
+            reader.replace_input_with(node, (again or pair)[1])
+            added += again
+        for new in added:
+            new.meta["debug_handle"] = next(handles)
         if node in members:
             node.name, pair[1].name = pair[1].name, node.name
             node.meta["debug_handle"], pair[1].meta["debug_handle"] = (
                 pair[1].meta["debug_handle"],
                 node.meta["debug_handle"],
             )
-        members.update(pair)
+        members.update(added)
     program.graph_module.recompile()
     return [node.name for node in graph.nodes if node in members and is_call(node)]
 
@@ -61,20 +69,19 @@ def edge_name(node: Node) -> str:
     return node.name.removesuffix("_unrounded")
 
 
-def _pair_behind(node: Node, grid: Grid) -> list[Node]:
+def _pair_behind(node: Node, grid: Grid, last_name: str) -> list[Node]:
     graph, value = node.graph, node.meta["val"]
     place = node if is_call(node) else graph.find_nodes(op="placeholder")[-1]
     pair: list[Node] = []
-    # The dequantize node's first name becomes that of the value before it is rounded.
-    for op, suffix, dtype in zip(
+    for op, wanted, dtype in zip(
         _upstream.per_tensor_pair(),
-        ("quantized", "unrounded"),
+        (f"{node.name}_quantized", last_name),
         (grid.dtype, value.dtype),
         strict=True,
     ):
         with graph.inserting_after(pair[-1] if pair else place):
             source = pair[-1] if pair else node
-            name = f"{node.name.replace('getitem', 'item')}_{suffix}"
+            name = wanted.replace("getitem", "item")
             pair.append(graph.create_node("call_function", op, (source, *grid), name=name))
         with value.fake_mode:
             pair[-1].meta["val"] = torch.empty_like(value, dtype=dtype)

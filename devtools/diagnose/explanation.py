@@ -62,7 +62,7 @@ def explain(
         stable = error if is_finite(bound) else error.where(bound.isfinite(), 0)
         allowed = max(allowed, _allowance(moved.nan_to_num_(0, 0)))
         floor = ratio_in_db(signal, allowed)
-        beyond = _beyond(error, bound, _typical_jump(bound) if jumps else 0.0)
+        beyond = _beyond(error, bound, jumps)
         if norm(stable) <= allowed and not beyond.any():
             return Explanation(None, floor)
     beyond = (
@@ -71,11 +71,12 @@ def explain(
     return Explanation(beyond.any(-1) if reference.is_complex() else beyond, floor)
 
 
-def _beyond(error: Tensor, bound: Tensor, least: float) -> Tensor:
+def _beyond(error: Tensor, bound: Tensor, jumps: bool) -> Tensor:
     """One element may be far past its bound by chance; a whole channel cannot be by much."""
     doubtful = error > _CHANNEL_MARGIN * bound
     if not doubtful.any():
         return doubtful
+    least = _typical_jump(bound) if jumps else 0.0
     beyond = error > _ELEMENT_MARGIN * bound.clamp(min=least)
     for axis in {1, error.dim() - 1} if error.dim() > 1 else ():
         others = [dim for dim in range(error.dim()) if dim != axis]

@@ -21,6 +21,7 @@ from ettap.devtools.diagnose.metrics import (
     unequal,
 )
 from ettap.devtools.diagnose.quantized import grid_step
+from ettap.devtools.diagnose.reading import Reading
 from ettap.devtools.diagnose.replay import Replay, Values, evaluate
 from ettap.devtools.diagnose.rounding import Rounding, coarsest
 from ettap.devtools.diagnose.trace import Drift, Trace
@@ -97,10 +98,12 @@ class Gauge:
             weights: Values = {}
             worst = None
             for call, run in enumerate(self.traces):
-                values, actual = run.run(stretch.nodes, weights), run.observed[end]
-                item = calls[call][end] = self._one(call, stretch, values, actual)
-                if values and (worst is None or self._badness(item) > self._badness(worst[0])):
-                    worst = item, values[end], actual
+                actual = run.observed[end]
+                item, reference = self._one(call, stretch, run.run(stretch.nodes, weights), actual)
+                calls[call][end] = item
+                is_worse = worst is None or self._badness(item) > self._badness(worst[0])
+                if reference is not None and is_worse:
+                    worst = item, reference, actual
             if worst:
                 is_image = actual.dim() == 4 or op_name(stretch.main) in CONVOLUTIONS
                 details[end] = detail_of(
@@ -133,7 +136,7 @@ class Gauge:
         def without(skipped: Set[Node], item: Measurement) -> Measurement:
             run, end = self.traces[item.call], item.stretch.end
             stretch = Stretch.of(run.stretch(end, skipped), self.ignored)
-            return self._one(item.call, stretch, run.run(stretch.nodes), run.observed[end])
+            return self._one(item.call, stretch, run.run(stretch.nodes), run.observed[end])[0]
 
         result, bypassed = dict(found), set[Node]()
         for node in filter(wrong.__contains__, found):
@@ -154,7 +157,8 @@ class Gauge:
 
     def _one(
         self, call: int, stretch: Stretch, values: Values | None, actual: Tensor
-    ) -> Measurement:
+    ) -> tuple[Measurement, Tensor | None]:
+        """A measurement, and the value that it was held against."""
         end, drift = stretch.end, self.drifts[call][stretch.end]
         item = Measurement(
             stretch,
@@ -166,7 +170,9 @@ class Gauge:
             drift.eager_is_finite,
         )
         if values is None:
-            return item
+            return item, None
+        reading = Reading(self.rounding, stretch.nodes, values, actual)
+        values = reading.values
         reference, step = values[end], grid_step(end, values)
         item = replace(
             item,
@@ -180,23 +186,22 @@ class Gauge:
         if is_half and actual.numel() and end not in self.replay.constants:
             item = replace(item, peak=_peak(actual), exceeds_half=_peak(reference) > FP16_MAX)
 
-        status, floor, where = self._judge(item, values, actual)
+        status, floor, where = self._judge(item, reading, actual)
         item = replace(item, status=status, noise_floor=floor)
         if where is None:
-            return item
+            return item, reference
         if self.tolerance is not None:
             where = self.tolerance.exceeded(reference=reference, actual=actual)
-        return replace(
-            item,
-            mismatches=first_mismatches(where, reference=reference, actual=actual),
-            mismatched_share=float(where.float().mean()),
-        )
+        mismatches = first_mismatches(where, reference=reference, actual=actual)
+        share = float(where.float().mean())
+        return replace(item, mismatches=mismatches, mismatched_share=share), reference
 
     def _judge(
-        self, item: Measurement, values: Values, actual: Tensor
+        self, item: Measurement, reading: Reading, actual: Tensor
     ) -> tuple[Status, float, Tensor | None]:
         """A status, the noise floor, and the mismatching elements."""
-        stretch, reference = item.stretch, values[item.stretch.end]
+        stretch, values = item.stretch, reading.values
+        reference = values[stretch.end]
         drifts = [drift for n in stretch.inputs if (drift := self.drifts[item.call].get(n))]
         if any(drift.is_spoiled for drift in drifts):
             return "victim", math.nan, None
@@ -211,11 +216,11 @@ class Gauge:
             return "victim", math.nan, None
 
         explanation = explain(
-            lambda: self.rounding.shaken_pairs(stretch.nodes, values),
+            reading.shaken_pairs,
             reference=reference,
             actual=actual,
             float_type=item.float_type,
-            jumps=self.rounding.jumps(stretch.nodes),
+            jumps=reading.jumps,
         )
         floor, where = explanation.noise_floor, explanation.unexplained
         if where is not None:

@@ -10,19 +10,23 @@ from torch.fx import Node, map_arg
 from ettap import _upstream
 from ettap.passes.nodes import first_input, is_dequantize, is_dynamic_quantization, is_quantize
 
+_SINGULARS = {"scales": "scale", "zero_points": "zero_point"}
+
 
 def parameters_of(node: Node, values: Mapping[Node, Any]) -> dict[str, Any]:
     """The arguments by name. The per-channel operators use plurals; those are dropped here."""
-    names = [name.removesuffix("s") for name in _upstream.argument_names(node.target)]
+    names = [_SINGULARS.get(name, name) for name in _upstream.argument_names(node.target)]
     arguments = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
     return {name: map_arg(argument, values.__getitem__) for name, argument in arguments.items()}
 
 
 def step_of(node: Node, values: Mapping[Node, Any]) -> Tensor | float:
-    """The scale: one for each row of the tensor if it has them, and otherwise the largest."""
-    scale, tensor = parameters_of(node, values)["scale"], values[first_input(node)]
-    if not isinstance(scale, Tensor):
+    """The scale: one for each channel or row of the tensor if it has them, else the largest."""
+    given, tensor = parameters_of(node, values), values[first_input(node)]
+    if not isinstance(scale := given["scale"], Tensor):
         return float(scale)
+    if "axis" in given:
+        return scale.float().view(-1, *[1] * (tensor.dim() - 1 - given["axis"] % tensor.dim()))
     if is_dynamic_quantization(node) and scale.numel() == tensor[..., 0].numel():
         return scale.reshape(*tensor.shape[:-1], 1).float()
     return float(scale.max())

@@ -9,8 +9,7 @@ has to be tuned. Runs come in pairs with opposite signs, so that a value near a 
 import functools
 import math
 import random
-from collections import ChainMap
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,8 +19,8 @@ from torch.fx import Node
 
 from ettap.backends import Arithmetic
 from ettap.devtools.diagnose.metrics import as_real, is_finite
-from ettap.devtools.diagnose.quantized import is_static, step_of
-from ettap.devtools.diagnose.replay import Values, evaluate
+from ettap.devtools.diagnose.quantized import step_of
+from ettap.devtools.diagnose.replay import evaluate
 from ettap.passes.fusion import is_no_op
 from ettap.passes.nodes import (
     chooses_qparams,
@@ -32,7 +31,7 @@ from ettap.passes.nodes import (
     is_quantize,
     op_name,
 )
-from ettap.passes.stretches import is_move, is_product, weight_of
+from ettap.passes.stretches import is_move, is_product
 
 # How hard to shake, in units of rounding. fp32 can afford room for fast approximations of exp, erf
 # and the like; in half precision those are computed in fp32, and are no worse than one rounding.
@@ -40,10 +39,10 @@ LAYER_UNITS = {torch.float64: 4096, torch.float32: 256, torch.float16: 4, torch.
 # Over a whole model no kernel is at its worst all the time.
 MODEL_UNITS = {**LAYER_UNITS, torch.float32: 16}
 
-_LONE_RUNS, _MOST_PAIRS = 2, 16
 _POOL_PERIOD = 1_000_003  # A prime, so that it falls in step with no shape.
 # Rounding to a step errs by 0.29 steps (RMS); a backend that picks its own scale does so afresh.
 _DYNAMIC_STEPS = 0.6
+_BINS_IN_A_STEP = 64
 _WEIGHT_TIE = 4 * torch.finfo(torch.float32).eps
 
 _EXACT = {"cat", "slice_copy", "select_copy", "split_with_sizes_copy", "embedding", "relu"}
@@ -72,56 +71,6 @@ class Rounding:
         name = self.of(node).dtype
         chosen: torch.dtype = getattr(torch, name) if name else dtype
         return coarsest([chosen, dtype])
-
-    def shaken_pairs(self, stretch: Sequence[Node], values: Values) -> Iterator[list[Tensor]]:
-        """Results of a stretch, whose inputs are in `values`: a few alone, and then in pairs.
-
-        The second of a pair tells nothing new of a linear layer, so most stretches need none.
-        """
-        fixed = set() if stretch[-1] in self.constants else self._fixed_weights(stretch)
-        summands = _unobserved_summands(stretch, self.constants)
-
-        @functools.lru_cache(_LONE_RUNS + 1)
-        def shaken(seed: int, sign: int) -> Any:
-            shaker, own = Shaker(self, seed, sign), ChainMap[Node, Any]({}, values)
-            coin = random.Random(seed)
-            for node in stretch:
-                if node in summands and coin.getrandbits(1):
-                    own[node] = own[summands[node]]
-                elif node not in fixed:
-                    own[node] = shaker.evaluate(node, own)
-            return own[stretch[-1]]
-
-        yield from ([shaken(seed, 1)] for seed in range(_LONE_RUNS))
-        yield from ([shaken(seed, 1), shaken(seed, -1)] for seed in range(_MOST_PAIRS))
-
-    def jumps(self, stretch: Sequence[Node]) -> bool:
-        """Whether it computes on from a result, weight or summand that it puts on a grid itself."""
-        return bool(_unobserved_summands(stretch, self.constants)) or any(
-            any(weight_of(later) > 1 for later in stretch[index:])
-            for index, node in enumerate(stretch)
-            if is_quantize(node) and is_static(node)
-            if node in self.constants or first_input(node) in stretch
-        )
-
-    def _fixed_weights(self, stretch: Sequence[Node]) -> set[Node]:
-        """Not those that the backend quantizes itself: it may round a tie the other way."""
-        fixed, unsettled = set[Node](), set[Node]()
-        for node in filter(self.constants.__contains__, stretch):
-            is_unsettled = is_quantize(node) or unsettled.intersection(node.all_input_nodes)
-            (unsettled if is_unsettled else fixed).add(node)
-        return fixed
-
-
-def _unobserved_summands(stretch: Sequence[Node], constants: Set[Node]) -> dict[Node, Node]:
-    """A fused sum may skip a summand's quantization. Gives the nodes after and before that."""
-    inside = {node for node in stretch[:-1] if node not in constants}
-    return {
-        node: first_input(first_input(node))
-        for node in filter(is_dequantize, inside)
-        if is_static(node) and first_input(node) in inside and is_quantize(first_input(node))
-        if any(op_name(user) == "add" for user in node.users)
-    }
 
 
 class Shaker:
@@ -153,8 +102,10 @@ class Shaker:
             # In a product, shaking one factor is as good as shaking both.
             is_weight = source in self._rounding.constants and getattr(value, "ndim", 0) > 1
             if is_quantize(node) and source is first_input(node):
-                slack = step_of(node, values) * arithmetic.requantize_slack
-                value = self._moved(self._rounded(node, value, terms), slack)
+                step = step_of(node, values)
+                signs = self._signs_by_value(as_real(value) / step)
+                value = self._rounded(node, value, terms)
+                value = self._moved(value, step * arithmetic.requantize_slack, signs=signs)
             elif not (is_weight and is_product(node)):
                 value = self._rounded(node, value, terms)
             inputs[source] = value
@@ -172,11 +123,22 @@ class Shaker:
         return self._rounded(node, result, terms)
 
     def _quantized_weight(self, node: Node, values: Mapping[Node, Any]) -> Any:
-        """A pair rounds a tie alike, so that it meets both signs. The first two pairs differ."""
-        shaker = Shaker(self._rounding, max(self._seed, 1), (-1) ** self._seed)
-        weight = as_real(values[first_input(node)])
-        moved = shaker._moved(weight, weight.abs().max(), _WEIGHT_TIE)
-        return evaluate(node, lambda n: moved if n is first_input(node) else values[n])
+        """The first pair rounds every tie the other way, and the later ones a random half.
+
+        Both runs of a pair round alike, so that a tie meets both signs.
+        """
+        source = first_input(node)
+        weight = as_real(values[source])
+        nudge = weight.abs().max() * _WEIGHT_TIE
+
+        def rounded(tensor: Tensor) -> Any:
+            return evaluate(node, lambda n: tensor if n is source else values[n])
+
+        own, down, up = map(rounded, (values[source], weight - nudge, weight + nudge))
+        other = down.where(own == up, up)
+        if not self._seed:
+            return other
+        return other.where(_signs(random.Random(f"{self._seed} {node.name}"), own) > 0, own)
 
     def _rounded(self, node: Node, value: Any, terms: int, least: Tensor | None = None) -> Any:
         if isinstance(value, Tensor) and value.is_complex():
@@ -193,18 +155,28 @@ class Shaker:
         size = as_real(value)  # Its sign is as good as any.
         return self._moved(value, size if least is None else size.abs().maximum(least), share)
 
-    def _moved(self, value: Tensor, distance: Tensor | float, share: float = 1.0) -> Tensor:
-        start, pool = self._random.randrange(_POOL_PERIOD), _sign_pool()
-        if value.numel() > _POOL_PERIOD:
-            pool = pool[:_POOL_PERIOD].repeat(value.numel() // _POOL_PERIOD + 2)
-        signs = pool[start : start + value.numel()].view(value.shape)
-        real = as_real(value)
+    def _signs_by_value(self, steps: Tensor) -> Tensor:
+        """Equal values are rounded alike, so a photograph's flat regions err all in one way."""
+        bins = steps.mul(_BINS_IN_A_STEP).nan_to_num_(0, 0, 0).remainder_(_POOL_PERIOD).long()
+        return _sign_pool()[self._random.randrange(_POOL_PERIOD) :].take(bins)
+
+    def _moved(
+        self, value: Tensor, distance: Tensor | float, share: float = 1, signs: Tensor | None = None
+    ) -> Tensor:
+        signs, real = _signs(self._random, value) if signs is None else signs, as_real(value)
         distance = torch.as_tensor(distance, dtype=real.dtype)
         moved = torch.addcmul(real, signs, distance, value=share * self._sign).to(value.dtype)
         if is_finite(moved):
             return moved
         largest = torch.finfo(value.dtype).max  # Shaking must not make or unmake an infinity.
         return moved.clamp_(-largest, largest).where(value.isfinite(), value)
+
+
+def _signs(source: random.Random, like: Tensor) -> Tensor:
+    start, pool = source.randrange(_POOL_PERIOD), _sign_pool()
+    if like.numel() > _POOL_PERIOD:
+        pool = pool[:_POOL_PERIOD].repeat(like.numel() // _POOL_PERIOD + 2)
+    return pool[start : start + like.numel()].view(like.shape)
 
 
 @functools.cache

@@ -85,10 +85,11 @@ def describe(program: ExecutorchProgramManager, method: str) -> Description:
 
 def _with_quantization(instruction: Instruction, reference: ExportedProgram) -> Instruction:
     """Gives the reference back the quantization that the instruction's backend folded away."""
-    grid_of = backend_for(instruction.name).folded_grid if instruction.kind == "delegate" else None
-    if grid_of is None:
+    backend = backend_for(instruction.name) if instruction.kind == "delegate" else None
+    if backend is None or backend.folded_grid is None:
         return instruction
-    nodes = restore_quantization(reference, set(instruction.nodes), grid_of)
+    inside = set(instruction.nodes)
+    nodes = restore_quantization(reference, inside, backend.folded_grid, backend.reader_grid)
     return replace(instruction, nodes=tuple(nodes))
 
 
