@@ -84,6 +84,7 @@ def healthy(pairs: list[tuple[str, str]], backend: str) -> Iterator[bool]:
         nearest = min(inexact, key=lambda row: row.local_sqnr - row.noise_floor)
         print(
             f"{name:12} {precision:13} {report.verdict:8} {report.fidelity:8} "
+            f"{report.builds} builds,"
             f"{len(report.rows):4} rows; outputs {report.outputs.sqnr:5.1f} dB; nearest its floor: "
             f"{nearest.local_sqnr:5.1f} over {nearest.noise_floor:5.1f} dB",
             *nearest.ops,

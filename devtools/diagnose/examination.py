@@ -11,9 +11,11 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from ettap.backends import backend_for
+from ettap.devtools.diagnose.layers import Stretch
 from ettap.devtools.diagnose.measure import FP16_MAX, Gauge, Measurement
 from ettap.devtools.diagnose.metrics import Tolerance
 from ettap.devtools.diagnose.outputs import OutputJudge, Results
+from ettap.devtools.diagnose.reading import Reading
 from ettap.devtools.diagnose.replay import Replay, Values, evaluate
 from ettap.devtools.diagnose.rounding import LAYER_UNITS, Rounding
 from ettap.devtools.diagnose.trace import drifts, trace
@@ -51,6 +53,7 @@ class Examination:
         results: The program's outputs in each call.
         problem: Why those are wrong for the graph, or None.
         seen_buffers: The mutable buffers that were observed at the start of each call.
+        was_split: Whether the layers of its blurred stretches passed one by one, in another build.
     """
 
     def __init__(
@@ -66,6 +69,7 @@ class Examination:
     ) -> None:
         self.manifest = manifest
         self.calls = calls
+        self.was_split = False
         self.replay = replay = Replay(reference, zeroed=manifest.uninitialized)
         nodes = {node.name: node for node in replay.operators}
         self.instruction_of = {
@@ -75,7 +79,7 @@ class Examination:
             if name in nodes
         }
         arithmetic = {node: item.arithmetic for node, item in self.instruction_of.items()}
-        rounding = Rounding(arithmetic, replay.constants, LAYER_UNITS)
+        self._rounding = rounding = Rounding(arithmetic, replay.constants, LAYER_UNITS)
         # Portable views and arithmetic on sizes run no kernel that could be at fault.
         ignored = replay.constants | {
             node
@@ -140,6 +144,12 @@ class Examination:
         for item in sorted(found, key=lambda item: item.local.sqnr):
             by_operator.setdefault(item.stretch.main, item)
         return list(by_operator.values())
+
+    def reading(self, stretch: Stretch, call: int) -> Reading | None:
+        """None if PyTorch cannot run the stretch on the runtime's values."""
+        run = self.traces[call]
+        values, actual = run.run(stretch.nodes), run.observed[stretch.end]
+        return None if values is None else Reading(self._rounding, stretch.nodes, values, actual)
 
     def _reaches_outputs(self, suspect: Node) -> bool:
         """Whether this value's disagreement over NaN or Inf is enough to spoil the outputs."""

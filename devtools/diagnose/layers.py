@@ -14,12 +14,13 @@ from ettap.passes.nodes import (
     is_dequantize,
     is_dynamic_quantization,
     is_quantization,
+    is_quantize,
     module_of,
     op_name,
     source_of,
 )
 from ettap.passes.restore_quantization import edge_name
-from ettap.passes.stretches import is_epilogue, is_move, main_operator, weight_of
+from ettap.passes.stretches import is_epilogue, is_move, is_product, main_operator, weight_of
 
 _FLOAT_NAMES = {
     torch.float64: "fp64",
@@ -59,6 +60,19 @@ class Stretch:
     @property
     def ops(self) -> tuple[str, ...]:
         return tuple(map(op_name, self.layers))
+
+    @property
+    def has_grid_between_products(self) -> bool:
+        """Whether it has several, and goes on computing after it has quantized one's result."""
+        computed, rounded = set[Node](), set[Node]()
+        for node in self.nodes:
+            if is_product(node) or computed.intersection(node.all_input_nodes):
+                computed.add(node)
+                is_grid = is_quantize(node) and not is_dynamic_quantization(node)
+                if is_grid or rounded.intersection(node.all_input_nodes):
+                    rounded.add(node)
+        several = sum(map(is_product, self.layers)) > 1
+        return several and any(weight_of(node) > 2 for node in rounded)
 
     def is_unclear(self, *, count_moves: bool = True) -> bool:
         """Whether it holds more than one layer and the batch norm or activation that follows it."""

@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.fx import Node
 
 from ettap.devtools.diagnose.detail import detail_of
-from ettap.devtools.diagnose.explanation import explain
 from ettap.devtools.diagnose.layers import Stretch
 from ettap.devtools.diagnose.metrics import (
     Tolerance,
@@ -62,6 +61,15 @@ class Measurement:
     @property
     def overflows_half(self) -> bool:
         return self.makes == "Inf" and self.float_type == torch.float16
+
+    @property
+    def is_blurred(self) -> bool:
+        """Whether it passed, but only as several layers with a grid between them."""
+        return (
+            self.status == "ok"
+            and math.isfinite(self.noise_floor)
+            and self.stretch.has_grid_between_products
+        )
 
     def culprit(self, kind: Kind, problem: str) -> Culprit:
         return self.stretch.culprit(
@@ -215,13 +223,7 @@ class Gauge:
         if not is_finite(actual) and any(drift.error.sqnr < _GARBAGE_DB for drift in drifts):
             return "victim", math.nan, None
 
-        explanation = explain(
-            reading.shaken_pairs,
-            reference=reference,
-            actual=actual,
-            float_type=item.float_type,
-            jumps=reading.jumps,
-        )
+        explanation = reading.explain(actual, item.float_type)
         floor, where = explanation.noise_floor, explanation.unexplained
         if where is not None:
             # Kernels need not agree on what NaN, or Inf less Inf, turns into.

@@ -68,14 +68,19 @@ def _group_ends(bench: Bench, build: TappedBuild, examination: Examination) -> _
 
 
 def _forced_taps(bench: Bench, build: TappedBuild, examination: Examination) -> _Wanted:
+    taps = splitting_taps(build, _unclear(examination, count_moves=False))
+    return None if taps is None else (taps, build.spared)
+
+
+def splitting_taps(build: TappedBuild, stretches: list[Stretch]) -> Selector | None:
     """A forced tap before an epilogue tells nothing new, and one on a transpose is not safe."""
     names = [
         node.name
-        for stretch in _unclear(examination, count_moves=False)
+        for stretch in stretches
         for node, following in zip(stretch.layers, [*stretch.layers[1:], None], strict=True)
         if not (is_move(node) or (following and is_epilogue(following)))
     ]
-    return (_kept(build, names) | (everything() & nodes(*names)), build.spared) if names else None
+    return _kept(build, names) | (everything() & nodes(*names)) if names else None
 
 
 def _unclear(examination: Examination, *, count_moves: bool) -> list[Stretch]:

@@ -6,6 +6,7 @@ from executorch.exir import ExecutorchProgramManager
 
 from ettap.devtools.diagnose import causes
 from ettap.devtools.diagnose.bench import Bench, TappedBuild
+from ettap.devtools.diagnose.blur import unblurred
 from ettap.devtools.diagnose.branches import culprits_of
 from ettap.devtools.diagnose.case import Case, Method
 from ettap.devtools.diagnose.examination import Examination
@@ -112,6 +113,8 @@ def _examine_program(
         ):
             return examination, actual
     examination = narrowed(bench, build, examination, sparse=case.taps is not None)
+    if case.taps is None and not build.spared:
+        examination = unblurred(bench, build, examination)
     findings.add_run(examination, culprits_of(bench, examination, build.snapshot.branch_specs))
     return examination, actual
 

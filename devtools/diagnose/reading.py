@@ -4,16 +4,20 @@ A fused kernel leaves out the grid between its parts. Taking that as noise would
 a step or so. So both readings are tried, and only a grid that the result does not settle is noise.
 """
 
+import copy
 import functools
+import itertools
 import math
 import random
 from collections import ChainMap
 from collections.abc import Iterator, Sequence, Set
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import Node
 
+from ettap.devtools.diagnose.explanation import Explanation, explain
 from ettap.devtools.diagnose.int8_kernels import with_int8_kernels
 from ettap.devtools.diagnose.metrics import as_real
 from ettap.devtools.diagnose.quantized import is_static
@@ -24,7 +28,7 @@ from ettap.passes.stretches import weight_of
 
 _LONE_RUNS, _MOST_PAIRS = 2, 16
 _FUSED_READERS = {"add", "relu", "hardtanh"}
-_MOST_TRIED = 8
+_MOST_TRIED, _MOST_CHOSEN = 8, 2
 # Errors add in squares, so by this factor a grid's own share is more than all the rest.
 _CLEARLY = math.sqrt(2)
 _LEAST_EVIDENCE = 64
@@ -44,14 +48,52 @@ class Reading:
         self._stretch = stretch
         self._constants = rounding.constants
         self._rounding = with_int8_kernels(rounding, stretch, values)
-        self._skipped = set[Node]()
+        self._skipped = frozenset[Node]()
         self._unsettled = _optional_grids(stretch, rounding.constants)
         if actual.shape == values[stretch[-1]].shape:
             for grid in self._unsettled[-_MOST_TRIED:]:
                 self._settle(grid, as_real(actual))
 
-    @property
-    def jumps(self) -> bool:
+    def explain(self, actual: Tensor, float_type: torch.dtype) -> Explanation:
+        """A fault can be why a grid is unsettled. So if few are, some choice must explain it."""
+        as_noise = self._explained(actual, float_type)
+        if as_noise.unexplained is not None or not 0 < len(self._unsettled) <= _MOST_CHOSEN:
+            return as_noise
+        for choice in itertools.product((True, False), repeat=len(self._unsettled)):
+            reading = copy.copy(self)
+            reading._unsettled = []
+            for grid in itertools.compress(self._unsettled, choice):
+                reading._skip(grid)
+            if (found := reading._explained(actual, float_type)).unexplained is None:
+                return as_noise
+        return found
+
+    def values_with(self, node: Node, value: Any) -> Values:
+        """The values that follow if `node` has this one."""
+        changed = {node: value}
+        values = ChainMap(changed, self.values)
+        for later in self._stretch:
+            if not changed.keys().isdisjoint(later.all_input_nodes):
+                is_skipped = later in self._skipped
+                changed[later] = (
+                    values[_before(later)] if is_skipped else evaluate(later, values.__getitem__)
+                )
+        return dict(values)
+
+    def _explained(self, actual: Tensor, float_type: torch.dtype) -> Explanation:
+        return explain(
+            self._shaken_pairs,
+            reference=self.values[self._stretch[-1]],
+            actual=actual,
+            float_type=float_type,
+            jumps=self._jumps(),
+        )
+
+    def _skip(self, grid: Node) -> None:
+        self.values = self.values_with(grid, self.values[_before(grid)])
+        self._skipped |= {grid}
+
+    def _jumps(self) -> bool:
         """Whether it computes on from a result or weight that it puts on a grid itself."""
         skipped = set(map(first_input, self._skipped))
         return bool(self._unsettled) or any(
@@ -61,7 +103,7 @@ class Reading:
             if node in self._constants or first_input(node) in self._stretch
         )
 
-    def shaken_pairs(self) -> Iterator[list[Tensor]]:
+    def _shaken_pairs(self) -> Iterator[list[Tensor]]:
         """Shaken results: a few alone, and then in pairs.
 
         The second of a pair tells nothing new of a linear layer, so most stretches need none.
@@ -86,25 +128,16 @@ class Reading:
         yield from ([shaken(seed, 1), shaken(seed, -1)] for seed in range(_MOST_PAIRS))
 
     def _settle(self, grid: Node, actual: Tensor) -> None:
-        without = self._without(grid)
+        without = copy.copy(self)
+        without._skip(grid)
         kept, skipped = (
-            (as_real(values[self._stretch[-1]]) - actual).abs() for values in (self.values, without)
+            (as_real(one.values[self._stretch[-1]]) - actual).abs() for one in (self, without)
         )
         if _is_clearly_less(skipped, than=kept):
-            self.values = without
-            self._skipped.add(grid)
+            self.values, self._skipped = without.values, without._skipped
         elif not _is_clearly_less(kept, than=skipped):
             return
         self._unsettled.remove(grid)
-
-    def _without(self, grid: Node) -> Values:
-        """The values with one more grid left out, which comes after those that are already."""
-        changed = {grid: self.values[_before(grid)]}
-        values = ChainMap(changed, self.values)
-        for node in self._stretch:
-            if not changed.keys().isdisjoint(node.all_input_nodes):
-                changed[node] = evaluate(node, values.__getitem__)
-        return dict(values)
 
 
 def _is_clearly_less(error: Tensor, *, than: Tensor) -> bool:

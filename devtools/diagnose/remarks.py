@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from ettap.devtools.diagnose.examination import Examination, headroom
 from ettap.devtools.diagnose.measure import Measurement
 from ettap.devtools.diagnose.metrics import is_finite
-from ettap.devtools.diagnose.quantized import is_static
 from ettap.passes.nodes import op_name
 from ettap.passes.stretches import is_product
 
@@ -47,12 +46,13 @@ def notes(examination: Examination) -> Iterator[str]:
                 f"The tap on {item.stretch.place} shows another value than the next layers used; "
                 "it was checked through them."
             )
-    if blurred := list(filter(_is_blurred, examination.measurements)):
+    if blurred := [item for item in examination.measurements if item.is_blurred]:
         item = min(blurred, key=lambda item: item.noise_floor)
+        where = " in their fusion, though each is right alone" * examination.was_split
         yield (
             f"{len(blurred)} observed value(s) each stand for several quantized layers, whose "
-            f"rounding adds up and can hide a small fault. The coarsest is {item.stretch.place}, "
-            f"with a noise floor of {item.noise_floor:.0f} dB."
+            f"rounding adds up and can hide a small fault{where}. The coarsest is "
+            f"{item.stretch.place}, with a noise floor of {item.noise_floor:.0f} dB."
         )
     if near := list(filter(headroom, examination.measurements)):
         item = max(near, key=lambda item: item.peak)
@@ -60,15 +60,6 @@ def notes(examination: Examination) -> Iterator[str]:
             f"{item.stretch.place} is near an fp16 overflow: its headroom is a factor of "
             f"{headroom(item):.2f}. Larger inputs would make Inf."
         )
-
-
-def _is_blurred(item: Measurement) -> bool:
-    return (
-        item.status == "ok"
-        and math.isfinite(item.noise_floor)
-        and sum(map(is_product, item.stretch.layers)) > 1
-        and any(map(is_static, item.stretch.nodes))
-    )
 
 
 def _is_overflow(item: Measurement) -> bool:

@@ -2,11 +2,14 @@
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 
 import ettap
 from benchmarks.faults import Fault, planted
-from ettap.devtools.diagnose.explanation import explain
+from ettap.backends import Arithmetic
+from ettap.devtools.diagnose.reading import Reading
 from ettap.devtools.diagnose.replay import Replay
 from ettap.devtools.diagnose.rounding import LAYER_UNITS, Rounding
 from tests.support.nets import Function, residual
@@ -18,18 +21,13 @@ def on_grid(tensor, step):
 
 
 @torch.no_grad()
-def is_noise(model, inputs, actual):
+def is_noise(model, inputs, actual, arithmetic=None):
     replay = Replay(torch.export.export(model, inputs))
     (values,) = replay.run([list(inputs)], keep=replay.operators)
-    rounding = Rounding({}, replay.constants, LAYER_UNITS)
-    found = explain(
-        lambda: rounding.shaken_pairs(replay.operators, values),
-        reference=values[replay.outputs[0]],
-        actual=actual.detach(),
-        float_type=torch.float32,
-        jumps=rounding.jumps(replay.operators),
-    )
-    return found.unexplained is None
+    each = dict.fromkeys(replay.operators, arithmetic) if arithmetic else {}
+    rounding = Rounding(each, replay.constants, LAYER_UNITS)
+    reading = Reading(rounding, replay.operators, values, actual.detach())
+    return reading.explain(actual.detach(), torch.float32).unexplained is None
 
 
 @pytest.mark.parametrize(("steps", "expected"), [(-127.5, True), (-126.7, False)])
@@ -47,6 +45,63 @@ def test_a_fused_sum_may_skip_a_summands_grid(gain, expected):
     model = Function(lambda self, x, y: on_grid((on_grid(x * 2, 0.1) + y).relu(), 0.08))
 
     assert is_noise(model, (x, y), on_grid((x * 2 * gain + y).relu(), 0.08)) == expected
+
+
+@given(
+    skipped=st.booleans(),
+    rows=st.sampled_from([1, 4, 64]),
+    step=st.floats(0.05, 0.3),
+    seed=st.integers(0, 99),
+)
+def test_a_grid_that_may_be_left_out_is_no_cover_for_a_fault_of_a_step(skipped, rows, step, seed):
+    x = torch.randn(rows, 64, generator=torch.Generator().manual_seed(seed))
+    model = Function(lambda self, x: on_grid(on_grid(x * 2, step).relu(), 0.06))
+
+    def backend(bias):
+        inner = x * 2 + bias
+        return on_grid((inner if skipped else on_grid(inner, step)).relu(), 0.06)
+
+    assert is_noise(model, (x,), backend(0))
+    assert rows < 64 or not is_noise(model, (x,), backend(step * 0.75))
+
+
+def test_many_grids_that_are_all_left_out_are_noise():
+    x = torch.randn(64, 64)
+
+    def chain(x, grid):
+        for index in range(12):
+            x = grid(x * 1.01, 0.1 + index / 97) + 0.01
+        return on_grid(x, 0.05)
+
+    exact = Arithmetic(requantize_slack=1 / 128)
+    model = Function(lambda self, x: chain(x, on_grid))
+
+    assert is_noise(model, (x,), chain(x, lambda x, step: x), exact)
+
+
+@pytest.mark.parametrize("side", [-1, 1])
+def test_a_flat_region_on_a_tie_may_be_rounded_the_other_way_as_a_whole(side):
+    x = torch.full((64, 256), 0.35 + side * 0.002)
+    model = Function(lambda self, x: on_grid(x, 0.1).sum(1))
+
+    assert is_noise(model, (x,), model(x - side * 0.004))
+    assert not is_noise(model, (x,), model(x + 0.7))
+
+
+@pytest.mark.parametrize(("steps", "expected"), [(0.005, True), (0.5, False)])
+def test_each_channel_has_the_slack_of_its_own_step(steps, expected):
+    x, scales = torch.randn(1, 2, 4096), torch.tensor([1.0, 0.02])
+    ops = torch.ops.quantized_decomposed
+
+    def by_channel(self, x):
+        grid = (self.scales, self.zeros, 1, -128, 127, torch.int8)
+        return ops.dequantize_per_channel(ops.quantize_per_channel(x * 0.5, *grid), *grid)
+
+    model = Function(by_channel)
+    model.scales, model.zeros = nn.Buffer(scales), nn.Buffer(torch.zeros(2, dtype=torch.long))
+    shifted = x + torch.tensor([[0], [steps * 0.04]])
+
+    assert is_noise(model, (x,), model(shifted)) == expected
 
 
 @pytest.mark.parametrize(("steps", "expected"), [(1, True), (8, False)])
