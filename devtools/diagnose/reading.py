@@ -10,7 +10,7 @@ import itertools
 import math
 import random
 from collections import ChainMap
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any
 
 import torch
@@ -49,6 +49,7 @@ class Reading:
         self._constants = rounding.constants
         self._rounding = with_int8_kernels(rounding, stretch, values)
         self._skipped = frozenset[Node]()
+        self._ranges: dict[Node, tuple[Tensor, Tensor]] = {}
         self._unsettled = _optional_grids(stretch, rounding.constants)
         if actual.shape == values[stretch[-1]].shape:
             for grid in self._unsettled[-_MOST_TRIED:]:
@@ -63,7 +64,7 @@ class Reading:
             reading = copy.copy(self)
             reading._unsettled = []
             for grid in itertools.compress(self._unsettled, choice):
-                reading._skip(grid)
+                reading._skip(grid, as_real(actual))
             if (found := reading._explained(actual, float_type)).unexplained is None:
                 return as_noise
         return found
@@ -74,9 +75,10 @@ class Reading:
         values = ChainMap(changed, self.values)
         for later in self._stretch:
             if not changed.keys().isdisjoint(later.all_input_nodes):
-                is_skipped = later in self._skipped
                 changed[later] = (
-                    values[_before(later)] if is_skipped else evaluate(later, values.__getitem__)
+                    self._unrounded(later, values)
+                    if later in self._skipped
+                    else evaluate(later, values.__getitem__)
                 )
         return dict(values)
 
@@ -89,9 +91,23 @@ class Reading:
             jumps=self._jumps(),
         )
 
-    def _skip(self, grid: Node) -> None:
-        self.values = self.values_with(grid, self.values[_before(grid)])
+    def _skip(self, grid: Node, actual: Tensor) -> None:
+        """A kernel that does not round a value to its grid may yet clamp it to the grid's range."""
+        value, limits = self.values[_before(grid)], _range_of(grid, self.values)
+        free = self.values_with(grid, value)
+        if not torch.equal(clamped := value.clamp(*limits), value):
+            held = self.values_with(grid, clamped)
+            if self._error(held, actual).sum() < self._error(free, actual).sum():
+                free, self._ranges = held, {**self._ranges, grid: limits}
+        self.values = free
         self._skipped |= {grid}
+
+    def _unrounded(self, grid: Node, values: Mapping[Node, Any]) -> Any:
+        value = values[_before(grid)]
+        return value.clamp(*self._ranges[grid]) if grid in self._ranges else value
+
+    def _error(self, values: Values, actual: Tensor) -> Tensor:
+        return (as_real(values[self._stretch[-1]]) - actual).abs()
 
     def _jumps(self) -> bool:
         """Whether it computes on from a result or weight that it puts on a grid itself."""
@@ -119,7 +135,7 @@ class Reading:
             skipped = self._skipped.union(tossed)
             for node in stretch:
                 if node in skipped:
-                    own[node] = own[_before(node)]
+                    own[node] = self._unrounded(node, own)
                 elif node not in fixed:
                     own[node] = shaker.evaluate(node, own)
             return own[stretch[-1]]
@@ -129,12 +145,11 @@ class Reading:
 
     def _settle(self, grid: Node, actual: Tensor) -> None:
         without = copy.copy(self)
-        without._skip(grid)
-        kept, skipped = (
-            (as_real(one.values[self._stretch[-1]]) - actual).abs() for one in (self, without)
-        )
+        without._skip(grid, actual)
+        kept, skipped = self._error(self.values, actual), self._error(without.values, actual)
         if _is_clearly_less(skipped, than=kept):
             self.values, self._skipped = without.values, without._skipped
+            self._ranges = without._ranges
         elif not _is_clearly_less(kept, than=skipped):
             return
         self._unsettled.remove(grid)
@@ -146,6 +161,16 @@ def _is_clearly_less(error: Tensor, *, than: Tensor) -> bool:
 
 def _before(grid: Node) -> Node:
     return first_input(first_input(grid))
+
+
+def _range_of(grid: Node, values: Values) -> tuple[Tensor, Tensor]:
+    def saturated(by: float) -> Any:
+        quantize, source = first_input(grid), _before(grid)
+        own = ChainMap[Node, Any]({source: torch.full_like(values[source], by)}, values)
+        own[quantize] = evaluate(quantize, own.__getitem__)
+        return evaluate(grid, own.__getitem__)
+
+    return saturated(-math.inf), saturated(math.inf)
 
 
 def _optional_grids(stretch: Sequence[Node], constants: Set[Node]) -> list[Node]:

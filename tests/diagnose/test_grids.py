@@ -65,6 +65,16 @@ def test_a_grid_that_may_be_left_out_is_no_cover_for_a_fault_of_a_step(skipped, 
     assert rows < 64 or not is_noise(model, (x,), backend(step * 0.75))
 
 
+@pytest.mark.parametrize(("limit", "expected"), [(1.27, True), (9, True), (1, False)])
+def test_a_grid_that_is_left_out_may_keep_its_range_but_no_other(limit, expected):
+    x, y = torch.randn(2, 64, 64) * 0.3
+    x[0, :4] = 1
+    model = Function(lambda self, x, y: on_grid(on_grid(x * 2, 0.01) + y, 0.03))
+    actual = on_grid((x * 2).clamp(-limit - 0.01, limit) + y, 0.03)
+
+    assert is_noise(model, (x, y), actual, Arithmetic(requantize_slack=1 / 128)) == expected
+
+
 def test_many_grids_that_are_all_left_out_are_noise():
     x = torch.randn(64, 64)
 
