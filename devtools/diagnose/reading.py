@@ -51,7 +51,7 @@ class Reading:
         self._skipped = frozenset[Node]()
         self._ranges: dict[Node, tuple[Tensor, Tensor]] = {}
         self._unsettled = _optional_grids(stretch, rounding.constants)
-        if actual.shape == values[stretch[-1]].shape:
+        if actual.numel() and actual.shape == values[stretch[-1]].shape:
             for grid in self._unsettled[-_MOST_TRIED:]:
                 self._settle(grid, as_real(actual))
 
@@ -97,7 +97,7 @@ class Reading:
         free = self.values_with(grid, value)
         if not torch.equal(clamped := value.clamp(*limits), value):
             held = self.values_with(grid, clamped)
-            if self._error(held, actual).sum() < self._error(free, actual).sum():
+            if _size(self._error(held, actual)) < _size(self._error(free, actual)):
                 free, self._ranges = held, {**self._ranges, grid: limits}
         self.values = free
         self._skipped |= {grid}
@@ -107,7 +107,7 @@ class Reading:
         return value.clamp(*self._ranges[grid]) if grid in self._ranges else value
 
     def _error(self, values: Values, actual: Tensor) -> Tensor:
-        return (as_real(values[self._stretch[-1]]) - actual).abs()
+        return as_real(values[self._stretch[-1]]) - actual
 
     def _jumps(self) -> bool:
         """Whether it computes on from a result or weight that it puts on a grid itself."""
@@ -147,16 +147,29 @@ class Reading:
         without = copy.copy(self)
         without._skip(grid, actual)
         kept, skipped = self._error(self.values, actual), self._error(without.values, actual)
-        if _is_clearly_less(skipped, than=kept):
+        if not _is_clearly_less(kept, than=skipped):
+            unclamped = actual != actual.min()
+            if not (
+                _is_clearly_less(skipped, than=kept)
+                # A fault that shifts every element outweighs the grid, but not in their spread.
+                or _is_clearly_less(_spread(skipped[unclamped]), than=_spread(kept[unclamped]))
+            ):
+                return
             self.values, self._skipped = without.values, without._skipped
             self._ranges = without._ranges
-        elif not _is_clearly_less(kept, than=skipped):
-            return
         self._unsettled.remove(grid)
 
 
 def _is_clearly_less(error: Tensor, *, than: Tensor) -> bool:
-    return bool(than.count_nonzero() >= _LEAST_EVIDENCE and _CLEARLY * error.sum() < than.sum())
+    return bool(than.count_nonzero() >= _LEAST_EVIDENCE and _CLEARLY * _size(error) < _size(than))
+
+
+def _spread(error: Tensor) -> Tensor:
+    return error - error.median()
+
+
+def _size(error: Tensor) -> float:
+    return float(error.abs().sum())
 
 
 def _before(grid: Node) -> Node:

@@ -7,6 +7,7 @@ from torch import nn
 import ettap
 from benchmarks.faults import Fault, planted
 from benchmarks.models import MODELS
+from benchmarks.seven_bits import with_seven_bit_weights
 from ettap.backends import backend_named
 from tests.support.backends import available, runs_here
 from tests.support.nets import Function, residual, transformer_block
@@ -58,6 +59,86 @@ def test_with_vnni_openvinos_int8_is_healthy(model, recipe):
         pytest.skip("this processor has no VNNI")
 
     assert_healthy(ettap.diagnose(*MODELS[model](), backend=running("openvino"), quantize=recipe))
+
+
+def openvinos_exact_int8():
+    """With weights of seven bits, which no processor's kernels saturate."""
+    quantizer = with_seven_bit_weights(backend_named(running("openvino")), "int8")
+    return {"backend": "openvino", "quantize": quantizer}
+
+
+def two_sums():
+    """No tap goes on a summand, so one stretch holds `a`, `b`, `c` and both sums."""
+
+    def forward(self, x):
+        h = (self.a(x) + self.b(x)).relu()
+        return self.d(self.c(x) + h)
+
+    layers = {name: nn.Conv2d(16, 16, 3, padding=1) for name in "abcd"}
+    return Function(forward, **layers), (torch.randn(1, 16, 16, 16),)
+
+
+@pytest.mark.parametrize("layer", ["a", "b"])
+def test_a_fault_that_a_fused_sum_blurs_is_named_from_closer_up(layer):
+    model, inputs = two_sums()
+
+    healthy = ettap.diagnose(model, inputs, **openvinos_exact_int8())
+    with planted(Fault(layer, "channel", 0.02), backend="openvino"):
+        faulty = ettap.diagnose(model, inputs, **openvinos_exact_int8())
+
+    assert_healthy(healthy)
+    assert named(faulty) == [(layer, "backend")]
+
+
+@pytest.mark.parametrize("layer", ["a", "b"])
+def test_a_fault_that_only_the_closer_build_has_is_not_blamed(layer):
+    class InTheThirdBuild(Fault):
+        builds = 0
+
+        def plant(self, program):
+            self.builds += 1
+            if self.builds == 3:
+                super().plant(program)
+
+    with planted(InTheThirdBuild(layer, "channel", 0.1), backend="openvino"):
+        report = ettap.diagnose(*two_sums(), **openvinos_exact_int8())
+
+    assert_healthy(report)
+
+
+def test_on_qnn_a_shift_of_less_than_a_step_is_named():
+    with planted(Fault("second.0", "bias", 0.002), backend=running("qnn")):
+        report = ettap.diagnose(*residual(), backend="qnn", quantize="int8", check_fidelity=False)
+
+    assert named(report) == [("second.0", "backend")]
+    assert round(max(row.local.steps for row in report.rows)) == 1
+
+
+def test_on_qnn_a_dead_channel_whose_bias_fills_its_sum_is_no_fault():
+    model, inputs = residual()
+    with torch.no_grad():
+        model.first[1].weight[2], model.first[1].bias[2] = 1e-9, 0.5
+
+    assert_healthy(ettap.diagnose(model, inputs, backend=running("qnn"), quantize="int8"))
+
+
+def test_on_qnn_a_value_is_put_on_a_second_grid_for_a_layer_of_another_precision():
+    backend, (model, inputs) = backend_named(running("qnn")), residual()
+    from executorch.backends.qualcomm.quantizer import quantizer as qnn
+
+    def diagnose():
+        quantizer = backend.quantizers["int8"]()
+        wide = qnn.ModuleQConfig(qnn.QuantDtype.use_16a8w, is_conv_per_channel=True)
+        quantizer.set_submodule_qconfig_list([(qnn.get_submodule_name_predicate("first"), wide)])
+        return ettap.diagnose(model, inputs, backend="qnn", quantize=quantizer)
+
+    healthy = diagnose()
+    with planted(Fault("first.0", "weight", 0.05), backend="qnn"):
+        faulty = diagnose()
+
+    assert_healthy(healthy)
+    assert min(row.local_sqnr for row in healthy.rows if row.module.startswith("second")) > 45
+    assert named(faulty) == [("first.0", "backend")]
 
 
 def test_qnns_overflow_makes_no_inf_and_is_still_called_by_name():

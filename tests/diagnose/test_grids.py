@@ -65,6 +65,23 @@ def test_a_grid_that_may_be_left_out_is_no_cover_for_a_fault_of_a_step(skipped, 
     assert rows < 64 or not is_noise(model, (x,), backend(step * 0.75))
 
 
+@pytest.mark.parametrize("steps", [-0.6, 0.4, 0.6])
+def test_a_shift_of_every_element_does_not_hide_that_a_grid_was_left_out(steps):
+    x = torch.randn(64, 256)
+    model = Function(lambda self, x: on_grid(on_grid(x * 2, 0.2).relu(), 0.06))
+    actual = on_grid((x * 2 + steps * 0.2).relu(), 0.06)
+
+    assert not is_noise(model, (x,), actual, Arithmetic(requantize_slack=0.25))
+
+
+@pytest.mark.parametrize("steps", [-0.24, -0.1, 0.1, 0.24])
+def test_a_kept_grid_may_be_rounded_to_one_side_within_its_slack(steps):
+    x = torch.randn(64, 256)
+    model = Function(lambda self, x: on_grid(on_grid(x * 2, 0.2).relu(), 0.06))
+
+    assert is_noise(model, (x,), model(x + steps * 0.1), Arithmetic(requantize_slack=0.25))
+
+
 @pytest.mark.parametrize(("limit", "expected"), [(1.27, True), (9, True), (1, False)])
 def test_a_grid_that_is_left_out_may_keep_its_range_but_no_other(limit, expected):
     x, y = torch.randn(2, 64, 64) * 0.3
