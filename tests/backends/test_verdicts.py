@@ -114,12 +114,10 @@ def test_on_qnn_a_shift_of_less_than_a_step_is_named():
     assert round(max(row.local.steps for row in report.rows)) == 1
 
 
-def test_on_qnn_a_dead_channel_whose_bias_fills_its_sum_is_no_fault():
-    model, inputs = residual()
-    with torch.no_grad():
-        model.first[1].weight[2], model.first[1].bias[2] = 1e-9, 0.5
-
-    assert_healthy(ettap.diagnose(model, inputs, backend=running("qnn"), quantize="int8"))
+@pytest.mark.models
+@pytest.mark.parametrize("model", ["resnet18", "mobilenetv2"])
+def test_qnns_int8_is_healthy(model):
+    assert_healthy(ettap.diagnose(*MODELS[model](), backend=running("qnn"), quantize="int8"))
 
 
 def test_on_qnn_a_value_is_put_on_a_second_grid_for_a_layer_of_another_precision():
