@@ -110,11 +110,11 @@ class Backend:
     arithmetic: Callable[[Sequence[Any]], Arithmetic] = lambda compile_specs: Arithmetic()
     folded_grid: Callable[[Node], Grid | None] | None = None
     """If its passes fold quantize and dequantize nodes away: what they left in a node's `meta`."""
-    reader_grid: Callable[[Node, Node], Grid | None] | None = None
-    """With `folded_grid`: the second grid, if any, that a value is put on for this reader."""
     read_payload: Callable[[Any], Payload] | None = None
     """Given a `LoweredBackendModule`."""
     runtime_hint: str = (
         "Build ExecuTorch with this backend, and pass its executor_runner as runner."
     )
     """How to run it where the installed runtime does not have it."""
+    reader_grid: Callable[[Node, Node], Grid | None] | None = None
+    """With `folded_grid`: the second grid, if any, that a value is put on for this reader."""
