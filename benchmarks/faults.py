@@ -17,6 +17,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from ettap.backends import backend_named
+from ettap.passes.nodes import is_quantize
 
 aten = ops.edge.aten
 
@@ -100,8 +101,9 @@ def _operand(node: Node, *, is_bias: bool = False) -> Any:
 
 def _change(program: ExportedProgram, node: Any, change: Callable[[Any], torch.Tensor]) -> None:
     """Replace the tensor behind a placeholder; of a quantized weight, its scales."""
-    folded = None
+    folded = rounding = None
     if node.op != "placeholder":
+        rounding = next(filter(is_quantize, node.all_input_nodes), None)
         # QNN reads the scales from `meta`, so there the integers are changed instead.
         folded = node.all_input_nodes[0].meta.get("quant_attrs")
         node = node.all_input_nodes[0 if folded else 1]
@@ -117,6 +119,13 @@ def _change(program: ExportedProgram, node: Any, change: Callable[[Any], torch.T
     else:
         new = change(old.detach().float())
     new = new.to(old.dtype)
+    if rounding:  # Or the backend would only round the same weight to the other scales.
+        gains = new / old
+        _change(
+            program,
+            rounding.args[0],
+            lambda weight: (weight.movedim(0, -1) * gains).movedim(-1, 0).contiguous(),
+        )
     store[target] = torch.nn.Parameter(new, False) if isinstance(old, torch.nn.Parameter) else new
 
 

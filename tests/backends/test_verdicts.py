@@ -67,6 +67,13 @@ def openvinos_exact_int8():
     return {"backend": "openvino", "quantize": quantizer}
 
 
+def test_a_tenth_too_much_in_a_weight_that_the_backend_quantizes_is_20_db():
+    with planted(Fault("d", "weight", 0.1), backend=running("openvino")):
+        report = ettap.diagnose(*two_sums(), **openvinos_exact_int8())
+
+    assert [(c.module, round(c.local_sqnr)) for c in report.culprits] == [("d", 20)]
+
+
 def two_sums():
     """No tap goes on a summand, so one stretch holds `a`, `b`, `c` and both sums."""
 
