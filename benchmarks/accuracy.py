@@ -1,7 +1,7 @@
 """Is the right layer named, and only that? `python -m benchmarks.accuracy --help`
 
 Healthy models must not be called faulty. Then faults are planted inside the delegate, at seeded
-random layers. A trial is right if its only culprit is the planted one, after at most two builds.
+random layers. A trial is right if its only culprit is the planted one, within `--builds` builds.
 A fault that changes no observed value, as in a channel that a ReLU always shuts off, is no trial.
 The precision `int7` is int8 with weights of seven bits, for OpenVINO on a processor without VNNI.
 """
@@ -117,7 +117,8 @@ def planted(settings: list[Any], seeds: range, backend: str, most_builds: int) -
             continue
         print(
             f"{seed:3} {name:12} {precision} {kind:8} {fault.module:52} "
-            + ("right" if right else f"WRONG: {report.verdict}, {report.builds} builds,"),
+            + ("right," if right else f"WRONG: {report.verdict},"),
+            f"{report.builds} builds,",
             *(f"{'' if right else c.module} {c.local_sqnr:.1f} dB" for c in report.culprits),
             flush=True,
         )
