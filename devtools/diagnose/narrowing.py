@@ -6,6 +6,7 @@ from ettap.devtools.diagnose.bench import Bench, TappedBuild
 from ettap.devtools.diagnose.examination import Examination
 from ettap.devtools.diagnose.layers import Stretch
 from ettap.errors import EttapError
+from ettap.passes.restore_quantization import edge_name
 from ettap.passes.selectors import Selector, everything, nodes
 from ettap.passes.stretches import is_epilogue, is_move
 from ettap.passes.thinning import bytes_of, thinned
@@ -63,7 +64,7 @@ def _spared_taps(bench: Bench, build: TappedBuild, examination: Examination) -> 
 
 
 def _group_ends(bench: Bench, build: TappedBuild, examination: Examination) -> _Wanted:
-    names = [n.name for s in _unclear(examination, count_moves=True) for n in s.layers]
+    names = [edge_name(n) for s in _unclear(examination, count_moves=True) for n in s.layers]
     return (_kept(build, names) | nodes(*names), build.spared) if names else None
 
 
@@ -75,7 +76,7 @@ def _forced_taps(bench: Bench, build: TappedBuild, examination: Examination) -> 
 def splitting_taps(build: TappedBuild, stretches: list[Stretch]) -> Selector | None:
     """A forced tap before an epilogue tells nothing new, and one on a transpose is not safe."""
     names = [
-        node.name
+        edge_name(node)
         for stretch in stretches
         for node, following in zip(stretch.layers, [*stretch.layers[1:], None], strict=True)
         if not (is_move(node) or (following and is_epilogue(following)))

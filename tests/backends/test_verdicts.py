@@ -121,6 +121,27 @@ def test_on_qnn_a_shift_of_less_than_a_step_is_named():
     assert round(max(row.local.steps for row in report.rows)) == 1
 
 
+@pytest.mark.parametrize(("layer", "kind"), [("1", "operator"), ("0", "weight")])
+def test_a_group_that_qnn_fuses_in_int8_is_split_to_name_its_layer(layer, kind):
+    model = nn.Sequential(nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 8)).eval()
+
+    with planted(Fault(layer, kind, 0.3), backend=running("qnn")):
+        report = ettap.diagnose(model, (torch.randn(1, 16, 32),), backend="qnn", quantize="int8")
+
+    assert named(report) == [(layer, "backend")]
+    assert not {"linear", "gelu"} <= set(report.culprits[0].ops)
+
+
+def test_sparse_taps_on_qnns_int8_are_narrowed_to_the_layer():
+    model = nn.Sequential(*(nn.Conv2d(8, 8, 3, padding=1) for _ in range(4))).eval()
+    options = {"backend": running("qnn"), "quantize": "int8", "taps": ettap.taps.modules("3")}
+
+    with planted(Fault("1", "weight", 0.3), backend="qnn"):
+        report = ettap.diagnose(model, (torch.randn(1, 8, 8, 8),), **options)
+
+    assert [culprit.modules for culprit in report.culprits] == [("1",)]
+
+
 @pytest.mark.models
 @pytest.mark.parametrize("model", ["resnet18", "mobilenetv2"])
 def test_qnns_int8_is_healthy(model):
