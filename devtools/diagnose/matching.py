@@ -7,6 +7,7 @@ from torch.fx import Node
 
 from ettap.passes.nodes import (
     ancestors,
+    first_input,
     has_several_outputs,
     is_getitem,
     is_quantization,
@@ -14,6 +15,7 @@ from ettap.passes.nodes import (
     module_of,
     op_name,
 )
+from ettap.passes.stretches import is_move
 
 Origins = dict[Node, set[Hashable]]
 
@@ -43,11 +45,28 @@ def match(reference: Sequence[Node], actual: Sequence[Node]) -> dict[Node, Node]
         user = next(iter(other.users)) if len(other.users) == 1 else None
         if user in theirs and "batch_norm" in op_name(user) and not theirs[user] & our_last.keys():
             other = user
-        our_values, their_values = _values(node), _values(other)
-        for index in our_values.keys() & their_values.keys():
-            if _shape(our_values[index]) == _shape(their_values[index]):
-                pairs[our_values[index]] = their_values[index]
+        for candidate in _back_through_moves(node, ours):
+            if found := _pairs_of_one_shape(candidate, other):
+                pairs.update(found)
+                break
     return pairs
+
+
+def _back_through_moves(node: Node, origins: Origins) -> Iterator[Node]:
+    """A reshape that a pass put in for the next layer may have the lineage of the one before."""
+    yield node
+    if is_move(node):
+        source = first_input(node)
+        while is_getitem(source) or is_quantization(source):
+            source = first_input(source)
+        if origins.get(source) == origins[node]:
+            yield from _back_through_moves(source, origins)
+
+
+def _pairs_of_one_shape(node: Node, other: Node) -> dict[Node, Node]:
+    ours, theirs = _values(node), _values(other)
+    shared = ours.keys() & theirs.keys()
+    return {ours[i]: theirs[i] for i in shared if _shape(ours[i]) == _shape(theirs[i])}
 
 
 def _layers(nodes: Sequence[Node]) -> Iterator[Node]:

@@ -11,7 +11,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from ettap._upstream import pytree
-from ettap.devtools.diagnose.examination import Examination
+from ettap.devtools.diagnose.examination import OR_ANOTHER, Examination
 from ettap.devtools.diagnose.influence import most_harmful
 from ettap.devtools.diagnose.layers import Stretch
 from ettap.devtools.diagnose.matching import match
@@ -123,9 +123,11 @@ class ReferenceLoss:
         if is_static(grid):
             run = examination.traces[call]
             limits = representable(grid, {n: run.forced(n) for n in grid.all_input_nodes})
-        return Stretch.of(stretch_of(node, links), self._replay.constants).culprit(
+        stretch = Stretch.of(stretch_of(node, links), self._replay.constants)
+        return stretch.culprit(
             "quantization",
-            "loses most to quantization; the backend computes it faithfully",
+            OR_ANOTHER * stretch.is_unclear(count_moves=False)
+            + "loses most to quantization; the backend computes it faithfully",
             errors[call].sqnr,
             call=call,
             range=limits and _range(limits, floats),

@@ -132,6 +132,17 @@ def test_a_group_that_qnn_fuses_in_int8_is_split_to_name_its_layer(layer, kind):
     assert not {"linear", "gelu"} <= set(report.culprits[0].ops)
 
 
+def test_the_reshapes_that_qnn_puts_in_do_not_merge_the_layers_quantization_losses():
+    report = ettap.diagnose(*transformer_block(), backend=running("qnn"), quantize="int8")
+
+    losses = {loss.module: loss for loss in report.quantization}
+    assert [losses[name].ops for name in ("norm1", "norm2")] == [("layer_norm",)] * 2
+    assert losses["down"].ops == ("linear",)
+    # The HTP fuses these two, so the loss may be either's.
+    assert losses["up"].ops == ("linear", "gelu")
+    assert [name for name in ("up", "down") if "or another" in losses[name].problem] == ["up"]
+
+
 def test_sparse_taps_on_qnns_int8_are_narrowed_to_the_layer():
     model = nn.Sequential(*(nn.Conv2d(8, 8, 3, padding=1) for _ in range(4))).eval()
     options = {"backend": running("qnn"), "quantize": "int8", "taps": ettap.taps.modules("3")}
