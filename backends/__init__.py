@@ -2,8 +2,11 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib.metadata import entry_points
 from typing import Any
+
+from executorch.exir.backend.partitioner import Partitioner
 
 from ettap.backends.base import Arithmetic, Backend, Payload, Step
 from ettap.backends.coreml import CORE_ML
@@ -13,7 +16,7 @@ from ettap.backends.qnn import QNN
 from ettap.backends.vulkan import VULKAN
 from ettap.backends.xnnpack import XNNPACK
 from ettap.errors import EttapError
-from ettap.passes.fusion import Fusion, FusionRules
+from ettap.passes.graph.fusion import Fusion, FusionRules
 
 __all__ = [
     "Arithmetic",
@@ -64,5 +67,10 @@ def backend_of(partitioner: Any) -> Backend:
         return backend_of(partitioner[0])
     if hasattr(partitioner, "inner"):
         return backend_of(partitioner.inner)
-    spec = getattr(partitioner, "delegation_spec", None)
-    return backend_for(spec.backend_id) if spec else XNNPACK
+    if not isinstance(partitioner, Partitioner):
+        return XNNPACK
+    if spec := getattr(partitioner, "delegation_spec", None):
+        return backend_for(spec.backend_id)
+    # Only its partitions will tell. XNNPACK's quantizers are the ones that other backends borrow.
+    unknown = generic_backend(type(partitioner).__name__)
+    return replace(unknown, quantizers=XNNPACK.quantizers, group_sizes=XNNPACK.group_sizes)

@@ -2,20 +2,20 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from executorch.exir import EdgeProgramManager, to_edge_transform_and_lower
 from executorch.exir.backend.partitioner import Partitioner
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from ettap.passes.fusion import FusionRules
+from ettap.passes.graph.fusion import FusionRules
 from ettap.passes.restore_quantization import Grid
 
 
 @dataclass(frozen=True)
 class Arithmetic:
-    """How exactly a backend computes. The defaults assume the least."""
+    """How a backend computes. By default every sum is narrow, and no shortcut is excused."""
 
     dtype: str | None = None
     """The float type that it computes in, such as "float16", if not that of the graph."""
@@ -26,7 +26,28 @@ class Arithmetic:
     approximation: float = 0.0
     """The relative error of its sigmoid, gelu and the like, if that is more than rounding."""
     int8_slack: float | None = None
-    """Stands for all the above where only 8-bit weighted layers, sums and clamps take part."""
+    """Stands for all the above in a stretch of 8-bit weighted layers and `int8_operators` alone."""
+    int8_operators: tuple[str, ...] = ()
+    narrow_sums: tuple[str, ...] | None = None
+    """The other operators that sum in their own type, and not in fp32. None: any may."""
+    varies_by_processor: bool = False
+    """Whether `wide_products` is known only of the machine that lowered."""
+    fuses_qdq_before: tuple[str, ...] = ()
+    """Operators that it may fuse with the layer before, without the Q/DQ pair between them."""
+    quantizes_weights: bool = False
+    """Whether it rounds float weights to integers itself, and so may break a tie otherwise."""
+    dynamic_scales: Literal["own", "row", "graph"] = "own"
+    """Its scales for dynamic quantization: unknown, one for each row, or as the graph says."""
+    group_scale_dtype: str | None = None
+    """The float type to which it rounds the scales of weights that are quantized in groups."""
+    is_known: bool = True
+    """If False, `dtype` is measured on the run, or else the user is asked for it."""
+
+
+PORTABLE = Arithmetic(
+    wide_products=True, requantize_slack=0.125, narrow_sums=(), dynamic_scales="graph"
+)
+"""Of ExecuTorch's own kernels, and of PyTorch's."""
 
 
 @dataclass(frozen=True)
@@ -107,7 +128,7 @@ class Backend:
     """A PT2E quantizer for each value of `quantize=` that it supports."""
     fold_quantize: bool = True
     """For `convert_pt2e`."""
-    arithmetic: Callable[[Sequence[Any]], Arithmetic] = lambda compile_specs: Arithmetic()
+    arithmetic: Callable[[Sequence[Any]], Arithmetic] = lambda specs: Arithmetic(is_known=False)
     folded_grid: Callable[[Node], Grid | None] | None = None
     """If its passes fold quantize and dequantize nodes away: what they left in a node's `meta`."""
     read_payload: Callable[[Any], Payload] | None = None
@@ -117,4 +138,6 @@ class Backend:
     )
     """How to run it where the installed runtime does not have it."""
     reader_grid: Callable[[Node, Node], Grid | None] | None = None
-    """With `folded_grid`: the second grid, if any, that a value is put on for this reader."""
+    """With `folded_grid`: the second Q/DQ pair, if any, that a value passes for this reader."""
+    group_sizes: Mapping[str, int] = field(default_factory=dict)
+    """The recipes that give a module's linear layers int4 weights, in groups of this size."""

@@ -13,8 +13,8 @@ from executorch.exir.backend.partitioner import Partitioner
 from ettap.backends.base import Arithmetic, Backend, Payload, Step, standard_script
 from ettap.backends.generic import ARITHMETIC, BATCH_NORMS, GENERIC_FUSION, RESHAPES
 from ettap.errors import EttapError
-from ettap.passes.fusion import Fusion, FusionRules
-from ettap.passes.stretches import PRODUCTS
+from ettap.passes.graph.fusion import Fusion, FusionRules
+from ettap.passes.graph.stretches import PRODUCTS
 
 _MOVES = {"cast", "identity", "quantize", "dequantize"}
 

@@ -1,8 +1,8 @@
 """The rules for a backend that has no file: keep together whatever compilers commonly fuse."""
 
 from ettap.backends.base import Backend
-from ettap.passes.fusion import Fusion, FusionRules
-from ettap.passes.stretches import CONVOLUTIONS, PRODUCTS
+from ettap.passes.graph.fusion import Fusion, FusionRules
+from ettap.passes.graph.stretches import CONVOLUTIONS, PRODUCTS
 
 BATCH_NORMS = frozenset({"_native_batch_norm_legit_no_training", "native_batch_norm", "batch_norm"})
 POOLS = frozenset({"avg_pool2d", "max_pool2d", "max_pool2d_with_indices"})

@@ -19,8 +19,8 @@ from ettap.backends.generic import (
     RESHAPES,
 )
 from ettap.errors import EttapError
-from ettap.passes.fusion import Fusion, FusionRules
-from ettap.passes.stretches import PRODUCTS
+from ettap.passes.graph.fusion import Fusion, FusionRules
+from ettap.passes.graph.stretches import PRODUCTS
 
 _POINTWISE = ACTIVATIONS | ARITHMETIC
 _BATCHED = frozenset({"bmm", "matmul"})
@@ -73,8 +73,13 @@ def _arithmetic(compile_specs: Sequence[Any]) -> Arithmetic:
     options = {spec.key: spec.value.decode() for spec in compile_specs}
     default = "f32" if options.get("device", "CPU").startswith("CPU") else "f16"
     dtype = _PRECISIONS[options.get("inference_precision", default)]
-    # It requantizes in that type, and in fp32 as exactly as PyTorch does.
-    return Arithmetic(dtype, requantize_slack=0.25 if dtype else 1 / 128)
+    return Arithmetic(
+        dtype,
+        # It requantizes in that type, and in fp32 as exactly as PyTorch does.
+        requantize_slack=0.25 if dtype else 1 / 128,
+        fuses_qdq_before=("add", "relu", "hardtanh"),
+        quantizes_weights=True,
+    )
 
 
 def _read_payload(lowered: Any) -> Payload:

@@ -17,7 +17,7 @@ from ettap import _upstream
 from ettap.backends.base import Arithmetic, Backend, Payload, Step
 from ettap.backends.generic import ACTIVATIONS, GENERIC_FUSION
 from ettap.errors import EttapError, first_line
-from ettap.passes.fusion import Fusion, FusionRules
+from ettap.passes.graph.fusion import Fusion, FusionRules
 from ettap.passes.restore_quantization import Grid
 
 _LIBRARY_FOLDER = "lib/x86_64-linux-clang"
@@ -27,6 +27,16 @@ _FUSIONS = (
     # Its passes put a view behind a linear layer, and the HTP fuses an activation across it.
     Fusion({"linear"}, {"view_copy"}),
     Fusion({"view_copy"}, ACTIVATIONS),
+)
+_ARITHMETIC = Arithmetic(
+    dtype="float16",  # The HTP has no fp32.
+    wide_products=True,
+    narrow_sums=("cumsum",),
+    approximation=0.01,  # The gelu that it fuses into a linear layer, at its worst.
+    # Its 8-bit convolutions and sums are within a tenth of a step, and its layer norm within one.
+    int8_slack=0.25,
+    int8_operators=("add", "mul", "relu", "hardtanh"),
+    fuses_qdq_before=("add", "relu", "hardtanh"),
 )
 _SCRIPT_SET_UP = f"""
 if not os.environ.get("QNN_SDK_ROOT"):
@@ -174,12 +184,7 @@ QNN = Backend(
     script=_SCRIPT,
     script_set_up=_SCRIPT_SET_UP,
     quantizers={"int8": _quantizer, "8a8w": _quantizer},
-    # The HTP has no fp32: whatever is not quantized is computed in fp16. The gelu that it fuses
-    # into a linear layer is good to about 1% at worst. Its 8-bit convolutions and sums are
-    # within a tenth of a step, and its layer norm within one.
-    arithmetic=lambda compile_specs: Arithmetic(
-        dtype="float16", wide_products=True, approximation=0.01, int8_slack=0.25
-    ),
+    arithmetic=lambda compile_specs: _ARITHMETIC,
     folded_grid=lambda node: _grid(node.meta.get("quant_attrs")),
     reader_grid=lambda node, reader: _grid(node.meta.get("requantize", {}).get(reader.name)),
     read_payload=_read_payload,

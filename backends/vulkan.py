@@ -8,7 +8,7 @@ from executorch.exir.backend.partitioner import Partitioner
 from ettap.backends import xnnpack
 from ettap.backends.base import Arithmetic, Backend, Payload, Step, standard_script
 from ettap.backends.generic import BATCH_NORMS, CLAMPS
-from ettap.passes.fusion import Fusion, FusionRules
+from ettap.passes.graph.fusion import Fusion, FusionRules
 
 _MOVES = (
     "clone",

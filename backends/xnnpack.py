@@ -11,7 +11,7 @@ from executorch.exir.backend.partitioner import Partitioner
 from ettap import _upstream
 from ettap.backends.base import Arithmetic, Backend, Payload, Step, standard_script
 from ettap.backends.generic import ARITHMETIC, BATCH_NORMS, CLAMPS, POOLS
-from ettap.passes.fusion import Fusion, FusionRules
+from ettap.passes.graph.fusion import Fusion, FusionRules
 
 _GEMMS = frozenset({"convolution", "linear", "addmm", "mm"})
 
@@ -47,7 +47,14 @@ def _arithmetic(compile_specs: Sequence[Any]) -> Arithmetic:
     # An x86 processor without fp16 instructions widens the products; Arm sums them in fp16.
     cpu = torch.cpu.get_capabilities()
     wide = cpu["architecture"] == "x86_64" and not cpu.get("avx512_fp16")
-    return Arithmetic(wide_products=wide, requantize_slack=0.125)
+    return Arithmetic(
+        wide_products=wide,
+        varies_by_processor=True,
+        requantize_slack=0.125,
+        narrow_sums=("avg_pool2d",),  # Its softmax and mean sum in fp32.
+        dynamic_scales="row",
+        group_scale_dtype="bfloat16",
+    )
 
 
 def _read_payload(lowered: Any) -> Payload:
@@ -96,4 +103,5 @@ XNNPACK = Backend(
         "8da4w": partial(quantizer, is_dynamic=True, weight_qmin=-8, weight_qmax=7),
     },
     read_payload=_read_payload,
+    group_sizes={"8da4w": 32},
 )

@@ -25,8 +25,8 @@ from benchmarks.models import MODELS
 from benchmarks.quiet import be_quiet
 from benchmarks.seven_bits import with_seven_bit_weights
 from ettap.backends import backend_named
-from ettap.devtools.diagnose.quantize import Recipe, quantized
-from ettap.devtools.diagnose.subject import prepare_subject
+from ettap.devtools.build.model import prepare_subject
+from ettap.devtools.build.quantize import Recipe, quantized
 
 PLANTED = list(
     itertools.product(("resnet18", "mobilenetv2", "minilm", "vit"), ("fp32", "fp16", "int8"))

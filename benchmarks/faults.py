@@ -17,7 +17,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from ettap.backends import backend_named
-from ettap.passes.nodes import is_quantize
+from ettap.passes.graph.nodes import is_quantize
 
 aten = ops.edge.aten
 

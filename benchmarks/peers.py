@@ -21,9 +21,9 @@ from torch.fx import Node
 import ettap
 from benchmarks.meter import lowered
 from ettap import _upstream
-from ettap.devtools.diagnose.metrics import compare
-from ettap.devtools.diagnose.replay import functional
-from ettap.passes.nodes import (
+from ettap.devtools.eager.interpreter import functional
+from ettap.devtools.eager.metrics import compare
+from ettap.passes.graph.nodes import (
     constant_nodes,
     first_input,
     is_call,
@@ -34,7 +34,7 @@ from ettap.passes.nodes import (
     op_name,
     producer,
 )
-from ettap.passes.stretches import is_epilogue, stretch_of, weight_of
+from ettap.passes.graph.stretches import computes, is_epilogue, stretch_of
 
 THRESHOLDS = {"fp32": 80.0, "fp16": 40.0, "int8": 18.0}
 """In dB: a little below the worst value of the healthy models."""
@@ -139,7 +139,7 @@ def _layer_ends(exported: ExportedProgram) -> list[Node]:
     constants = constant_nodes(exported.graph, exported.graph_signature)
     ends = []
     for node in filter(is_call, exported.graph.nodes):
-        if is_tensor(node) and node not in constants and weight_of(producer(node)) > 1:
+        if is_tensor(node) and node not in constants and computes(producer(node)):
             user = next(iter(node.users), None)
             if user is None or (len(node.users) == 1 and is_epilogue(user)):
                 continue
@@ -149,7 +149,7 @@ def _layer_ends(exported: ExportedProgram) -> list[Node]:
 
 
 def _modules(end: Node, places: Sequence[Node]) -> set[str]:
-    return {module_of(node) for node in stretch_of(end, set(places)) if weight_of(node) > 1}
+    return {module_of(node) for node in stretch_of(end, set(places)) if computes(node)}
 
 
 def _sqnr(reference: torch.Tensor, actual: torch.Tensor) -> float:

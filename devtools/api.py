@@ -5,20 +5,20 @@ from typing import Any, Unpack
 from torch.export import ExportedProgram
 
 from ettap._files import StrPath
-from ettap.devtools.diagnose.case import AnyInputs, Options, opened_case
+from ettap.devtools.build.job import AnyInputs, Options, opened_job
+from ettap.devtools.build.model import Model
 from ettap.devtools.diagnose.overlay import check_overlay, write_overlay
-from ettap.devtools.diagnose.subject import Model
 from ettap.devtools.reduce.ablate import ablation, trials_of
 from ettap.devtools.reduce.fallback import diagnosis_of
 from ettap.devtools.reduce.fix import fixed
-from ettap.devtools.reduce.parts import Quarry
+from ettap.devtools.reduce.parts import Cutter
 from ettap.devtools.reduce.repro import Repro, check_folder, write_repro
 from ettap.devtools.reduce.schedule import scheduled
 from ettap.devtools.report.ablation import Ablation
 from ettap.devtools.report.fix import Fix
 from ettap.devtools.report.report import Report
+from ettap.passes.graph.units import units_with
 from ettap.passes.selectors import Predicate, Selector, as_selector
-from ettap.passes.units import units_with
 
 
 def diagnose(
@@ -59,6 +59,8 @@ def diagnose(
         reference: The float model, for one that came quantized; or any rewritten graph of it.
         runner: A command template that runs each program, as for `run`; so is `timeout`.
         repeat: How often each program is run, to catch a fault that comes and goes. 2 by default.
+        precision: What the delegates compute in: "fp32", "fp16" or "bf16". The default is what the
+            backend's file says, or else what is measured.
         shipped: The user's own untapped .pte. It is run on the host, and through `runner`.
         device_outputs: What a device gave for `inputs`: each output of each call, in order, as
             tensors or raw bytes, for one run or several.
@@ -70,11 +72,11 @@ def diagnose(
     """
     if overlay is not None:
         check_overlay(overlay)
-    with opened_case(model, inputs, options) as case:
-        diagnosis = diagnosis_of(case)
+    with opened_job(model, inputs, options) as job:
+        diagnosis = diagnosis_of(job)
     if overlay is not None:
-        for examination in diagnosis.examinations.values():
-            write_overlay(examination, overlay)
+        for method, measured in diagnosis.measured.items():
+            write_overlay(measured, method, overlay)
     return diagnosis.report
 
 
@@ -84,8 +86,8 @@ def fix(model: Model, inputs: AnyInputs = None, **options: Unpack[Options]) -> F
     With a `metric`, culprits are mended in the order of their measured effect on it, until
     `min_score` is met. The arguments are those of `diagnose`.
     """
-    with opened_case(model, inputs, options) as case:
-        return fixed(case)
+    with opened_job(model, inputs, options) as job:
+        return fixed(job)
 
 
 def ablate(
@@ -108,12 +110,16 @@ def ablate(
         journal: A file that keeps the finished trials. Without it they are kept in the user's
             cache until the search ends. Either way, an interrupted search resumes.
     """
-    with opened_case(model, inputs, options) as case:
-        trials = trials_of(case, case.only_method("ablate")[0])
+    with opened_job(model, inputs, options) as job:
+        name, method = job.only_method("ablate")
         with scheduled(
-            trials, case.progress, executor=executor, workers=workers, journal=journal or True
+            trials_of(job, name),
+            job.progress,
+            executor=executor,
+            workers=workers,
+            journal=journal or True,
         ) as schedule:
-            return ablation(schedule)
+            return ablation(schedule, made_up_inputs=method.given.made_up)
 
 
 def extract(
@@ -135,11 +141,11 @@ def extract(
     """
     selector = as_selector(nodes)
     options = {"check_fidelity": False, "repeat": 1, **options}
-    with opened_case(model, inputs, options) as case:
-        quarry = Quarry.of(case, diagnosis_of(case), case.only_method("extract")[0], call)
-        chosen = selector.select(quarry.replay.operators).nodes
-        units = units_with(quarry.units(case), chosen)
-        return quarry.cut([node for unit in units for node in unit] or list(chosen))
+    with opened_job(model, inputs, options) as job:
+        cutter = Cutter.of(job, diagnosis_of(job), job.only_method("extract")[0], call)
+        chosen = selector.select(cutter.graph.operators).nodes
+        units = units_with(cutter.units(job), chosen)
+        return cutter.cut([node for unit in units for node in unit] or list(chosen))
 
 
 def repro(
@@ -160,5 +166,5 @@ def repro(
         force: Replace the files of an earlier repro in `folder`.
     """
     path = check_folder(folder, force=force)
-    with opened_case(model, inputs, options) as case:
-        return write_repro(case, path, random_weights=random_weights)
+    with opened_job(model, inputs, options) as job:
+        return write_repro(job, path, random_weights=random_weights)

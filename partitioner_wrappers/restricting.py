@@ -15,7 +15,7 @@ from ettap.partitioner_wrappers.tapping import TappingPartitioner
 from ettap.partitioner_wrappers.wrapper import DeferredResult, Specs, Wrapper
 from ettap.passes.decompose import decompose
 from ettap.passes.flag_nodes import DEFAULT_FLAG, is_flagged
-from ettap.passes.nodes import (
+from ettap.passes.graph.nodes import (
     all_graphs,
     all_operators,
     branches_of,
@@ -23,8 +23,8 @@ from ettap.passes.nodes import (
     is_call,
     is_control_flow,
 )
+from ettap.passes.graph.units import Unit, units_of, units_with
 from ettap.passes.selectors import Predicate, Selector, as_selector
-from ettap.passes.units import Unit, units_of, units_with
 from ettap.passes.untag import untag
 
 __all__ = ["ExcludingPartitioner", "FlagBasedPartitioner"]

@@ -11,9 +11,8 @@ from ettap import _limits, _upstream
 from ettap.backends import backend_for
 from ettap.errors import EttapError, EttapWarning
 from ettap.partitioner_wrappers.wrapper import DeferredResult, Specs, Wrapper
-from ettap.passes.fusion import FusionRules, Groups
-from ettap.passes.insert_taps import add_alias, add_sinks
-from ettap.passes.nodes import (
+from ettap.passes.graph.fusion import FusionRules, Groups
+from ettap.passes.graph.nodes import (
     is_call,
     is_control_flow,
     is_getitem,
@@ -22,6 +21,7 @@ from ettap.passes.nodes import (
     producer,
     writes_in_place,
 )
+from ettap.passes.insert_taps import add_alias, add_sinks
 from ettap.passes.place_taps import default_placement, selected_placement, values_of
 from ettap.passes.resolve_debug_handle import resolve_handles
 from ettap.passes.selectors import Predicate, Selection, Selector, as_selector

@@ -9,7 +9,7 @@ from torch.fx import GraphModule, Node, map_arg
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from ettap import _upstream
-from ettap.passes.nodes import is_call, is_getitem, op_name
+from ettap.passes.graph.nodes import is_call, is_getitem, op_name
 
 _OWN_META = ("val", "tensor_meta", "delegation_tag", "unbacked_bindings")
 

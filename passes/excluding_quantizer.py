@@ -7,7 +7,7 @@ from torchao.quantization.pt2e.quantizer import Quantizer, SharedQuantizationSpe
 from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
 from ettap.errors import EttapError
-from ettap.passes.nodes import is_call
+from ettap.passes.graph.nodes import is_call
 from ettap.passes.selectors import Predicate, Selector, as_selector
 
 __all__ = ["ExcludingQuantizer"]

@@ -11,7 +11,7 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 
 from ettap import _upstream
 from ettap.errors import EttapError, first_line
-from ettap.passes.nodes import has_several_outputs, is_call, is_getitem, is_tensor, producer
+from ettap.passes.graph.nodes import has_several_outputs, is_call, is_getitem, is_tensor, producer
 
 _KEPT_META = ("nn_module_stack", "stack_trace", "source_fn_stack", "custom")
 
@@ -26,8 +26,8 @@ def extract(
 
     Args:
         chosen: Operators of one graph. Their weights, and what prepares those, come along.
-        value_of: Gives the value of a node outside the part. Those of the inputs become the
-            program's example inputs; sizes and other numbers are baked in.
+        value_of: Gives the value of any node. Those of the inputs become the program's example
+            inputs; sizes and other numbers are baked in.
         constants: The nodes of the graph that depend on weights only.
         outputs: The default is each tensor that the rest of the graph reads.
     """
@@ -63,12 +63,11 @@ def extract(
                 twins[node] = graph.placeholder(f"input_{len(inputs)}")
             inputs.append(node)
     for node in order:
-        operator = _upstream.aten_of(node.target)
-        values[node] = operator(*map_arg(node.args, values.get), **map_arg(node.kwargs, values.get))
-        twins[node] = values[node]
-        if not _is_about_sizes(node):
+        if _is_about_sizes(node):
+            twins[node] = value_of(node)
+        else:
             args, kwargs = map_arg(node.args, twins.get), map_arg(node.kwargs, twins.get)
-            twins[node] = graph.call_function(operator, args, kwargs)
+            twins[node] = graph.call_function(_upstream.aten_of(node.target), args, kwargs)
             twins[node].meta = {key: node.meta[key] for key in _KEPT_META if key in node.meta}
     graph.output(tuple(twins[node] for node in outputs))
     examples = tuple(values[node].detach().clone() for node in inputs)

@@ -6,7 +6,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassResult
 
-from ettap.passes.nodes import all_operators
+from ettap.passes.graph.nodes import all_operators
 from ettap.passes.selectors import Predicate, Selector, as_selector
 
 __all__ = ["FlagNodes"]

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
-from ettap.passes.fusion import Groups
-from ettap.passes.nodes import has_several_outputs, is_quantization, is_tensor, module_of
+from ettap.passes.graph.fusion import Groups
+from ettap.passes.graph.nodes import has_several_outputs, is_quantization, is_tensor, module_of
 from ettap.passes.selectors import Selection
 
 _MOST_NAMED = 6

@@ -9,7 +9,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from ettap import _upstream
-from ettap.passes.nodes import constant_nodes, is_call, is_tensor
+from ettap.passes.graph.nodes import constant_nodes, is_call, is_tensor
 
 
 class Grid(NamedTuple):

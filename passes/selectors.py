@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from ettap import _upstream
 from ettap.errors import EttapError
-from ettap.passes.nodes import module_of, op_name, producer, short_name, source_ops
+from ettap.passes.graph.nodes import module_of, op_name, producer, short_name, source_ops
 
 Predicate = Callable[[Node], bool]
 

@@ -17,7 +17,7 @@ from torch.export.graph_signature import InputKind, InputSpec, OutputKind, Outpu
 from torch.fx import Graph, Node
 
 from ettap import _upstream
-from ettap.passes.nodes import (
+from ettap.passes.graph.nodes import (
     constant_nodes,
     first_input,
     is_call,

@@ -7,7 +7,7 @@ from executorch.exir.sym_util import eval_upper_bound
 from torch.fx import Graph, Node
 
 from ettap.errors import EttapError
-from ettap.passes.nodes import is_call, is_tensor
+from ettap.passes.graph.nodes import is_call, is_tensor
 
 DEFAULT_BUDGET = 512 * 2**20
 

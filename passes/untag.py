@@ -4,9 +4,9 @@ from collections.abc import Mapping, Set
 
 from torch.fx import Graph, Node
 
-from ettap.passes.fusion import is_no_op
-from ettap.passes.nodes import first_input, is_call, is_dequantize, is_dynamic_quantization
-from ettap.passes.stretches import weight_of
+from ettap.passes.graph.fusion import is_no_op
+from ettap.passes.graph.nodes import first_input, is_call, is_dequantize, is_dynamic_quantization
+from ettap.passes.graph.stretches import is_layer
 
 _TAG = "delegation_tag"
 
@@ -48,7 +48,7 @@ def untag(
         is_idle = is_call(node) and is_no_op(node) and place.get(first_input(node)) != place[node]
         if tags[node] in changed and node not in constants and (is_idle or not is_call(node)):
             del place[node]
-    busy = {spot for n, spot in place.items() if is_call(n) and n not in constants and weight_of(n)}
+    busy = {spot for n, spot in place.items() if is_call(n) and n not in constants and is_layer(n)}
 
     origins = {}
     for node in tags:

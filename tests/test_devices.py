@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 import ettap
 from benchmarks.faults import Fault, planted
 from ettap.devtools.cli import app
-from ettap.devtools.report.findings import Runs
+from ettap.devtools.report.types import Runs
 from tests.support.lowering import lower, lower_tapped
 from tests.support.nets import Counter, mlp
 from tests.support.reports import named

@@ -102,7 +102,7 @@ def test_every_link_leads_somewhere():
 
 
 def test_the_api_page_has_every_public_name_and_option():
-    from ettap.devtools.diagnose.case import Options
+    from ettap.devtools.build.job import Options
 
     text = (ROOT / "docs" / "api.md").read_text()
 

@@ -6,7 +6,7 @@ from torch import nn
 from torch.fx.passes.infra.pass_base import PassResult
 
 import ettap
-from ettap.passes.nodes import ancestors, is_call
+from ettap.passes.graph.nodes import ancestors, is_call
 from tests.support.lowering import lower, lower_tapped, rows
 from tests.support.nets import Function, mlp
 

@@ -9,8 +9,8 @@ from torch import nn
 
 import ettap
 from ettap import taps
-from ettap.passes.nodes import module_of, op_name
-from ettap.passes.stretches import weight_of
+from ettap.passes.graph.nodes import module_of, op_name
+from ettap.passes.graph.stretches import computes
 from tests.support.lowering import delegates, lower, quantized, tapping
 from tests.support.nets import Function, mlp, net, residual
 from tests.support.random_graphs import lower_plainly, random_graphs, random_inputs
@@ -20,7 +20,7 @@ from tests.support.reports import assert_healthy
 def delegated(program, describe=module_of):
     graphs = [module.original_module.graph for module in delegates(program)]
     nodes = [node for graph in graphs for node in graph.nodes if node.op == "call_function"]
-    return {describe(node) for node in nodes if weight_of(node) > 1}
+    return {describe(node) for node in nodes if computes(node)}
 
 
 def excluding(selector):

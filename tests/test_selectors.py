@@ -6,7 +6,7 @@ from torch import nn
 
 import ettap
 from ettap import taps
-from ettap.passes.nodes import is_call, module_of
+from ettap.passes.graph.nodes import is_call, module_of
 from ettap.passes.selectors import as_selector
 from tests.support.nets import Function
 

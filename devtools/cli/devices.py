@@ -27,8 +27,8 @@ def lower(
     """Write a tapped program and its record, to be run on another machine."""
     with working(verbose) as progress:
         refuse_to_replace(force, pte, etrecord)
+        from ettap.devtools.build.to_files import lower_to_files
         from ettap.devtools.cli.loading import load_case
-        from ettap.devtools.diagnose.lower import lower_to_files
 
         case = load_case(
             model,

@@ -1,7 +1,10 @@
 """The commands that give a report, or read one."""
 
+import re
+import shlex
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.text import Text
@@ -13,8 +16,17 @@ from ettap.devtools.cli.devices import require_one_run
 from ettap.devtools.cli.saving import Forms
 from ettap.devtools.cli.terminal import EXIT_CODES, finish, show_report, stdout, working
 
+if TYPE_CHECKING:
+    from ettap.devtools.report.report import Report
+
+_ABOUT_THE_MODEL = {
+    *("backend", "inputs", "method", "quantize", "calibration", "reference", "metric"),
+    *("min_score", "atol", "rtol", "precision", "runner", "timeout"),
+}
+
 
 def diagnose(
+    context: typer.Context,
     model: o.Model,
     backend: o.BackendName = None,
     inputs: o.Inputs = None,
@@ -33,6 +45,7 @@ def diagnose(
     min_score: o.MinScore = None,
     atol: o.Atol = None,
     rtol: o.Rtol = None,
+    precision: o.Precision = None,
     runner: o.Runner = None,
     timeout: o.Timeout = None,
     repeat: Annotated[
@@ -72,6 +85,7 @@ def diagnose(
             min_score=min_score,
             atol=atol,
             rtol=rtol,
+            precision=precision,
             runner=runner,
             timeout=timeout,
             repeat=repeat,
@@ -80,8 +94,26 @@ def diagnose(
             overlay=overlay,
             progress=progress,
         )
-        forms.write(report := ettap.diagnose(**case))
+        forms.write(report := _with_commands(ettap.diagnose(**case), context))
     finish(report, all_rows)
+
+
+def _with_commands(report: "Report", context: typer.Context) -> "Report":
+    """The commands that it advises, with this one's model and those flags that each takes."""
+    commands = context.find_root().command.commands  # type: ignore[attr-defined]
+
+    def filled(found: re.Match[str]) -> str:
+        words = ["ettap", found[1], context.params["model"]]
+        for option in commands[found[1]].params:
+            value = context.params.get(option.name)
+            if option.name in _ABOUT_THE_MODEL and value is not None:
+                values = value if isinstance(value, list | tuple) else [value]
+                words += (word for each in values for word in (option.opts[0], str(each)))
+        return shlex.join(words)
+
+    advised = (re.sub(r"ettap (\w+) MODEL", filled, c.advice) for c in report.culprits)
+    culprits = [replace(c, advice=a) for c, a in zip(report.culprits, advised, strict=True)]
+    return replace(report, culprits=culprits)
 
 
 def analyze(
@@ -92,6 +124,7 @@ def analyze(
     reference: o.Reference = None,
     atol: o.Atol = None,
     rtol: o.Rtol = None,
+    precision: o.Precision = None,
     json: o.Json = None,
     html: o.Html = None,
     csv: o.Csv = None,
@@ -116,6 +149,7 @@ def analyze(
             reference=load_model(reference)[0] if reference else None,
             atol=atol,
             rtol=rtol,
+            precision=precision,
             overlay=overlay,
         )
         forms.write(report)

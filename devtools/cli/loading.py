@@ -16,7 +16,7 @@ from torch.export import ExportedProgram
 
 from ettap._files import existing
 from ettap._limits import SMALL_FILE
-from ettap.devtools.diagnose.subject import load_pt2, open_model
+from ettap.devtools.build.model import load_pt2, open_model
 from ettap.devtools.record.inputs import slots_of_graph
 from ettap.devtools.run.raw import from_bytes
 from ettap.errors import EttapError, first_line

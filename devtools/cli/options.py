@@ -28,6 +28,10 @@ Runner = Annotated[
     str | None, Option(help="A command that runs {pte} on {inputs}, and writes {output}-N.bin.")
 ]
 Timeout = Annotated[float | None, Option(help="The most seconds for one run, or one trial.")]
+Precision = Annotated[
+    str | None,
+    Option(help="What the delegates compute in, if ettap cannot tell: fp32, fp16 or bf16."),
+]
 Etdump = Annotated[Path | None, Option(help="The run's ETDump.")]
 DebugBuffer = Annotated[Path | None, Option(help="The run's debug buffer.")]
 RunFile = Annotated[

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any, Unpack
 
 from ettap.devtools.api import diagnose
-from ettap.devtools.diagnose.case import AnyInputs, Options
-from ettap.devtools.diagnose.subject import Model
+from ettap.devtools.build.job import AnyInputs, Options
+from ettap.devtools.build.model import Model
 from ettap.devtools.record.inputs import split_calls
 from ettap.devtools.report.report import Report
 from ettap.errors import EttapError

@@ -13,6 +13,9 @@ from executorch.exir.lowered_backend_module import get_lowered_submodules
 from torch import Tensor, nn
 
 from ettap.backends import Backend, Payload, backend_named
+from ettap.devtools.build.lowering import Lowering
+from ettap.devtools.build.model import prepare_subject
+from ettap.devtools.build.quantize import Recipe, quantized
 from ettap.devtools.conformance.probes import (
     CONSUMERS,
     PRODUCERS,
@@ -21,18 +24,15 @@ from ettap.devtools.conformance.probes import (
     Siblings,
     probe_input,
 )
-from ettap.devtools.diagnose.lowering import Lowering
-from ettap.devtools.diagnose.metrics import compare, same_bits
-from ettap.devtools.diagnose.quantize import Recipe, quantized
-from ettap.devtools.diagnose.replay import Replay
-from ettap.devtools.diagnose.subject import prepare_subject
+from ettap.devtools.eager.interpreter import Interpreter
+from ettap.devtools.eager.metrics import compare, same_bits
 from ettap.devtools.record.describe import describe
 from ettap.devtools.run.api import run
 from ettap.devtools.run.command import Template
 from ettap.devtools.run.raw import to_bytes
 from ettap.errors import EttapError, NoRuntimeError, first_line
 from ettap.partitioner_wrappers.tapping import TappingPartitioner
-from ettap.passes.fusion import FusionRules
+from ettap.passes.graph.fusion import FusionRules
 
 CHECKS = {
     "arrival": "Every tap is an output of its delegate",
@@ -189,7 +189,7 @@ class Kit:
         probe = self._probes["float"]
         taps = probe.run(probe.tapped, taps=True).taps
         with torch.no_grad():
-            replay = Replay(describe(probe.tapped, "forward").reference)
+            replay = Interpreter(describe(probe.tapped, "forward").reference)
             (values,) = replay.run([list(probe.inputs)], keep=set(replay.operators))
         expected = {node.name: value for node, value in values.items() if node.name in taps}
         return [

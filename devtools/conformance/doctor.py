@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 
 from ettap.backends import Backend
+from ettap.devtools.build.lowering import Lowering
 from ettap.devtools.conformance.probes import RIGHT_DB, Siblings, probe_input
-from ettap.devtools.diagnose.lowering import Lowering
-from ettap.devtools.diagnose.metrics import compare
+from ettap.devtools.eager.metrics import compare
 from ettap.devtools.run.api import run
 from ettap.errors import EttapError, first_line
 from ettap.partitioner_wrappers.tapping import TappingPartitioner

@@ -1,1 +1,1 @@
-"""Measure a run against PyTorch, and judge it. docs/method.md explains how."""
+"""The steps of a diagnosis, and the searches that take more builds."""

@@ -9,25 +9,31 @@ from torch import Tensor
 
 from ettap._files import StrPath
 from ettap._upstream import pytree
-from ettap.devtools.diagnose.examination import Examination
-from ettap.devtools.diagnose.metrics import same_bits
-from ettap.devtools.diagnose.outputs import Criteria
+from ettap.devtools.build.criteria import Criteria
+from ettap.devtools.build.job import checked_precision
+from ettap.devtools.build.model import Model, reference_program
+from ettap.devtools.diagnose.conclude import with_criteria
 from ettap.devtools.diagnose.overlay import check_overlay, write_overlay
-from ettap.devtools.diagnose.reference_loss import ReferenceLoss, reference_program
-from ettap.devtools.diagnose.replay import Replay
-from ettap.devtools.diagnose.subject import Model
-from ettap.devtools.diagnose.verdict import Findings, combined, conclude
-from ettap.devtools.record.etrecord import Record, load_record
+from ettap.devtools.eager.metrics import same_bits
+from ettap.devtools.judge.status import prove
+from ettap.devtools.judge.verdict import combined, judge
+from ettap.devtools.measure.evidence import Comparison, Evidence
+from ettap.devtools.measure.repeats import first_difference, initial_state
+from ettap.devtools.measure.run import Measured, measure
+from ettap.devtools.noise.constants import SUSPICIOUSLY_MANY
+from ettap.devtools.record.etrecord import load_record
 from ettap.devtools.record.inputs import Call, slots_of_graph
-from ettap.devtools.report.findings import Cause
+from ettap.devtools.record.manifest import Record
 from ettap.devtools.report.report import Report
+from ettap.devtools.report.types import Cause
 from ettap.devtools.run.etdump import DumpedCall, foreign_run, read_etdump
+from ettap.devtools.run.raw import digest_of
 from ettap.devtools.run.results import Outputs, load_outputs
+from ettap.devtools.run.trace import Trace, TracedCall
 from ettap.errors import EttapError
-from ettap.passes.stretches import is_product
+from ettap.passes.graph.stretches import is_product
 
-# A backend that gets every one of this many products wrong is less likely than a mix-up of files.
-_SUSPICIOUSLY_MANY = 3
+_RUN_AGAIN = "Run the program on the inputs that save_etrecord got, and give that run."
 
 
 def analyze(
@@ -42,6 +48,7 @@ def analyze(
     rtol: float | None = None,
     reference: Model | None = None,
     overlay: StrPath | None = None,
+    precision: str | None = None,
 ) -> Report:
     """Name the layer at fault in a run of a tapped program. Nothing is lowered or run here.
 
@@ -63,79 +70,74 @@ def analyze(
     if overlay is not None:
         check_overlay(overlay)
     record = load_record(etrecord)
-    findings = Findings()
-    results = None
+    causes: list[Cause] = []
     if etdump is not None and debug_buffer is not None:
-        run = read_etdump(etdump, debug_buffer, record.manifest)
+        trace, causes = _of_etdump(record, read_etdump(etdump, debug_buffer, record.manifest))
     else:
         if isinstance(outputs, str | os.PathLike):
             outputs = load_outputs(outputs)
-        results = [outputs] if isinstance(outputs, Outputs) else list(outputs or ())
-        run = [DumpedCall(_taps(call, record), {}) for call in results]
+        trace = _of_outputs(record, [outputs] if isinstance(outputs, Outputs) else outputs or ())
+    _check_shapes(record, trace.calls[0].taps)
 
+    method, first = record.manifest.method, trace.calls[0]
+    # A run that repeats a call of a model without state must repeat its results.
+    repeats = [(first, call) for call in trace.calls[1:] if same_bits(call.inputs, first.inputs)]
+    has_state = record.reference.graph_signature.buffers_to_mutate
     with torch.random.fork_rng(devices=[]), torch.no_grad():
-        calls = _calls(findings, record, run)
-        _check_shapes(record, run[0])
-        taps = [call.values for call in run]
-        examination = Examination(
-            record.manifest,
-            record.reference,
-            calls,
-            taps,
-            state=[call.state for call in results or ()],
-            results=results,
-            tolerance=criteria.tolerance,
+        measured = measure(record, trace, criteria.tolerance, checked_precision(precision))
+        state, expected = initial_state(record, measured.expected)
+        evidence = Evidence(
+            {"run": 1, "state": 1, "criteria": 1},
+            (measured.run,),
+            comparisons=(state, *(Comparison("layout", state.sqnr, cause=c) for c in causes)),
+            varies_in=None if has_state else first_difference(record, repeats),
+            missing_calls=max(0, len(record.calls) - len(trace.calls)),
+            notes=tuple(_advice(measured)),
         )
-        findings.add_run(examination)
-        findings.causes += _nondeterminism(record, calls, run)
-        findings.notes += _advice(examination)
-        loss = None
-        if reference is not None:
-            arguments = pytree.tree_unflatten(calls[0], record.reference.call_spec.in_spec)
-            loss = ReferenceLoss(
-                examination, reference_program(reference, arguments, None, record.manifest.method)
-            )
-        expected = (
-            Replay(record.reference).results(calls)
-            if record.manifest.uninitialized
-            else examination.judge.expected
+        arguments = pytree.tree_unflatten(first.inputs, record.reference.call_spec.in_spec)
+        float_model = (
+            None if reference is None else reference_program(reference, arguments, None, method)
         )
-        report = conclude(
-            findings,
-            examination,
-            criteria,
-            expected=expected,
-            actual=examination.results,
-            loss=loss,
-        )
+        model = "the record's edge graph", expected
+        evidence = with_criteria(evidence, measured, criteria, float_model, model, measured.outputs)
     if overlay is not None:
-        write_overlay(examination, overlay)
-    return combined({record.manifest.method: report})
+        write_overlay(measured, method, overlay)
+    return combined({method: judge(evidence)})
 
 
-def _taps(call: Any, record: Record) -> Mapping[str, Tensor]:
-    taps: Mapping[str, Tensor] = getattr(call, "taps", {})
-    if not taps:
-        raise EttapError("outputs= holds no taps. Use ettap.run(..., taps_as_outputs=True).")
-    if call.program_sha256 != record.manifest.program_sha256:
-        raise foreign_run("the .pte that was run is not the one that was recorded")
-    return taps
-
-
-def _calls(findings: Findings, record: Record, run: Sequence[DumpedCall]) -> list[Call]:
-    """The inputs of each call of the run, as the runtime read them."""
-    recorded = record.calls * len(run) if len(record.calls) == 1 else record.calls
-    if not 0 < len(run) <= len(recorded):
+def _recorded_calls(record: Record, count: int) -> list[Call]:
+    recorded = list(record.calls) * count if len(record.calls) == 1 else record.calls
+    if not 0 < count <= len(recorded):
         raise EttapError(
-            f"The run has {len(run)} calls and the record {len(recorded)}. Give save_etrecord the "
+            f"The run has {count} calls and the record {len(recorded)}. Give save_etrecord the "
             "inputs of every call."
         )
-    if len(run) < len(recorded):
-        findings.doubts.append(
-            f"The run has only {len(run)} of the record's {len(recorded)} calls."
-        )
-    slots = slots_of_graph(record.reference)
-    calls = [list(call) for call in recorded[: len(run)]]
+    return [list(call) for call in recorded[:count]]
+
+
+def _check_inputs(digest: str, values: list[Any]) -> None:
+    if digest and digest != digest_of(values):
+        raise EttapError(f"The run's input is not the one in the record. {_RUN_AGAIN}")
+
+
+def _of_outputs(record: Record, results: Sequence[Any]) -> Trace:
+    calls = _recorded_calls(record, len(results))
+    for call, result in zip(calls, results, strict=True):
+        if not getattr(result, "program_sha256", None):
+            raise EttapError("outputs= holds no taps. Use ettap.run(..., taps_as_outputs=True).")
+        if result.program_sha256 != record.manifest.program_sha256:
+            raise foreign_run("the .pte that was run is not the one that was recorded")
+        _check_inputs(result.inputs_sha256, call)
+    is_verified = all(result.inputs_sha256 for result in results)
+    return Trace.of(
+        calls, results, unverified=frozenset(() if is_verified else range(len(calls[0])))
+    )
+
+
+def _of_etdump(record: Record, run: Sequence[DumpedCall]) -> tuple[Trace, list[Cause]]:
+    """The trace has the inputs as the runtime read them."""
+    calls, slots = _recorded_calls(record, len(run)), slots_of_graph(record.reference)
+    _check_inputs(run[0].inputs_sha256, [value for call in calls for value in call])
     scrambled = {}
     for call, dumped in zip(calls, run, strict=True):
         for position, seen in dumped.inputs.items():
@@ -144,8 +146,7 @@ def _calls(findings: Findings, record: Record, run: Sequence[DumpedCall]) -> lis
                 continue
             if not _is_rearranged(given, seen):
                 raise EttapError(
-                    f"The run's input {name!r} is not the one in the record. Run the program on "
-                    "the inputs that save_etrecord got, and give the debug buffer of that run."
+                    f"The run's input {name!r} is not the one in the record. {_RUN_AGAIN}"
                 )
             call[position] = seen
             scrambled[name] = Cause(
@@ -155,8 +156,9 @@ def _calls(findings: Findings, record: Record, run: Sequence[DumpedCall]) -> lis
                 "input as the runtime read it.",
                 breaks_outputs=True,
             )
-    findings.causes += scrambled.values()
-    return calls
+    unverified = () if run[0].inputs_sha256 else set(range(len(slots))) - run[0].inputs.keys()
+    traced = [TracedCall(call, d.taps, d.outputs) for call, d in zip(calls, run, strict=True)]
+    return Trace(traced, unverified=frozenset(unverified)), list(scrambled.values())
 
 
 def _is_rearranged(given: Tensor, seen: Tensor) -> bool:
@@ -165,10 +167,10 @@ def _is_rearranged(given: Tensor, seen: Tensor) -> bool:
     return same_bits([given.flatten().sort().values], [seen.flatten().sort().values])
 
 
-def _check_shapes(record: Record, dumped: DumpedCall) -> None:
+def _check_shapes(record: Record, taps: Mapping[str, Tensor]) -> None:
     for node in record.reference.graph.nodes:
-        if node.name in dumped.values:
-            expected, got = node.meta["val"].shape, dumped.values[node.name].shape
+        if node.name in taps:
+            expected, got = node.meta["val"].shape, taps[node.name].shape
             if len(expected) != len(got) or any(
                 isinstance(size, int) and size != other
                 for size, other in zip(expected, got, strict=True)
@@ -176,27 +178,13 @@ def _check_shapes(record: Record, dumped: DumpedCall) -> None:
                 raise foreign_run(f"{node.name} has shape {list(got)}, not {list(expected)}")
 
 
-def _nondeterminism(
-    record: Record, calls: list[Call], run: Sequence[DumpedCall]
-) -> Iterator[Cause]:
-    """A run that repeats a call of a model without state must repeat its results."""
-    if record.reference.graph_signature.buffers_to_mutate:
-        return
-    for call, dumped in zip(calls[1:], run[1:], strict=True):
-        if same_bits(call, calls[0]):
-            for name, value in dumped.values.items():
-                if not same_bits([value], [run[0].values[name]]):
-                    message = f"The results differ from run to run, first in {name}."
-                    yield Cause("nondeterminism", message, breaks_outputs=False)
-                    return
-
-
-def _advice(examination: Examination) -> Iterator[str]:
-    wrong = [item.stretch for item in examination.at_fault()]
-    if any(stretch.is_unclear() for stretch in wrong):
+def _advice(measured: Measured) -> Iterator[str]:
+    proof = prove(measured.run)
+    if any(finding.measurement.is_unclear for finding in proof.culprits):
         yield "A faulty stretch holds several layers. Tap them, and run again to tell them apart."
-    products = [m for m in examination.measurements if is_product(m.stretch.main)]
-    if len(products) >= _SUSPICIOUSLY_MANY and all(m.status == "wrong" for m in products):
+    products = {node.name for node in measured.graph.operators if is_product(node)}
+    found = [f.is_culprit for f in proof.findings if f.measurement.main in products]
+    if len(found) >= SUSPICIOUSLY_MANY and all(found):
         yield (
             "Every convolution and matrix product is wrong. Check that the .pte which was run has "
             "the same weights as the record."

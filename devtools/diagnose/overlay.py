@@ -11,10 +11,10 @@ from typing import Any
 from torch.fx import Node
 
 from ettap._files import StrPath, replacing, write_text
-from ettap.devtools.diagnose.examination import Examination
-from ettap.devtools.diagnose.measure import Measurement
+from ettap.devtools.judge.status import Finding, prove
+from ettap.devtools.measure.run import Measured
 from ettap.errors import EttapError
-from ettap.passes.nodes import module_of
+from ettap.passes.graph.nodes import module_of
 
 _BEST_DB, _WORST_DB = 160.0, -40.0
 _WRONG, _UNJUDGED = "#e5484d", "#c4c9d1"
@@ -30,23 +30,23 @@ def check_overlay(folder: StrPath) -> None:
         raise EttapError(f"Cannot make the folder {str(folder)!r}: {error.strerror}.") from error
 
 
-def write_overlay(examination: Examination, folder: StrPath) -> None:
+def write_overlay(measured: Measured, method: str, folder: StrPath) -> None:
     """`METHOD.graph.json` has the nodes, by module; `METHOD.local_sqnr.json` colours them."""
     from executorch.devtools.visualization.visualization_utils import visualize_with_clusters
     from model_explorer import node_data_builder as data
 
     def path_of(node: Node) -> str | None:
-        while node in examination.replay.constants:
+        while node in measured.graph.constants:
             if not node.users:
                 return "unused weights"
             node = next(iter(node.users))
         return module_of(node) or None
 
-    stem = examination.manifest.method.replace("/", "_")
+    stem = method.replace("/", "_")
     with replacing(Path(folder, f"{stem}.graph.json")) as scratch:
         with contextlib.redirect_stdout(io.StringIO()):
             visualize_with_clusters(
-                examination.replay.program,
+                measured.graph.program,
                 json_file_name=str(scratch),
                 get_node_partition_name=lambda node: None,
                 get_node_qdq_cluster_name=path_of,
@@ -55,9 +55,10 @@ def write_overlay(examination: Examination, folder: StrPath) -> None:
     results = {
         node.name: data.NodeDataResult(_value(item), _colour(item))
         # A node that several stretches share shows the best: that is one in which it is right.
-        for item in sorted(examination.measurements, key=_value)
-        for node in item.stretch.nodes
-        if node not in examination.replay.constants
+        for item in sorted(prove(measured.run).findings, key=_value)
+        if item.measurement.row
+        for node in measured.stretch(item.measurement).nodes
+        if node not in measured.graph.constants
     }
     gradient = [data.GradientItem(0, "#f9dc7c"), data.GradientItem(1, "#8fd6a8")]
     overlay: Any = data.GraphNodeData(
@@ -71,11 +72,11 @@ def write_overlay(examination: Examination, folder: StrPath) -> None:
     write_text(Path(folder, f"{stem}.local_sqnr.json"), text)
 
 
-def _value(item: Measurement) -> float:
+def _value(item: Finding) -> float:
     """JSON has no infinity."""
-    sqnr = item.local.sqnr
+    sqnr = item.measurement.suspect.local_sqnr
     return _WORST_DB if math.isnan(sqnr) else round(min(_BEST_DB, max(_WORST_DB, sqnr)), 1)
 
 
-def _colour(item: Measurement) -> str | None:
-    return {"ok": None, "wrong": _WRONG}.get(item.status, _UNJUDGED)
+def _colour(item: Finding) -> str | None:
+    return _WRONG if item.is_culprit else None if item.status == "ok" else _UNJUDGED

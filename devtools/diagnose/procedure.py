@@ -1,163 +1,204 @@
-"""The steps of a diagnosis: lower, run, check the observer, narrow down, and look upstream."""
+"""The steps of a diagnosis: build, run, measure, look closer, and judge."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from executorch.exir import ExecutorchProgramManager
 
-from ettap.devtools.diagnose import causes
-from ettap.devtools.diagnose.bench import Bench, TappedBuild
-from ettap.devtools.diagnose.blur import unblurred
-from ettap.devtools.diagnose.branches import culprits_of
-from ettap.devtools.diagnose.case import Case, Method
-from ettap.devtools.diagnose.examination import Examination
-from ettap.devtools.diagnose.export_check import check_export
-from ettap.devtools.diagnose.narrowing import narrowed
-from ettap.devtools.diagnose.observer import find_hidden
-from ettap.devtools.diagnose.outputs import Results, same_results
-from ettap.devtools.diagnose.pass_check import PassCheck
-from ettap.devtools.diagnose.reference_loss import ReferenceLoss
-from ettap.devtools.diagnose.replay import Replay
-from ettap.devtools.diagnose.shipped import check_shipped
-from ettap.devtools.diagnose.subject import Subject
-from ettap.devtools.diagnose.verdict import Findings, combined, conclude
+from ettap.devtools.build.builder import Build, Builder
+from ettap.devtools.build.job import Job, Method
+from ettap.devtools.build.planning import overlaps_live_values
+from ettap.devtools.diagnose.conclude import with_criteria
+from ettap.devtools.diagnose.control_flow import with_branches
+from ettap.devtools.diagnose.hidden_by_taps import find_hidden
+from ettap.devtools.diagnose.memory_plan import overlap
+from ettap.devtools.diagnose.probe import Probe, Prober
+from ettap.devtools.diagnose.refine import refined
+from ettap.devtools.diagnose.shipped import with_shipped
+from ettap.devtools.eager.interpreter import Interpreter
+from ettap.devtools.judge.verdict import combined, judge
+from ettap.devtools.measure.evidence import Check, Comparison, Evidence
+from ettap.devtools.measure.export import measure_export
+from ettap.devtools.measure.outputs import Expected, Results, same_results, worst_sqnr
+from ettap.devtools.measure.passes import measure_passes
+from ettap.devtools.measure.repeats import first_difference, initial_state
+from ettap.devtools.measure.run import Measured
+from ettap.devtools.record.inputs import misplaced, slots_of_graph
 from ettap.devtools.report.report import Report
+from ettap.devtools.report.types import Cause
+from ettap.errors import RunError
 
 
 @dataclass(frozen=True)
 class Diagnosis:
     report: Report
-    examinations: dict[str, Examination]
+    measured: dict[str, Measured]
     """By method. There are none if the program did not run."""
     untapped: ExecutorchProgramManager | None = None
 
 
-def examine(case: Case) -> Diagnosis:
+def examine(job: Job) -> Diagnosis:
     """Raises a `StageError` if the program does not lower, load or run."""
-    builder = case.builder()
-    case.progress("Lowering with taps")
-    reports, examinations = {}, {}
-    for name, build in builder.tapped(case.taps).items():
-        method = case.methods[name]
-        bench = Bench(builder, name, method.subject.calls, case.criteria.tolerance, case.progress)
-        reports[name], examinations[name] = _examine_method(case, method, bench, build)
+    builder = Builder(job)
+    job.progress("Lowering with taps")
+    reports, measured = {}, {}
+    for name, build in builder.tapped(job.taps).items():
+        method = job.methods[name]
+        prober = Prober(builder, name, method.subject.calls)
+        evidence, measured[name], actual = _of_the_program(prober, method, build)
+        job.progress("Checking the export and the graph passes")
+        evidence = _with_the_graphs(evidence, job, method, build, measured[name], actual)
+        reports[name] = judge(with_shipped(evidence, prober, measured[name]))
     report = combined(reports)
     report = replace(
-        report, builds=builder.builds, notes=builder.notices + report.notes + case.notes
+        report, builds=builder.builds, notes=builder.notices + report.notes + job.notes
     )
-    return Diagnosis(
-        report, examinations, None if report.fidelity == "unchecked" else builder.untapped
-    )
+    return Diagnosis(report, measured, None if report.fidelity == "unchecked" else builder.untapped)
 
 
-def _examine_method(
-    case: Case, method: Method, bench: Bench, build: TappedBuild
-) -> tuple[Report, Examination]:
-    findings = Findings()
-    examination, actual = _examine_program(findings, case, method.subject, bench, build)
-    case.progress("Checking the export and the graph passes")
-    expected = _examine_graphs(findings, method.given, method.subject, examination)
-    shipped, device_outputs = case.options.get("shipped"), case.options.get("device_outputs")
-    if shipped is not None or device_outputs is not None:
-        case.progress("Running the shipped file")
-        outcome = check_shipped(
-            shipped,
-            device_outputs,
-            examination=examination,
-            criteria=case.criteria,
-            method=bench.method,
-            device=case.target,
-            repeat=case.repeat,
-        )
-        findings.add_shipped(outcome, tapped_on_device=bool(case.target.runner))
-    if method.given.made_up:
-        findings.doubts.append(
-            "The inputs were made up, and many faults show only on real data. Give real inputs."
-        )
-    if build.spared and examination.judge.is_coarse and not findings.culprits:
-        findings.doubts.append(
-            "The taps were thinned, and below fp32 a small fault can hide in the rounding of "
-            "several layers. Raise tap_budget, or select a part of the model with taps=."
-        )
-    loss = ReferenceLoss(examination, method.float_model) if method.float_model else None
-    report = conclude(
-        findings, examination, case.criteria, expected=expected, actual=actual, loss=loss
-    )
-    return report, examination
+def _planned(job: Job, method: Method) -> dict[Check, int]:
+    return {
+        "run": job.repeat,
+        "layout": 1,
+        "state": 1,
+        "passes": 1,
+        "criteria": 1,
+        "untapped": job.repeat if job.options.get("check_fidelity", True) else 0,
+        "export": int(method.given.module is not None),
+    }
 
 
-def _examine_program(
-    findings: Findings, case: Case, subject: Subject, bench: Bench, build: TappedBuild
-) -> tuple[Examination, Results]:
+def _of_the_program(
+    prober: Prober, method: Method, build: Build
+) -> tuple[Evidence, Measured, Results]:
     """Hold the program against the edge graph. Also returns the outputs that a user would get."""
-    bench.progress("Running, and comparing each layer with PyTorch")
-    first, *others = build.run(*[subject.calls] * case.repeat)
-    examination = bench.examine(build, first)
-    unsteady = [(run, c) for run in others if (c := causes.nondeterminism(build, first, run))]
-    if unsteady:
-        findings.causes.append(unsteady[0][1])
-        for run, _ in unsteady:
-            if not examination.at_fault():
-                examination = bench.examine(build, run)
-    else:
-        harmful, harmless = causes.input_layout(subject, build, first)
-        findings.causes += harmful
-        findings.notes += harmless
+    job = prober.job
+    job.progress("Running, and comparing each layer with PyTorch")
+    trace, *repeats = build.run(prober.calls, job.repeat)
+    varies = [
+        first_difference(build.record, zip(trace.calls, t.calls, strict=True)) for t in repeats
+    ]
+    first = prober.probe(build, trace)
+    probes = [
+        first,
+        *(prober.probe(build, t) if at else first for t, at in zip(repeats, varies, strict=True)),
+    ]
+    probe = next((probe for probe in probes if probe.at_fault), first)
 
-    actual = examination.results
-    if case.options.get("check_fidelity", True) and not unsteady and not examination.is_random:
-        bench.progress("Lowering without taps")
-        actual = examination.replay.own(bench.untapped_outputs(build))
-        findings.fidelity = "bitwise" if same_results(actual, examination.results) else "changed"
-        if findings.fidelity == "changed" and _taps_matter(
-            findings, bench, build, examination, actual
-        ):
-            return examination, actual
-    examination = narrowed(bench, build, examination, sparse=case.taps is not None)
-    if case.taps is None and not build.spared:
-        examination = unblurred(bench, build, examination)
-    findings.add_run(examination, culprits_of(bench, examination, build.snapshot.branch_specs))
-    return examination, actual
-
-
-def _taps_matter(
-    findings: Findings, bench: Bench, build: TappedBuild, tapped: Examination, untapped: Results
-) -> bool:
-    """The taps changed the outputs. If they hid a fault or made one, report that, and say so."""
-    with_taps, without = (
-        tapped.judge.problem(results, even_if_quantized=True)
-        for results in (tapped.results, untapped)
+    planned, found, notes, untapped = _planned(job, method), [], list[str](), list[Results]()
+    if not any(varies) and not probe.measured.is_random:
+        layout, notes = _input_layout(method, first)
+        found += layout
+        if planned["untapped"]:
+            job.progress("Lowering without taps")
+            untapped = prober.outputs(prober.builder.untapped, probe, job.repeat)
+            varies += ["the outputs" for run in untapped if not same_results(run, untapped[0])]
+        found += _fidelity(prober, probe, untapped, is_steady=not any(varies))
+    closest = probe
+    if not any(item.spoiled_by_taps or item.check == "memory" for item in found):
+        closest, more = refined(prober, probe, has_own_taps=job.taps is not None)
+        closest, notes = with_branches(prober, closest, notes), notes + more
+    evidence = Evidence(
+        planned,
+        tuple((closest if each is probe else each).measured.run for each in probes),
+        comparisons=tuple(found),
+        varies_in=next(filter(None, varies), None),
+        made_up_inputs=method.given.made_up,
+        tapped_on_device=bool(job.target.runner),
+        notes=tuple(notes),
     )
-    if without and not with_taps:
-        findings.problems.append(without)
-        findings.culprits += map(tapped.culprit, tapped.at_fault())
-        findings.culprits += find_hidden(bench, build, tapped)
-        return True
-    if with_taps and not without:
-        findings.doubts.append(
-            "The taps themselves make the outputs wrong; without taps they are right. The rows "
-            "describe the tapped program only. Choose other taps with taps=."
-        )
-        return True
-    if tapped.judge.is_quantized and not without:
-        findings.doubts.append(
-            "The taps changed the outputs, and in a quantized model that may hide a fault. "
-            "Choose taps that leave the fusions alone."
-        )
-    return False
+    expected = probe.measured.expected.values
+    runs = untapped or [each.measured.outputs for each in probes]
+    return (
+        evidence,
+        closest.measured,
+        min(runs, key=lambda run: worst_sqnr(reference=expected, actual=run)),
+    )
 
 
-def _examine_graphs(
-    findings: Findings, given: Subject, subject: Subject, examination: Examination
-) -> Results:
-    """Hold each graph against the one before it. Returns the outputs of the earliest."""
-    exported = Replay(subject.exported).results(subject.calls)
-    passes = PassCheck(subject.exported, exported, examination)
-    findings.culprits += passes.culprits
-    findings.unmatched += passes.unmatched
-    findings.problems += filter(None, [passes.problem])
-    if examination.is_random or given.module is None:
-        return exported
-    as_exported = exported if given is subject else Replay(given.exported).results(given.calls)
-    eager, culprit = check_export(given, as_exported)
-    findings.culprits += filter(None, [culprit])
-    return eager if given is subject else exported
+def _fidelity(
+    prober: Prober, probe: Probe, untapped: list[Results], *, is_steady: bool
+) -> Iterator[Comparison]:
+    """The proof is of the tapped program. It holds for the other as far as they agree."""
+    expected, tapped = probe.measured.expected, probe.measured.outputs
+    found = [Comparison("untapped", float("inf"), is_bitwise=True)] * len(untapped)
+    is_hidden = False
+    for index, run in enumerate(untapped):
+        if same_results(run, tapped):
+            continue
+        gap = worst_sqnr(reference=tapped, actual=run)
+        found[index] = Comparison("untapped", gap)
+        if gap < expected.format.harmless_db:
+            problems, with_taps = (
+                expected.compare("untapped", run).problems,
+                expected.problem(tapped),
+            )
+            is_hidden |= bool(problems and not with_taps)
+            is_spoiled = bool(with_taps and not problems)
+            found[index] = Comparison("untapped", gap, problems, False, spoiled_by_taps=is_spoiled)
+
+    is_wrong = (
+        probe.at_fault or probe.measured.run.outputs.problems or not all(c.is_close for c in found)
+    )
+    is_unsound = is_wrong and overlaps_live_values(probe.build.program, prober.method)
+    if is_steady and (is_hidden or is_unsound):
+        if memory := overlap(prober, probe):
+            yield memory
+        elif is_hidden:
+            found[0] = replace(found[0], suspects=find_hidden(prober, probe))
+    yield from found
+
+
+def _input_layout(method: Method, probe: Probe) -> tuple[list[Comparison], list[str]]:
+    """The diagnosis converts inputs to the program's layout. Does it matter if a user does not?
+
+    There are causes if it does, and otherwise notes.
+    """
+    subject, passed = method.subject, Comparison("layout", float("inf"))
+    if not (slots := misplaced(subject.given, slots_of_graph(subject.exported))):
+        return [passed], []
+
+    def messages(effect: str) -> Iterator[str]:
+        for slot in slots:
+            is_contiguous = list(slot.dim_order) == sorted(slot.dim_order)
+            layout = "" if is_contiguous else "memory_format=torch.channels_last"
+            yield (
+                f"Input {slot.name!r} is not in the memory layout that the program was exported "
+                f"with. {effect} Call .contiguous({layout}) on it. The layers were judged on a "
+                "converted copy."
+            )
+
+    try:
+        outputs = [call.outputs or () for call in probe.build.run(subject.given)[0].calls]
+        if same_results(probe.measured.graph.own(outputs), probe.measured.outputs):
+            return [passed], [
+                *messages("This runtime's Python API copes; an application's may not.")
+            ]
+        effect, breaks = "The runtime misreads it.", True
+    except RunError:
+        effect, breaks = "The runtime refuses it.", False
+    return [replace(passed, cause=Cause("input_layout", m, breaks)) for m in messages(effect)], []
+
+
+def _with_the_graphs(
+    evidence: Evidence, job: Job, method: Method, build: Build, measured: Measured, actual: Results
+) -> Evidence:
+    """Hold each graph against the one before it, and the outputs against the earliest."""
+    given, subject = method.given, method.subject
+    exported = Expected(Interpreter(subject.exported), subject.calls)
+    expected, against = exported.values, "the exported program"
+    if not measured.is_random:
+        state, of_the_edge = initial_state(build.record, measured.expected)
+        passes, unmatched = measure_passes(
+            exported, Interpreter(measured.graph.program), of_the_edge
+        )
+        evidence = replace(evidence.with_(state), passes=passes, unmatched_by_passes=unmatched)
+        if given.module is not None:
+            own = expected if given is subject else Interpreter(given.exported).results(given.calls)
+            export, eager = measure_export(given, own)
+            evidence = evidence.with_(export)
+            expected, against = (eager, "the module") if given is subject else (expected, against)
+    against = "the quantized model" if subject.is_quantized else against
+    return with_criteria(
+        evidence, measured, job.criteria, method.float_model, (against, expected), actual
+    )

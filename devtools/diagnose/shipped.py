@@ -1,82 +1,68 @@
-"""The user's own .pte: does the host show its fault, or only the device?"""
+"""The user's own .pte, and what a device gave for it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
 from ettap._files import StrPath
 from ettap._upstream import pytree
-from ettap.devtools.diagnose.examination import Examination
-from ettap.devtools.diagnose.outputs import Criteria, Results, worst_sqnr
+from ettap.devtools.diagnose.probe import Prober
+from ettap.devtools.measure.evidence import Comparison, Evidence
+from ettap.devtools.measure.outputs import Results, all_problems, worst_sqnr
+from ettap.devtools.measure.run import Measured
 from ettap.devtools.record.inputs import flat_calls, slots_of_plan
-from ettap.devtools.report.findings import Runs, Shipped
 from ettap.devtools.run.raw import from_bytes
 from ettap.devtools.run.session import Session, Target
 from ettap.errors import EttapError, NoRuntimeError
 
-# Two wrong results are the same fault if they are ten times nearer to each other than to PyTorch.
-_SAME_DB = 20.0
 
-
-def check_shipped(
-    pte: StrPath | bytes | None,
-    device_outputs: Any,
-    *,
-    examination: Examination,
-    criteria: Criteria,
-    method: str,
-    device: Target,
-    repeat: int,
-) -> Shipped:
-    """Without a .pte, the examined run stands for the host."""
-    host: list[Results] = [] if device.runner else [examination.results]
-    seen: list[Results] = []
-    if device_outputs is not None:
-        seen += _as_runs(device_outputs, examination.judge.expected)
+def with_shipped(evidence: Evidence, prober: Prober, measured: Measured) -> Evidence:
+    """Without a .pte, the measured run stands for the host."""
+    job, expected = prober.job, measured.expected
+    pte, given = job.options.get("shipped"), job.options.get("device_outputs")
+    if pte is None and given is None:
+        return evidence
+    job.progress("Running the shipped file")
+    host = [] if job.target.runner else [measured.outputs]
+    device = [] if given is None else _as_runs(given, expected.values)
     if pte is not None:
         try:
-            host = _run(pte, method, Target(timeout=device.timeout), examination, repeat)
+            host = _run(pte, Target(timeout=job.target.timeout), prober, measured)
         except NoRuntimeError:
             host = []
-        if device.runner:
-            seen += _run(pte, method, device, examination, repeat)
+        if job.target.runner:
+            device += _run(pte, job.target, prober, measured)
 
-    expected = examination.judge.expected
-    structure = examination.replay.program.call_spec.out_spec
+    def compared(run: Results, on_device: bool) -> Comparison:
+        found = all_problems(expected, job.criteria, run)
+        is_proved = (
+            worst_sqnr(reference=measured.outputs, actual=run) >= expected.format.harmless_db
+        )
+        return replace(found, is_close=found.is_close or is_proved, on_device=on_device)
 
-    def is_wrong(results: Results) -> bool:
-        score = criteria.score(structure, reference=expected, actual=results)
-        failures = criteria.problems(score, reference=expected, actual=results)
-        return bool(examination.judge.problem(results, even_if_quantized=True) or list(failures))
+    def worst(runs: list[Results]) -> Results:
+        return min(runs, key=lambda run: worst_sqnr(reference=expected.values, actual=run))
 
-    def sqnr(results: Results) -> float:
-        return worst_sqnr(reference=expected, actual=results)
-
-    wrong_here, wrong_there = ([run for run in runs if is_wrong(run)] for runs in (host, seen))
-    if wrong_here and wrong_there:
-        gap = worst_sqnr(reference=min(wrong_here, key=sqnr), actual=min(wrong_there, key=sqnr))
-        is_same = gap > min(map(sqnr, wrong_there)) + _SAME_DB
-        where: Any = "both" if is_same else "both, differently"
-    else:
-        where = "host" if wrong_here else "device" if wrong_there else "neither"
-    return Shipped(
-        wrong_on=where,
-        host=Runs(len(host), len(wrong_here), min(map(sqnr, host))) if host else None,
-        device=Runs(len(seen), len(wrong_there), min(map(sqnr, seen))) if seen else None,
+    found = [*(compared(run, False) for run in host), *(compared(run, True) for run in device)]
+    return replace(
+        evidence.with_(*found),
+        planned={**evidence.planned, "shipped": max(1, len(found))},
+        shipped_gap=worst_sqnr(reference=worst(host), actual=worst(device))
+        if host and device
+        else None,
     )
 
 
-def _run(
-    pte: StrPath | bytes, method: str, target: Target, examination: Examination, repeat: int
-) -> list[Results]:
-    with Session(pte, method, target, graph=examination.replay.program) as session:
-        calls = flat_calls(list(map(tuple, examination.calls)), slots_of_plan(session.plan))
-        if len(session.plan.outputs) < len(examination.replay.outputs):
+def _run(pte: StrPath | bytes, target: Target, prober: Prober, measured: Measured) -> list[Results]:
+    with Session(pte, prober.method, target, graph=measured.graph.program) as session:
+        calls = flat_calls(list(map(tuple, prober.calls)), slots_of_plan(session.plan))
+        if len(session.plan.outputs) < len(measured.graph.outputs):
             raise EttapError(
                 "The shipped .pte has fewer outputs than the model. Give this model's."
             )
-        return [examination.replay.own(session.call(calls)) for _ in range(repeat)]
+        return [measured.graph.own(session.call(calls)) for _ in range(prober.job.repeat)]
 
 
 def _as_runs(given: Any, expected: Results) -> list[Results]:

@@ -16,8 +16,8 @@ from ettap.devtools.record.etrecord import manifest_of, value_nodes
 from ettap.devtools.record.inputs import strides_of
 from ettap.devtools.record.manifest import Instruction, Output
 from ettap.errors import EttapError, MissingTapError
-from ettap.passes.nodes import module_of, op_name
-from ettap.passes.stretches import main_operator, stretch_of
+from ettap.passes.graph.nodes import module_of, op_name
+from ettap.passes.graph.stretches import main_operator, stretch_of
 
 _DISTANCES = {"SNR": SNRComparator, "MSE": MSEComparator, "L1": L1Comparator}
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from executorch.exir import ExecutorchProgramManager, schema
@@ -12,13 +12,15 @@ from torch.export.graph_signature import OutputKind
 from torch.fx import Node
 
 from ettap import _upstream
-from ettap.backends import Arithmetic, backend_for
-from ettap.devtools.record.manifest import Instruction, Manifest, Output
+from ettap.backends import backend_for
+from ettap.backends.base import PORTABLE
+from ettap.devtools.record.late_passes import late_reads
+from ettap.devtools.record.manifest import Instruction, Manifest, Output, Record, skipped_taps
 from ettap.devtools.record.plans import plan_of, results_of
 from ettap.devtools.record.pte import fingerprint
 from ettap.errors import EttapError, MissingTapError
-from ettap.passes.fusion import is_no_op
-from ettap.passes.nodes import (
+from ettap.passes.graph.fusion import is_no_op
+from ettap.passes.graph.nodes import (
     first_input,
     has_several_outputs,
     is_delegate_call,
@@ -36,40 +38,43 @@ from ettap.passes.snapshot import (
     is_computing,
     lowered_module,
     mark_of,
+    take_snapshot,
 )
 
 # What `to_executorch` adds to a graph by itself, or makes out of a view.
 _EMITTER_OPS = {"alloc", "free", "view", "copy_", "_to_dim_order_copy", "_h2d_copy", "_d2h_copy"}
-_PORTABLE = Arithmetic(requantize_slack=0.125)
 
 
-@dataclass(frozen=True)
-class Description:
-    manifest: Manifest
-    reference: ExportedProgram
-    """The graph whose nodes the manifest names. It is the caller's to change."""
-    snapshot: Snapshot
+def snapshot_of(program: ExecutorchProgramManager, method: str) -> Snapshot | None:
+    """A method without operators has none to carry a snapshot, and is its own."""
+    if method not in program.methods:
+        return None
+    emitted = program.exported_program(method)
+    is_empty = next(computing_nodes(emitted.graph), None) is None
+    return take_snapshot(emitted) if is_empty else find_snapshot(emitted.graph)
 
 
-def describe(program: ExecutorchProgramManager, method: str) -> Description:
+def describe(program: ExecutorchProgramManager, method: str) -> Record:
+    """The record's reference is the caller's to change."""
     if not isinstance(program, ExecutorchProgramManager):
         raise EttapError(
             f"Expected the result of `to_executorch()`, not {type(program).__name__}. "
             "Call `to_executorch()` on the lowered program first."
         )
     plan = plan_of(program.executorch_program, method)
-    graph = program.exported_program(method).graph if method in program.methods else None
-    snapshot = find_snapshot(graph) if graph else None
-    if graph is None or snapshot is None:
+    if (snapshot := snapshot_of(program, method)) is None:
         raise EttapError(
             f"The method {method!r} has no operator that was lowered through ettap. Wrap its "
             "partitioner: `partitioner=[ettap.TappingPartitioner(...)]`."
         )
+    graph = program.exported_program(method).graph
     describer = _Describer(snapshot, plan, program.debug_handle_map[method])
     instructions = tuple(describer.instructions(graph))
     if not snapshot.by_wrapper:
         _refuse_spoiled(list(describer.spoiled(graph, instructions)))
     reference = snapshot.program()
+    skipped = skipped_taps(reference, instructions)
+    late = tuple(late_reads(graph, instructions, describer.twin, plan, reference))
     instructions = tuple(_with_quantization(item, reference) for item in instructions)
     manifest = Manifest(
         method=method,
@@ -78,9 +83,11 @@ def describe(program: ExecutorchProgramManager, method: str) -> Description:
         uninitialized=_uninitialized(program.exported_program(method), snapshot),
         handles={node.name: node.meta["debug_handle"] for node in computing_nodes(reference.graph)},
         state=_state(program.exported_program(method), snapshot, plan),
+        late_reads=late,
+        skipped=skipped,
     )
     _check_arrival(snapshot, manifest)
-    return Description(manifest, reference, snapshot)
+    return Record(manifest, reference)
 
 
 def _with_quantization(instruction: Instruction, reference: ExportedProgram) -> Instruction:
@@ -199,7 +206,7 @@ class _Describer:
             nodes=tuple(dict.fromkeys(node.name for node in (twin, *results) if node)),
             inputs=(),
             outputs=self._outputs(index, results),
-            arithmetic=_PORTABLE,
+            arithmetic=PORTABLE,
             is_list=_upstream.returns_list(twin.target),
         )
 

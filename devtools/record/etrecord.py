@@ -4,7 +4,7 @@ import io
 import itertools
 import warnings
 import zipfile
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,23 +15,16 @@ from torch.fx import Node
 from ettap import _upstream
 from ettap._files import StrPath, existing, replacing, writable
 from ettap.devtools.record.describe import describe
-from ettap.devtools.record.inputs import Call, Inputs, flat_calls, laid_out, slots_of_graph
+from ettap.devtools.record.inputs import Inputs, flat_calls, laid_out, slots_of_graph
 from ettap.devtools.record.limits import inspector_limits
-from ettap.devtools.record.manifest import Instruction, Manifest
+from ettap.devtools.record.manifest import Instruction, Manifest, Record, skipped_taps
 from ettap.errors import EttapError, EttapWarning, first_line
+from ettap.passes.graph.nodes import first_input, is_getitem, is_tensor, op_name
 from ettap.passes.insert_taps import add_alias
-from ettap.passes.nodes import first_input, is_getitem, is_tensor, op_name
 
 _MANIFEST_KEY = "ettap"
 # `parse_etrecord` passes over an unknown entry only if its name has this ending.
 _LATER_CALLS = "ettap_later_calls_constants"
-
-
-@dataclass(frozen=True)
-class Record:
-    manifest: Manifest
-    reference: ExportedProgram
-    calls: list[Call]
 
 
 def save_etrecord(
@@ -51,8 +44,8 @@ def save_etrecord(
         EttapError: If a tap did not arrive, or the inputs do not fit.
     """
     writable(path)
-    description = describe(program, method)
-    manifest, reference = description.manifest, description.reference
+    record = describe(program, method)
+    manifest, reference = record.manifest, record.reference
     slots = slots_of_graph(reference)
     calls = [laid_out(call, slots) for call in flat_calls(inputs, slots)]
     for limit in inspector_limits(manifest, reference, len(calls)):
@@ -110,8 +103,13 @@ def value_nodes(reference: ExportedProgram, manifest: Manifest) -> dict[str, Nod
 
 def _restore(reference: ExportedProgram, manifest: Manifest) -> None:
     """Undo `_name_getitems`, and give the nodes their names back."""
+    late = {read.node for read in manifest.late_reads}
     for name, node in value_nodes(reference, manifest).items():
-        if op_name(node) == "alias_copy" and is_getitem(item := first_input(node)):
+        if (
+            op_name(node) == "alias_copy"
+            and name not in late
+            and is_getitem(item := first_input(node))
+        ):
             item.meta, item.name = node.meta, name
             node.replace_all_uses_with(item)
             reference.graph.erase_node(node)
@@ -146,5 +144,7 @@ def load_record(path: StrPath) -> Record:
             f"{str(file)!r} cannot be read as an ETRecord ({first_line(error)}). "
             "If it was cut short, copy it again; ettap.save_etrecord writes a new one."
         ) from error
-    _restore(etrecord.edge_dialect_program, manifest)
-    return Record(manifest, etrecord.edge_dialect_program, [_upstream.inputs_of(etrecord), *later])
+    _restore(reference := etrecord.edge_dialect_program, manifest)
+    if manifest.skipped is None:
+        manifest = replace(manifest, skipped=skipped_taps(reference, manifest.instructions))
+    return Record(manifest, reference, [_upstream.inputs_of(etrecord), *later])

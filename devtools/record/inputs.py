@@ -8,7 +8,7 @@ import torch
 from executorch.exir import schema
 from executorch.exir.tensor import get_scalar_type
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
+from torch.export.graph_signature import ConstantArgument, InputKind
 
 from ettap._limits import CALLS
 from ettap._upstream import pytree
@@ -30,6 +30,8 @@ class Slot:
     dtype: torch.dtype | None = None
     sizes: tuple[range, ...] = ()
     dim_order: tuple[int, ...] = ()
+    fixed: tuple[Any, ...] = ()
+    """The one value that it can have, if export has baked that in."""
 
     def describe(self) -> str:
         def text(size: range) -> str:
@@ -71,6 +73,12 @@ def flat_calls(inputs: Inputs, slots: Sequence[Slot]) -> list[Call]:
                 raise EttapError(
                     f"Input {slot.name!r}{where} is {given}, but the model takes {wanted}. "
                     "Convert the input, or export the model again with it."
+                )
+            if slot.fixed and (value,) != slot.fixed and repr(value) != repr(slot.fixed[0]):
+                raise EttapError(
+                    f"Input {slot.name!r}{where} is {value!r}, but the model was exported with "
+                    f"{slot.fixed[0]!r}, which is now a constant of its graph. Give that value, "
+                    "export the model again with this one, or make the input a tensor."
                 )
     return calls
 
@@ -136,7 +144,8 @@ def slots_of_graph(program: ExportedProgram) -> list[Slot]:
             sizes = tuple(map(allowed, value.shape))
             slots.append(Slot(node.name, value.dtype, sizes, tuple(value.dim_order())))
         else:
-            slots.append(Slot(node.name))
+            is_fixed = isinstance(spec.arg, ConstantArgument)
+            slots.append(Slot(node.name, fixed=(getattr(spec.arg, "value", None),) * is_fixed))
     return slots
 
 

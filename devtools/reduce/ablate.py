@@ -1,26 +1,27 @@
 """The smallest set of nodes whose delegation breaks a model, found by lowering alone."""
 
-import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 
 from torch.export import ExportedProgram
 
 from ettap import _upstream
-from ettap.devtools.diagnose.case import Case
-from ettap.devtools.diagnose.layers import Stretch
+from ettap.backends import backend_for
+from ettap.devtools.build.job import Job
+from ettap.devtools.diagnose.search import smallest_failing
+from ettap.devtools.judge.wording import MADE_UP, with_advice
+from ettap.devtools.measure.layers import culprit_of
 from ettap.devtools.reduce.child import Outcome
 from ettap.devtools.reduce.schedule import Schedule
-from ettap.devtools.reduce.search import smallest_failing
 from ettap.devtools.reduce.trial import DEFAULT_TIMEOUT, Trials
 from ettap.devtools.report.ablation import Ablation, OperatorCount
-from ettap.devtools.report.findings import Culprit, Failure
+from ettap.devtools.report.types import Culprit, Failure
 from ettap.partitioner_wrappers.restricting import delegated_units
 from ettap.partitioner_wrappers.wrapper import unwrapped
-from ettap.passes.nodes import all_operators, constant_nodes, module_of, op_name
-from ettap.passes.stretches import main_operator, weight_of
-from ettap.passes.units import Unit, layers_in, units_of
+from ettap.passes.graph.nodes import all_operators, constant_nodes, module_of, op_name
+from ettap.passes.graph.stretches import Stretch, is_layer, main_operator
+from ettap.passes.graph.units import Unit, layers_in, units_of
 
 _MOST_CULPRITS = 8
 _PROBLEMS = {
@@ -31,34 +32,56 @@ _PROBLEMS = {
 }
 
 
-def trials_of(case: Case, method: str) -> Trials:
-    subject, limit = case.methods[method].subject, case.target.timeout or DEFAULT_TIMEOUT
+def trials_of(job: Job, method: str) -> Trials:
+    subject, limit = job.methods[method].subject, job.target.timeout or DEFAULT_TIMEOUT
     return Trials(
-        subject.exported, method, subject.calls, case.lowering, case.target, case.criteria, limit
+        subject.exported,
+        method,
+        subject.calls,
+        job.lowering,
+        job.target,
+        job.criteria,
+        limit,
+        job.precision,
     )
 
 
 def delegable_units(trials: Trials) -> list[Unit]:
     """The units of `trials.edge` that one of the partitioners would take."""
-    edge, names = trials.edge, set[str]()
+    return _units(trials, _owners(trials))
+
+
+def _owners(trials: Trials) -> dict[str, str]:
+    """The title of the backend that takes each node."""
+    edge, owners = trials.edge, dict[str, str]()
     for partitioner in trials.lowering.partitioners:
         try:
             result = unwrapped(partitioner)(_upstream.copy_without_weights(edge))
         except Exception:  # Every trial will meet this error too, and report it.
             continue
-        units = delegated_units(result.tagged_exported_program, result.partition_tags)
-        names.update(node.name for unit in units for node in unit)
+        for unit in delegated_units(result.tagged_exported_program, result.partition_tags):
+            title = backend_for(
+                result.partition_tags[unit[0].meta["delegation_tag"]].backend_id
+            ).title
+            owners = dict.fromkeys((node.name for node in unit), title) | owners
+    return owners
+
+
+def _units(trials: Trials, names: Container[str]) -> list[Unit]:
+    edge = trials.edge
     constants = constant_nodes(edge.graph, edge.graph_signature)
     nodes = [n for n in all_operators(edge.graph_module) if n.name in names and n not in constants]
     return units_of(nodes, lambda node: trials.lowering.backend.fusion)
 
 
-def ablation(schedule: Schedule) -> Ablation:
-    trials, units = schedule.trials, delegable_units(schedule.trials)
+def ablation(schedule: Schedule, *, made_up_inputs: bool = False) -> Ablation:
+    trials, owners = schedule.trials, _owners(schedule.trials)
+    units = _units(trials, owners)
     search = _Search(schedule)
     whole, portable = search.outcomes([units, []])
     culprits: list[Culprit] = []
-    doubts = []
+    doubts = [whole.message, MADE_UP * made_up_inputs] if whole.kind == "passed" else []
+    doubts = list(filter(None, doubts))
     if whole.kind == portable.kind != "passed":
         doubts.append(f"It fails with nothing delegated too: {portable.message}")
     elif whole.kind != "passed":
@@ -78,15 +101,15 @@ def ablation(schedule: Schedule) -> Ablation:
                 )
                 break
             guilty = next(unit for unit in failing if unit not in rest)
-            problem = _PROBLEMS[whole.kind].format(trials.lowering.backend.title)
+            problem = _PROBLEMS[whole.kind].format(owners[guilty[0].name])
             culprits.append(_culprit(guilty, rest, problem, trials.method))
             left = [unit for unit in left if unit is not guilty]
     return Ablation(
-        verdict="healthy" if whole.kind == "passed" else "faulty",
+        verdict="faulty" if whole.kind != "passed" else "inconclusive" if doubts else "healthy",
         counts=_counts(trials.edge, units),
         culprits=culprits,
         failure=None if whole.kind in ("passed", "wrong") else Failure(whole.kind, whole.message),
-        message=whole.message,
+        message="" if whole.kind == "passed" else whole.message,
         doubts=doubts,
         trials=len(schedule.journal),
         resumed=schedule.journal.resumed,
@@ -118,14 +141,14 @@ class _Search:
 
 
 def _culprit(unit: Unit, needed: Sequence[Unit], problem: str, method: str) -> Culprit:
-    culprit = Stretch.of(unit, frozenset()).culprit("backend", problem, math.nan)
+    culprit = with_advice(culprit_of(Stretch.of(unit), "backend", problem))
     others = (module_of(node) for other in needed for node in layers_in(other))
     return replace(culprit, method=method, needs=tuple(dict.fromkeys(others)))
 
 
 def _counts(edge: ExportedProgram, units: Sequence[Unit]) -> dict[str, OperatorCount]:
     constants = constant_nodes(edge.graph, edge.graph_signature)
-    layers = (n for n in all_operators(edge.graph_module) if weight_of(n) and n not in constants)
+    layers = (n for n in all_operators(edge.graph_module) if is_layer(n) and n not in constants)
     total = Counter(map(op_name, layers))
     delegated = Counter(op_name(node) for unit in units for node in unit)
     return {name: OperatorCount(count, delegated[name]) for name, count in total.most_common()}

@@ -7,20 +7,20 @@ from typing import Any
 
 from torch.fx import Node
 
-from ettap.devtools.diagnose.case import Case
+from ettap.devtools.build.job import Job
 from ettap.devtools.diagnose.procedure import Diagnosis
 from ettap.devtools.record.plans import plan_of
 from ettap.devtools.reduce.ablate import delegable_units, trials_of
 from ettap.devtools.reduce.fallback import diagnosis_of
 from ettap.devtools.reduce.parts import smallest_failing_part
-from ettap.devtools.reduce.remedies import Plan, Remedy, narrower, remedies_for
-from ettap.devtools.report.findings import Failure
+from ettap.devtools.reduce.remedies import Plan, Remedy, is_delegated, narrower, remedies_for
 from ettap.devtools.report.fix import Cost, Fix
 from ettap.devtools.report.report import Report
+from ettap.devtools.report.types import Failure
 from ettap.devtools.run.session import Session
 from ettap.errors import StageError
-from ettap.passes.nodes import all_operators, module_of
-from ettap.passes.units import Unit
+from ettap.passes.graph.nodes import all_operators, module_of
+from ettap.passes.graph.units import Unit
 
 _MOST_ROUNDS = 6
 _TIMED_CALLS = 10
@@ -32,23 +32,23 @@ class _Attempt:
     cost: Cost | None
 
 
-def fixed(case: Case) -> Fix:
-    options: Any = {**case.options, "check_fidelity": True, "shipped": None, "device_outputs": None}
-    case = replace(case, options=options)
-    name, method = case.only_method("fix")
-    diagnosis = diagnosis_of(case)
-    search = _Search(case, name, _Attempt(diagnosis.report, _cost(case, name, diagnosis)))
+def fixed(job: Job) -> Fix:
+    options: Any = {**job.options, "check_fidelity": True, "shipped": None, "device_outputs": None}
+    job = replace(job, options=options)
+    name, method = job.only_method("fix")
+    diagnosis = diagnosis_of(job)
+    search = _Search(job, name, _Attempt(diagnosis.report, _cost(job, name, diagnosis)))
     chosen = search.pared_down(search.enough())
     before, after, plan = search.attempt([]), search.attempt(chosen), search.plan(chosen)
 
     kept_off = tuple(dict.fromkeys(map(module_of, plan.nodes)))
     needs: list[str] = []
     for culprit in (r.culprit for r in chosen if r.culprit in diagnosis.report.culprits):
-        if culprit.kind == "backend" and diagnosis.report.failure is None:
-            part = smallest_failing_part(case, diagnosis, culprit)
+        if is_delegated(culprit) and diagnosis.report.failure is None:
+            part = smallest_failing_part(job, diagnosis, culprit)
             needs += part.modules if part else ()
         needs += culprit.needs
-    partitioners = plan.partitioners(case)
+    partitioners = plan.partitioners(job)
     return Fix(
         verified=search.is_met(after.report) or after.report.verdict == "healthy",
         partitioner=partitioners[0] if len(partitioners) == 1 else partitioners,
@@ -60,7 +60,7 @@ def fixed(case: Case) -> Fix:
         ),
         needs=tuple(module for module in dict.fromkeys(needs) if module not in kept_off),
         ranking=tuple(search.ranking),
-        code=plan.code(case),
+        code=plan.code(job),
         before=before.report,
         after=after.report,
         cost_before=before.cost,
@@ -71,14 +71,14 @@ def fixed(case: Case) -> Fix:
 class _Search:
     """Each attempt is a whole diagnosis of the model as the remedies leave it."""
 
-    def __init__(self, case: Case, method: str, first: _Attempt) -> None:
+    def __init__(self, job: Job, method: str, first: _Attempt) -> None:
         self.ranking: list[tuple[str, float]] = []
-        self._case, self._method = case, method
+        self._job, self._method = job, method
         self._attempts = {frozenset[Remedy](): first}
 
     @cached_property
     def _graph(self) -> tuple[list[Node], list[Unit]]:
-        trials = trials_of(self._case, self._method)
+        trials = trials_of(self._job, self._method)
         return all_operators(trials.edge.graph_module), delegable_units(trials)
 
     def plan(self, remedies: list[Remedy]) -> Plan:
@@ -87,10 +87,10 @@ class _Search:
 
     def attempt(self, remedies: list[Remedy]) -> _Attempt:
         if (key := frozenset(remedies)) not in self._attempts:
-            case = self.plan(remedies).applied_to(self._case)
+            job = self.plan(remedies).applied_to(self._job)
             try:
-                diagnosis = diagnosis_of(case)
-                found = _Attempt(diagnosis.report, _cost(case, self._method, diagnosis))
+                diagnosis = diagnosis_of(job)
+                found = _Attempt(diagnosis.report, _cost(job, self._method, diagnosis))
             except StageError as error:  # Portable kernels may lack what was kept off.
                 found = _Attempt(Report.of_failure(Failure(error.stage, error.said)), None)
             self._attempts[key] = found
@@ -98,7 +98,7 @@ class _Search:
 
     def is_met(self, report: Report) -> bool:
         """Whether the user has said what is good enough, and this is."""
-        score, criteria = report.outputs.score, self._case.criteria
+        score, criteria = report.outputs.score, self._job.criteria
         return criteria.min_score is not None and score is not None and not criteria.fails(score)
 
     def _is_enough(self, remedies: list[Remedy]) -> bool:
@@ -112,7 +112,7 @@ class _Search:
     def enough(self) -> list[Remedy]:
         """One fault can hide another, so what is left is diagnosed again."""
         chosen: list[Remedy] = []
-        can_requantize = self._case.methods[self._method].recipe is not None
+        can_requantize = self._job.methods[self._method].recipe is not None
         for _ in range(_MOST_ROUNDS):
             report = self.attempt(chosen).report
             new = [
@@ -144,13 +144,13 @@ class _Search:
         return chosen
 
 
-def _cost(case: Case, method: str, diagnosis: Diagnosis) -> Cost | None:
+def _cost(job: Job, method: str, diagnosis: Diagnosis) -> Cost | None:
     """Of the untapped program. A runner's time would be mostly that of starting it."""
     if (program := diagnosis.untapped) is None:
         return None
     delegates = len(plan_of(program.executorch_program, method).delegates)
-    if case.target.runner:
+    if job.target.runner:
         return Cost(delegates, None)
-    with Session(program, method, case.target) as session:
-        runs = session.call(case.methods[method].subject.calls[:1] * _TIMED_CALLS)
+    with Session(program, method, job.target) as session:
+        runs = session.call(job.methods[method].subject.calls[:1] * _TIMED_CALLS)
     return Cost(delegates, min(run.seconds or 0.0 for run in runs))

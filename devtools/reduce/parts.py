@@ -8,48 +8,48 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from ettap import _upstream
-from ettap.devtools.diagnose.case import Case
-from ettap.devtools.diagnose.outputs import Criteria
+from ettap.devtools.build.criteria import Criteria
+from ettap.devtools.build.job import Job
 from ettap.devtools.diagnose.procedure import Diagnosis
-from ettap.devtools.diagnose.replay import Replay
+from ettap.devtools.diagnose.search import smallest_failing
+from ettap.devtools.eager.interpreter import Interpreter
 from ettap.devtools.reduce.ablate import trials_of
-from ettap.devtools.reduce.search import smallest_failing
 from ettap.devtools.reduce.trial import Trials
-from ettap.devtools.report.findings import Culprit
+from ettap.devtools.report.types import Culprit
 from ettap.errors import EttapError
 from ettap.partitioner_wrappers.wrapper import unwrapped
 from ettap.passes.extract import extract
-from ettap.passes.nodes import is_tensor, module_of
+from ettap.passes.graph.nodes import is_tensor, module_of
+from ettap.passes.graph.units import Unit, layers_in, units_of
 from ettap.passes.restore_quantization import edge_name
-from ettap.passes.units import Unit, layers_in, units_of
 
 
 @dataclass(frozen=True)
-class Quarry:
+class Cutter:
     """A method's edge graph, and its values in one call."""
 
-    replay: Replay
+    graph: Interpreter
     value_of: Callable[[Node], Any]
 
     @staticmethod
-    def of(case: Case, diagnosis: Diagnosis, method: str, call: int) -> "Quarry":
+    def of(job: Job, diagnosis: Diagnosis, method: str, call: int) -> "Cutter":
         """The values are the runtime's; PyTorch's only if the program did not run."""
-        calls = case.methods[method].subject.calls
+        calls = job.methods[method].subject.calls
         if not 0 <= call < len(calls):
             raise EttapError(f"There is no call {call}: `inputs` has {len(calls)}.")
-        if examination := diagnosis.examinations.get(method):
-            return Quarry(examination.replay, examination.traces[call].forced)
-        replay = Replay(trials_of(case, method).edge)
-        *_, values = replay.run(calls[: call + 1], keep=set(replay.operators))
-        return Quarry(replay, values.__getitem__)
+        if measured := diagnosis.measured.get(method):
+            return Cutter(measured.graph, measured.meters[call].call.value)
+        graph = Interpreter(trials_of(job, method).edge)
+        *_, values = graph.run(calls[: call + 1], keep=set(graph.operators))
+        return Cutter(graph, values.__getitem__)
 
-    def units(self, case: Case) -> list[Unit]:
-        computed = [node for node in self.replay.operators if node not in self.replay.constants]
-        units = units_of(computed, lambda node: case.lowering.backend.fusion)
+    def units(self, job: Job) -> list[Unit]:
+        computed = [node for node in self.graph.operators if node not in self.graph.constants]
+        units = units_of(computed, lambda node: job.lowering.backend.fusion)
         return [unit for unit in units if any(map(is_tensor, unit))]
 
     def cut(self, nodes: Collection[Node]) -> ExportedProgram:
-        return extract(nodes, self.value_of, self.replay.constants)[0]
+        return extract(nodes, self.value_of, self.graph.constants)[0]
 
 
 @dataclass(frozen=True)
@@ -59,37 +59,37 @@ class Part:
     modules: tuple[str, ...]
 
 
-def trials_of_part(case: Case, program: ExportedProgram) -> Trials:
+def trials_of_part(job: Job, program: ExportedProgram) -> Trials:
     """The part comes from the edge graph, so the user's passes have done their work on it."""
     lowering = replace(
-        case.lowering,
-        partitioners=list(map(unwrapped, case.lowering.partitioners)),
+        job.lowering,
+        partitioners=list(map(unwrapped, job.lowering.partitioners)),
         transform_passes=None,
-        compile_config=case.lowering.compile_config or _upstream.unchecked_config(),
+        compile_config=job.lowering.compile_config or _upstream.unchecked_config(),
     )
     return replace(
-        trials_of(case, next(iter(case.methods))),
+        trials_of(job, next(iter(job.methods))),
         exported=program,
         method="forward",
         calls=[list(program.example_inputs[0])],
         lowering=lowering,
-        criteria=Criteria(None, None, None),
-        as_a_stretch=True,
+        criteria=Criteria(),
+        is_whole_model=False,
     )
 
 
-def smallest_failing_part(case: Case, diagnosis: Diagnosis, culprit: Culprit) -> Part | None:
+def smallest_failing_part(job: Job, diagnosis: Diagnosis, culprit: Culprit) -> Part | None:
     """The culprit's surroundings grow until they fail by themselves, and are then pared down."""
-    quarry = Quarry.of(case, diagnosis, culprit.method, culprit.call)
-    failure, units = diagnosis.report.failure, quarry.units(case)
+    cutter = Cutter.of(job, diagnosis, culprit.method, culprit.call)
+    failure, units = diagnosis.report.failure, cutter.units(job)
     tried: dict[frozenset[Node], Trials | None] = {}
 
     def failing(chosen: Sequence[Unit]) -> Trials | None:
         nodes = frozenset(node for unit in chosen for node in unit)
         if nodes not in tried:
-            case.progress(f"Reducing the graph (trial {len(tried) + 1})")
+            job.progress(f"Reducing the graph (trial {len(tried) + 1})")
             try:
-                trials = trials_of_part(case, quarry.cut(nodes))
+                trials = trials_of_part(job, cutter.cut(nodes))
                 fails = trials().kind == (failure.stage if failure else "wrong")
             except EttapError:  # This part does not export, or PyTorch cannot run it.
                 fails = False

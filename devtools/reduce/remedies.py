@@ -8,17 +8,17 @@ from dataclasses import dataclass, field, replace
 from executorch.exir.backend.partitioner import Partitioner
 from torch.fx import Node
 
-from ettap.devtools.diagnose.case import Case, Method
-from ettap.devtools.diagnose.quantize import modules_in, quantized
-from ettap.devtools.report.findings import Culprit
+from ettap.devtools.build.job import Job, Method
+from ettap.devtools.build.quantize import modules_in, quantized
 from ettap.devtools.report.report import Report
+from ettap.devtools.report.types import Culprit
 from ettap.partitioner_wrappers.restricting import ExcludingPartitioner
 from ettap.passes import selectors
 from ettap.passes.excluding_quantizer import ExcludingQuantizer
-from ettap.passes.nodes import module_of, op_name
+from ettap.passes.graph.nodes import module_of, op_name
+from ettap.passes.graph.stretches import is_product, role_of
+from ettap.passes.graph.units import Unit, layers_in, units_with
 from ettap.passes.selectors import Selector
-from ettap.passes.stretches import is_product, weight_of
-from ettap.passes.units import Unit, layers_in, units_with
 
 _LOSSIEST = 3
 
@@ -32,8 +32,13 @@ class Remedy:
     culprit: Culprit = field(compare=False)
 
 
+def is_delegated(culprit: Culprit) -> bool:
+    is_portable = culprit.computed_by.startswith(("the portable", "a graph pass"))
+    return culprit.kind == "backend" or (culprit.kind == "precision" and not is_portable)
+
+
 def remedies_for(report: Report) -> list[Remedy]:
-    found = [Remedy(c.nodes, False, c) for c in report.culprits if c.kind == "backend" and c.nodes]
+    found = [Remedy(c.nodes, False, c) for c in report.culprits if is_delegated(c) and c.nodes]
     if lossy := [culprit for culprit in report.culprits if culprit.kind == "quantization"]:
         candidates = (*lossy, *report.quantization[:_LOSSIEST])
         found += [
@@ -72,16 +77,16 @@ class Plan:
             tuple(node for unit in off for node in layers_in(unit)),
         )
 
-    def applied_to(self, case: Case) -> Case:
-        name, method = case.only_method("fix")
+    def applied_to(self, job: Job) -> Job:
+        name, method = job.only_method("fix")
         if self.in_float and method.recipe:
             recipe = replace(method.recipe, keep_float=self.in_float)
             method = replace(method, recipe=recipe, subject=quantized(method.given, recipe))
-            case = replace(case, methods={name: method})
-        return replace(case, lowering=replace(case.lowering, partitioners=self.partitioners(case)))
+            job = replace(job, methods={name: method})
+        return replace(job, lowering=replace(job.lowering, partitioners=self.partitioners(job)))
 
-    def partitioners(self, case: Case) -> list[Partitioner]:
-        inners = case.lowering.partitioners
+    def partitioners(self, job: Job) -> list[Partitioner]:
+        inners = job.lowering.partitioners
         return [ExcludingPartitioner(p, self.off) if self.off else p for p in inners]
 
     def quantizer(self, method: Method) -> ExcludingQuantizer | None:
@@ -89,9 +94,9 @@ class Plan:
             return ExcludingQuantizer(method.recipe.quantizer(), self.in_float)
         return None
 
-    def code(self, case: Case) -> str:
+    def code(self, job: Job) -> str:
         """The lines to paste."""
-        method = case.only_method("fix")[1]
+        method = job.only_method("fix")[1]
         lines = []
         if self.in_float and method.recipe and method.recipe.is_by_groups(method.given):
             kept = sorted(modules_in(self.in_float, method.given))
@@ -101,7 +106,7 @@ class Plan:
             ]
         elif self.in_float:
             lines += [f"quantizer = ettap.ExcludingQuantizer(quantizer, {self.in_float})"]
-        if self.off and len(case.lowering.partitioners) > 1:
+        if self.off and len(job.lowering.partitioners) > 1:
             lines += [
                 f"partitioners = [ettap.ExcludingPartitioner(p, {self.off}) for p in partitioners]"
             ]
@@ -116,7 +121,7 @@ def _plainest(off: Sequence[Unit], operators: Sequence[Node], units: Sequence[Un
     """By module where that is exact, since the names of nodes change with the model."""
     wanted, parts = {unit[0] for unit in off}, dict[str, Selector]()
     for unit in off:
-        main = max(unit, key=weight_of)
+        main = max(unit, key=role_of)
         ways = [selectors.nodes(main.name)]
         if module := module_of(main):
             by_module = selectors.modules(module)

@@ -17,9 +17,9 @@ from torch.fx import Node
 from ettap import _upstream
 from ettap._files import StrPath, replacing
 from ettap.backends.base import standard_lowering
-from ettap.devtools.diagnose.case import Case
-from ettap.devtools.diagnose.layers import call_text
-from ettap.devtools.diagnose.metrics import as_real, compare
+from ettap.devtools.build.job import Job
+from ettap.devtools.eager.metrics import as_real, compare
+from ettap.devtools.measure.layers import call_text
 from ettap.devtools.reduce import repro_script
 from ettap.devtools.reduce.child import Outcome, in_child
 from ettap.devtools.reduce.fallback import diagnosis_of
@@ -27,8 +27,8 @@ from ettap.devtools.reduce.parts import smallest_failing_part
 from ettap.devtools.reduce.trial import Trials
 from ettap.devtools.report.words import listed, printable, reasons
 from ettap.errors import EttapError, first_line
-from ettap.passes.nodes import all_operators, is_quantization, op_name
-from ettap.passes.stretches import weight_of
+from ettap.passes.graph.nodes import all_operators, is_quantization, op_name
+from ettap.passes.graph.stretches import is_layer
 
 _SEEDS = 4
 _START_UP = 60.0
@@ -85,15 +85,17 @@ def check_folder(folder: StrPath, *, force: bool) -> Path:
     return path
 
 
-def write_repro(case: Case, folder: Path, *, random_weights: bool) -> Repro:
-    diagnosis = diagnosis_of(case)
+def write_repro(job: Job, folder: Path, *, random_weights: bool) -> Repro:
+    diagnosis = diagnosis_of(job)
     report = diagnosis.report
-    culprit = next((c for c in report.culprits if c.kind in ("backend", "kernel")), None)
+    culprit = next(
+        (c for c in report.culprits if c.kind in ("backend", "kernel", "precision")), None
+    )
     if culprit is None:
         raise EttapError(
             f"No delegate or kernel is at fault, so there is no repro. {reasons(report)[0]}"
         )
-    if (part := smallest_failing_part(case, diagnosis, culprit)) is None:
+    if (part := smallest_failing_part(job, diagnosis, culprit)) is None:
         raise EttapError(
             "No part of the graph fails by itself, with static shapes and in one call, so there is "
             f"no repro. Report the diagnosis with the whole model: {reasons(report)[0]}"
@@ -101,7 +103,7 @@ def write_repro(case: Case, folder: Path, *, random_weights: bool) -> Repro:
     trials = replace(part.trials, exported=_anonymous(part.trials.exported))
     kind = report.failure.stage if report.failure else "wrong"
     if random_weights:
-        case.progress("Trying random weights")
+        job.progress("Trying random weights")
         randomized = (_randomized(trials, seed) for seed in range(_SEEDS))
         if (found := next((t for t in randomized if t().kind == kind), None)) is None:
             raise EttapError(
@@ -110,11 +112,11 @@ def write_repro(case: Case, folder: Path, *, random_weights: bool) -> Repro:
             )
         trials = found
 
-    case.progress("Writing the repro, and running it")
+    job.progress("Writing the repro, and running it")
     with tempfile.TemporaryDirectory(prefix="ettap-") as name:
         scratch = Path(name)
-        _write(case, trials, scratch)
-        verified = not case.target.runner and _script_fails(scratch, kind, trials.timeout)
+        _write(job, trials, scratch)
+        verified = not job.target.runner and _script_fails(scratch, kind, trials.timeout)
         try:
             folder.mkdir(exist_ok=True)
         except OSError as error:
@@ -128,14 +130,14 @@ def write_repro(case: Case, folder: Path, *, random_weights: bool) -> Repro:
     return Repro(folder, tuple(map(op_name, _layers(trials.exported))), part.modules, verified)
 
 
-def _write(case: Case, trials: Trials, folder: Path) -> None:
-    program, (inputs,), (expected,) = trials.exported, trials.calls, trials.judge.expected
+def _write(job: Job, trials: Trials, folder: Path) -> None:
+    program, (inputs,), (expected,) = trials.exported, trials.calls, trials.expected.values
     torch.export.save(program, folder / "model.pt2")
     torch.save(inputs, folder / "inputs.pt")
     torch.save(expected, folder / "expected.pt")
     outcome = in_child(lambda scratch: _lower_and_run(trials, folder, scratch), trials.timeout)
 
-    atol = [4 * trials.judge.noise(0, index) for index in range(len(expected))]
+    atol = [4 * trials.expected.noise(0, index) for index in range(len(expected))]
     if outcome.kind == "wrong":
         pairs = zip(expected, torch.load(folder / "actual.pt", weights_only=True), strict=True)
         errors = [compare(reference=wanted, actual=got) for wanted, got in pairs]
@@ -148,7 +150,7 @@ def _write(case: Case, trials: Trials, folder: Path) -> None:
     (folder / "repro.py").write_text(
         repro_script.script(
             trials.lowering.backend.script_set_up,
-            _lowering_code(case, trials, folder),
+            _lowering_code(job, trials, folder),
             atol,
             quantized=quantized,
         )
@@ -175,7 +177,7 @@ def _lower_and_run(trials: Trials, folder: Path, scratch: Path) -> Outcome:
 
     program = trials.program()
     (folder / "model.pte").write_bytes(program.buffer)
-    suite = MethodTestSuite("forward", [MethodTestCase(trials.calls[0], trials.judge.expected[0])])
+    suite = MethodTestSuite("forward", [MethodTestCase(trials.calls[0], trials.expected.values[0])])
     bundle = serialize_from_bundled_program_to_flatbuffer(BundledProgram(program, [suite]))
     (folder / "model.bpte").write_bytes(bundle)
     actual = trials.run(program, scratch)
@@ -183,10 +185,10 @@ def _lower_and_run(trials: Trials, folder: Path, scratch: Path) -> Outcome:
     return trials.judged(actual)
 
 
-def _lowering_code(case: Case, trials: Trials, folder: Path) -> str:
+def _lowering_code(job: Job, trials: Trials, folder: Path) -> str:
     lowering, backend = trials.lowering, trials.lowering.backend
     is_own = any(
-        case.options.get(key) for key in ("partitioner", "compile_config", "backend_config")
+        job.options.get(key) for key in ("partitioner", "compile_config", "backend_config")
     )
     if backend.script and (not is_own or backend.lower is not standard_lowering):
         return backend.script
@@ -217,7 +219,7 @@ def _script_fails(folder: Path, kind: str, timeout: float) -> bool:
 
 
 def _layers(program: ExportedProgram) -> list[Node]:
-    return list(filter(weight_of, all_operators(program.graph_module)))
+    return list(filter(is_layer, all_operators(program.graph_module)))
 
 
 def _anonymous(program: ExportedProgram) -> ExportedProgram:

@@ -15,19 +15,23 @@ from executorch.exir.backend.partitioner import Partitioner, PartitionResult
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from ettap.backends import backend_for
-from ettap.devtools.diagnose.lowering import Lowering
-from ettap.devtools.diagnose.outputs import Criteria, OutputJudge, Results
-from ettap.devtools.diagnose.replay import Replay, functional
-from ettap.devtools.diagnose.rounding import LAYER_UNITS, Rounding
+from ettap.backends import Arithmetic, backend_for
+from ettap.devtools.build.criteria import Criteria
+from ettap.devtools.build.lowering import Lowering
+from ettap.devtools.eager.interpreter import Interpreter, functional
+from ettap.devtools.measure.arithmetic import on_target
+from ettap.devtools.measure.outputs import Expected, Results, all_problems
+from ettap.devtools.noise.constants import FP32_DB
+from ettap.devtools.noise.rounding import Rounding
 from ettap.devtools.record.inputs import Call
 from ettap.devtools.reduce.child import Outcome, in_child
+from ettap.devtools.report.words import decibels
 from ettap.devtools.run.session import Session, Target
 from ettap.errors import EttapError, first_line
 from ettap.partitioner_wrappers.restricting import Restricting
 from ettap.partitioner_wrappers.wrapper import Wrapper, unwrapped
-from ettap.passes.nodes import all_operators
-from ettap.passes.units import Unit
+from ettap.passes.graph.nodes import all_operators
+from ettap.passes.graph.units import Unit
 
 DEFAULT_TIMEOUT = 600.0
 
@@ -43,7 +47,8 @@ class Trials:
     target: Target
     criteria: Criteria
     timeout: float
-    as_a_stretch: bool = False
+    precision: str | None = None
+    is_whole_model: bool = True
 
     @cached_property
     def edge(self) -> ExportedProgram:
@@ -54,14 +59,17 @@ class Trials:
         return program
 
     @cached_property
-    def judge(self) -> OutputJudge:
-        replay = Replay(functional(self.exported))
+    def arithmetic(self) -> Arithmetic:
         spec = getattr(unwrapped(self.lowering.partitioners[0]), "delegation_spec", None)
-        arithmetic = backend_for(spec.backend_id).arithmetic(spec.compile_specs) if spec else None
-        each = dict.fromkeys(replay.operators, arithmetic) if arithmetic else {}
-        rounding = Rounding(each, replay.constants, LAYER_UNITS)
-        expected = replay.results(self.calls)
-        return OutputJudge(replay, rounding, self.calls, expected, as_a_stretch=self.as_a_stretch)
+        backend = backend_for(spec.backend_id) if spec else self.lowering.backend
+        own = backend.arithmetic(spec.compile_specs if spec else [])
+        return on_target(own, on_host=not self.target.runner, precision=self.precision)
+
+    @cached_property
+    def expected(self) -> Expected:
+        graph = Interpreter(functional(self.exported))
+        rounding = Rounding(dict.fromkeys(graph.operators, self.arithmetic), graph.constants)
+        return Expected(graph, self.calls, rounding, is_whole_model=self.is_whole_model)
 
     def __call__(self, delegated: Set[str] | None = None) -> Outcome:
         """With these nodes of `edge`, or with all that the partitioners take."""
@@ -83,16 +91,21 @@ class Trials:
         """In this very process, so only for a child."""
         target = replace(self.target, trial_folder=folder)
         with Session(program, self.method, target, graph=self.exported) as session:
-            count = len(self.judge.expected[0])
+            count = len(self.expected.values[0])
             return [call[len(call) - count :] for call in session.call(self.calls)]
 
     def judged(self, actual: Results) -> Outcome:
-        expected, structure = self.judge.expected, self.exported.call_spec.out_spec
-        score = self.criteria.score(structure, reference=expected, actual=actual)
-        problem = self.judge.problem(actual, even_if_quantized=True) or next(
-            self.criteria.problems(score, reference=expected, actual=actual), None
-        )
-        return Outcome("wrong", f"The outputs {problem}.") if problem else Outcome("passed")
+        """A trial that passes has a message if that proves little."""
+        found = all_problems(self.expected, self.criteria, actual)
+        if found.problems:
+            return Outcome("wrong", f"The outputs {found.problems[0]}.")
+        if found.is_close and (self.arithmetic.is_known or found.sqnr >= FP32_DB):
+            return Outcome("passed")
+        cure = "ettap diagnose can tell" if self.arithmetic.is_known else "give precision="
+        said = f"The outputs are at {decibels(found.sqnr)}, by rounding or by a fault"
+        # A part was cut out around a culprit, so what rounding allows there is that culprit's loss.
+        is_wrong = not (self.is_whole_model or found.is_close)
+        return Outcome("wrong" if is_wrong else "passed", f"{said}; {cure}.")
 
     @cached_property
     def _packed(self) -> tuple[bytes, bytes, bytes]:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ettap.devtools.report.findings import Culprit, Failure, Verdict
+from ettap.devtools.report.types import Culprit, Failure, Verdict
 from ettap.devtools.report.words import headline, printable
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from ettap.devtools.report.findings import Culprit, Row
+from ettap.devtools.report.types import Culprit, Row
 
 Item = TypeVar("Item", Row, Culprit)
 

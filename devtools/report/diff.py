@@ -8,10 +8,10 @@ from typing import Literal
 from rich.console import RenderableType
 
 from ettap._files import StrPath, write_text
-from ettap.devtools.report.findings import Verdict
 from ettap.devtools.report.report import Report
 from ettap.devtools.report.tables import Table, as_csv, markdown_text
 from ettap.devtools.report.text import MARKDOWN_MARK, as_text, plain
+from ettap.devtools.report.types import Verdict
 from ettap.devtools.report.words import decibels, place_of
 from ettap.errors import EttapError
 
@@ -132,7 +132,12 @@ def _layers(report: Report) -> dict[tuple[str, str], _Layer]:
     for row in report.rows:
         layer = layers.setdefault((row.method, row.module), _Layer())
         layer.precisions |= {row.precision}
-        if row.status in ("ok", "wrong"):  # The others are not errors of the layer's own.
+        if row.status in (
+            "ok",
+            "wrong",
+            "imprecise",
+            "unjudged",
+        ):  # The others are not errors of the layer's own.
             layer.local = min(layer.local, row.local_sqnr)
             if row.reference_sqnr is not None:
                 layer.reference = min(layer.reference, row.reference_sqnr)

@@ -69,7 +69,10 @@ class Fix:
         yield from ("", *(f"    {line}".rstrip() for line in self.code.splitlines()), "")
         yield from (f"The fault: {reason}" for reason in reasons(self.before))
         if self.needs:
-            yield f"What is kept off is right on its own: it fails with {listed(self.needs)}."
+            yield (
+                f"{listed(self.modules)} is right alone. It goes wrong only when it is delegated "
+                f"together with {listed(self.needs)}."
+            )
         if self.ranking:
             scores = (f"{name_of(module)} {score:.6g}" for module, score in self.ranking)
             yield f"The metric, with one culprit mended: {', '.join(scores)}."

@@ -9,7 +9,7 @@ import pydantic
 
 from ettap.devtools.report import words
 from ettap.devtools.report.blocks import grouped_rows
-from ettap.devtools.report.findings import Row
+from ettap.devtools.report.types import Row
 
 if TYPE_CHECKING:
     from ettap.devtools.report.report import Report
@@ -29,6 +29,7 @@ def page(report: "Report") -> str:
         verdict=report.verdict,
         reasons=words.reasons(report),
         culprits=[(words.title(c), words.evidence(c)) for c in words.distinct_culprits(report)],
+        legend=words.LEGEND,
         facts=list(words.facts(report)),
         data=_data(report) if report.rows else None,
         style=source("report.css"),

@@ -10,7 +10,9 @@ import pydantic
 from ettap._files import StrPath, existing, write_text
 from ettap._limits import REPORT_FILE
 from ettap.devtools.report import html
-from ettap.devtools.report.findings import (
+from ettap.devtools.report.tables import as_csv
+from ettap.devtools.report.text import as_text, report_markdown, report_parts
+from ettap.devtools.report.types import (
     Cause,
     Culprit,
     Error,
@@ -22,12 +24,11 @@ from ettap.devtools.report.findings import (
     Unmatched,
     Verdict,
 )
-from ettap.devtools.report.tables import as_csv
-from ettap.devtools.report.text import as_text, report_markdown, report_parts
 from ettap.errors import EttapError
 
 FORMAT = "ettap-report"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 1 lacks only fields that have defaults, and some kinds and statuses."""
 _LISTS = ("culprits", "causes", "doubts", "notes", "rows", "quantization", "unmatched")
 _ERRORS = ("local", "accumulated")
 _COLUMNS = [
@@ -108,10 +109,10 @@ class Report:
             data = json.loads(existing(path, "report", REPORT_FILE).read_bytes())
             if not isinstance(data, dict) or data.get("format") != FORMAT:
                 raise ValueError("it is JSON of another kind")
-            if data.get("version") != FORMAT_VERSION:
+            if data.get("version") not in (1, FORMAT_VERSION):
                 raise EttapError(
                     f"{str(path)!r} has format version {data.get('version')!r}, and this ettap "
-                    f"reads version {FORMAT_VERSION}. Upgrade ettap."
+                    f"reads up to version {FORMAT_VERSION}. Upgrade ettap."
                 )
             return pydantic.TypeAdapter(Report).validate_python(data)
         except (ValueError, RecursionError) as error:

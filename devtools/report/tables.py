@@ -11,7 +11,7 @@ from rich import box, table
 from rich.text import Text
 
 from ettap.devtools.report.blocks import Group, grouped_rows, margin
-from ettap.devtools.report.findings import Row
+from ettap.devtools.report.types import Row
 from ettap.devtools.report.words import decibels, operators, place_of, printable
 
 _MOST_LINES = 32
@@ -56,7 +56,10 @@ def table_of(rows: Sequence[Row], *, all_rows: bool) -> Table:
         caption = f"{len(rows)} rows; a line shows the worst of its module, in all repeated blocks"
         if len(groups) > _MOST_LINES:
             caption += f". These {_MOST_LINES} of {len(groups)} are nearest to their noise floor"
-            urgent = sorted(groups, key=lambda g: (g.worst.status != "wrong", margin(g.worst)))
+            urgent = sorted(
+                groups,
+                key=lambda g: (g.worst.status != "wrong", g.worst.status == "ok", margin(g.worst)),
+            )
             kept = set(map(id, urgent[:_MOST_LINES]))
             groups = [group for group in groups if id(group) in kept]
     lines = [

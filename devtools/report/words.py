@@ -7,12 +7,18 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ettap.devtools.report.blocks import grouped_culprits
-from ettap.devtools.report.findings import Culprit, Row, Runs
+from ettap.devtools.report.types import Culprit, Row, Runs
 
 if TYPE_CHECKING:
     from ettap.devtools.report.report import Report
 
 MOST_LISTED = 5
+MODEL = "MODEL"
+LEGEND = (
+    "SQNR, higher is better. local: this layer's own error; floor: what rounding explains; "
+    "accumulated: all so far."
+)
+OR_ANOTHER = "(or another layer of its stretch) "
 _FIDELITY = {
     "bitwise": "the outputs are bitwise equal to the untapped program's",
     "changed": "the taps changed the outputs",
@@ -28,12 +34,20 @@ def reasons(report: "Report") -> list[str]:
         *(cause.message for cause in report.causes),
         *(f"The outputs {problem}." for problem in unexplained),
         *(
-            [f"The program fails at {report.failure.stage}: {report.failure.message}"]
+            [f"The program fails at {report.failure.stage}, and no layer could be named."]
             if report.failure and not report.culprits
             else []
         ),
         *report.doubts,
-    ] or [f"All {len(report.rows)} observed values match PyTorch within their precision."]
+    ] or [_proved(report)]
+
+
+def _proved(report: "Report") -> str:
+    others = sum(row.status != "ok" for row in report.rows)
+    if others or not report.rows:
+        but = f"; the table marks {others} value(s) that do not" if others else ""
+        return f"Every output is reached through layers that match PyTorch or do no harm{but}."
+    return f"All {len(report.rows)} observed values match PyTorch within their precision."
 
 
 def distinct_culprits(report: "Report") -> list[Culprit]:
@@ -43,13 +57,17 @@ def distinct_culprits(report: "Report") -> list[Culprit]:
 
 def headline(culprit: Culprit, *, in_calls: bool = False) -> str:
     """For example: layer3.1.conv2, model.py line 88, is computed wrongly by XNNPACK."""
-    file, _, line = (culprit.source or "").rpartition(":")
-    # A layer of a plain nn.Sequential has no line of the user's, and torch's own tells nothing.
-    is_users = file and "/torch/nn/" not in file and "/torch/_" not in file
-    place = f", {os.path.basename(file)} line {line}," if is_users else ""
+    file, _, line = (_users_line(culprit) or "").rpartition(":")
+    place = f", {os.path.basename(file)} line {line}," if file else ""
     needs = f" together with {listed(culprit.needs)}" if culprit.needs else ""
     call = f" (call {culprit.call})" if in_calls and not math.isnan(culprit.local_sqnr) else ""
     return f"{place_of(culprit.method, culprit.module)}{place} {culprit.problem}{needs}{call}."
+
+
+def _users_line(culprit: Culprit) -> str | None:
+    """A report of version 1 may name one of torch's own files, which tells nothing."""
+    source = culprit.source or ""
+    return None if "/torch/nn/" in source or "/torch/_" in source else culprit.source
 
 
 def title(culprit: Culprit) -> str:
@@ -61,7 +79,8 @@ def title(culprit: Culprit) -> str:
 
 
 def evidence(culprit: Culprit) -> list[str]:
-    lines = [culprit.source or "", *culprit.arguments[: 2 * MOST_LISTED]]
+    module = f"the {culprit.module_class} at {name_of(culprit.module)}" * bool(culprit.module_class)
+    lines = [_users_line(culprit) or module, *culprit.arguments[: 2 * MOST_LISTED]]
     if len(culprit.modules) > 1:
         lines.insert(1, f"its stretch: {', '.join(map(name_of, culprit.modules))}")
     if culprit.mismatches:
@@ -70,7 +89,7 @@ def evidence(culprit: Culprit) -> list[str]:
             f"  {list(item.index)}: expected {item.reference:.7g}, got {item.actual:.7g}"
             for item in culprit.mismatches
         ]
-    return list(filter(None, lines))
+    return list(filter(None, [*lines, culprit.advice and f"Next: {culprit.advice}"]))
 
 
 def facts(report: "Report", *, in_full: bool = False) -> Iterator[str]:
@@ -81,9 +100,14 @@ def facts(report: "Report", *, in_full: bool = False) -> Iterator[str]:
         yield from (f"  {line}" for line in report.failure.message.splitlines())
     else:
         score = "" if outputs.score is None else f"; metric {outputs.score:.6g}"
-        yield f"Outputs: {decibels(outputs.sqnr)} against PyTorch{score}."
+        yield f"Outputs: {decibels(outputs.sqnr)} against {outputs.against} in PyTorch{score}."
         yield from (f"  The outputs {problem}." for problem in outputs.problems if report.culprits)
         yield f"Fidelity: {report.fidelity}; {_FIDELITY[report.fidelity]}. Builds: {report.builds}."
+    if any(MODEL in culprit.advice for culprit in report.culprits):
+        yield (
+            f"{MODEL} is your .pt2 or factory, with its flags. In Python, ettap.fix and "
+            "ettap.repro take the arguments of ettap.diagnose."
+        )
     if report.shipped:
         host, device = _tally(report.shipped.host), _tally(report.shipped.device)
         yield f"The shipped file: on the host {host}; on the device {device}."

@@ -105,7 +105,7 @@ def run(
     calls = _laid_out_calls(inputs, slots_of_graph(graph) if graph else slots_of_plan(plan))
     with Session(program, method, target, graph=reference, data=data) as session:
         if taps_as_outputs and manifest:
-            session.expose(manifest, with_state=len(calls) > 1)
+            session.expose(manifest)
         outputs = (
             session.dump(calls, files[0], files[1], manifest) if files else session.call(calls)
         )

@@ -16,7 +16,7 @@ from executorch.exir import schema
 from executorch.exir.tensor import get_scalar_type
 
 from ettap.devtools.record.inputs import Call, slots_of_plan
-from ettap.devtools.run.host import Job, Result, last_words
+from ettap.devtools.run.host import Request, Result, last_words
 from ettap.devtools.run.raw import from_bytes, to_bytes
 from ettap.errors import EttapError, RunError
 
@@ -60,7 +60,7 @@ class Command:
         return shlex.join(self._words)
 
     def run(
-        self, job: Job, folder: Path, plan: schema.ExecutionPlan, shapes_at: ShapesAt
+        self, job: Request, folder: Path, plan: schema.ExecutionPlan, shapes_at: ShapesAt
     ) -> list[Result]:
         """The outputs of each call. The command is started once for each."""
         needed = {"etdump", "debug_buffer"} if job.debug_buffer_size else {"output"}
@@ -84,7 +84,7 @@ class Command:
             results.append(Result([partial(outputs.__getitem__, i) for i in range(len(outputs))]))
         return results
 
-    def _call(self, job: Job, folder: Path, plan: schema.ExecutionPlan, call: Call) -> None:
+    def _call(self, job: Request, folder: Path, plan: schema.ExecutionPlan, call: Call) -> None:
         for stale in (*folder.glob("output-*.bin"), folder / "etdump", folder / "debug_buffer"):
             stale.unlink(missing_ok=True)
         inputs = [folder / f"input-{index}.bin" for index in range(len(call))]

@@ -14,16 +14,20 @@ from executorch.exir.tensor import get_scalar_type
 
 from ettap._files import StrPath, existing
 from ettap._limits import SMALL_FILE
+from ettap.devtools.record.inputs import Call
 from ettap.devtools.record.manifest import Manifest
 from ettap.devtools.record.plans import byte_size, expand
+from ettap.devtools.run.raw import digest_of
 from ettap.devtools.run.stored import LazyTensors, Reader, TensorFile
 from ettap.errors import EttapError
 
 _ALIGNMENT = 64
+_OUTPUTS = -2
 _HALF_TYPES = (schema.ScalarType.HALF, schema.ScalarType.BFLOAT16)
 # The last bytes of a debug buffer that ettap wrote: magic, version, hashes of the .pte and ETDump.
 _SEAL = struct.Struct("<8sI32s32s")
-_MAGIC, _SEAL_VERSION = b"ettapbuf", 1
+_MAGIC, _SEAL_VERSION = b"ettapbuf", 2
+_INPUTS_HASH = 32  # From version 2 on, these bytes come before it.
 
 
 def debug_buffer_size(plan: schema.ExecutionPlan, calls: int) -> int:
@@ -44,19 +48,23 @@ def debug_buffer_size(plan: schema.ExecutionPlan, calls: int) -> int:
     return _ALIGNMENT + calls * sum(byte_size(value) + _ALIGNMENT for value in values)
 
 
-def seal(debug_buffer: Path, *, etdump: Path, program_sha256: str) -> None:
-    """Note which program and ETDump the buffer belongs to. Other readers never get this far."""
+def seal(debug_buffer: Path, *, etdump: Path, program_sha256: str, calls: list[Call]) -> None:
+    """Note what run the buffer belongs to. Other readers never get this far."""
     hashes = bytes.fromhex(program_sha256), hashlib.sha256(etdump.read_bytes()).digest()
     with debug_buffer.open("ab") as file:
+        file.write(bytes.fromhex(digest_of(value for call in calls for value in call)))
         file.write(_SEAL.pack(_MAGIC, _SEAL_VERSION, *hashes))
 
 
 @dataclass(frozen=True)
 class DumpedCall:
-    values: Mapping[str, torch.Tensor]
+    taps: Mapping[str, torch.Tensor]
     """Each observed value, by its node's name."""
     inputs: Mapping[int, torch.Tensor]
     """Those inputs of the method that a delegate took, and so logged, by position."""
+    outputs: list[Any] | None
+    inputs_sha256: str
+    """Of the inputs of all the run's calls; empty unless ettap made the run."""
 
 
 def read_etdump(etdump: StrPath, debug_buffer: StrPath, manifest: Manifest) -> list[DumpedCall]:
@@ -76,24 +84,26 @@ def read_etdump(etdump: StrPath, debug_buffer: StrPath, manifest: Manifest) -> l
             "short, or comes from a run with fp16 or bf16 tensors. Run the program again; for "
             "half precision use ettap.run(..., taps_as_outputs=True)."
         ) from error
-    _check_seal(buffer, data, manifest)
+    digest = _check_seal(buffer, data, manifest)
     logs = [log for run in runs if (log := _logged_by_instruction(run))]
     if not logs:
         raise EttapError(
             f"{str(etdump)!r} holds no tensors. Run with a debug buffer, and with the event "
             "tracer's debug level at kIntermediateOutputs."
         )
-    return [_read_call(log, buffer, manifest) for log in logs]
+    return [_read_call(log, buffer, manifest, digest) for log in logs]
 
 
-def _check_seal(buffer: TensorFile, etdump: bytes, manifest: Manifest) -> None:
+def _check_seal(buffer: TensorFile, etdump: bytes, manifest: Manifest) -> str:
+    """Returns the hash of the inputs, if the seal has one."""
     magic, version, program, dump = _SEAL.unpack(buffer.last_bytes(_SEAL.size).rjust(_SEAL.size))
-    if (magic, version) != (_MAGIC, _SEAL_VERSION):
-        return  # Another runtime wrote it.
+    if magic != _MAGIC or version > _SEAL_VERSION:
+        return ""  # Another runtime wrote it.
     if dump != hashlib.sha256(etdump).digest():
         raise EttapError("The debug buffer and the ETDump are from different runs. Use one run's.")
     if program.hex() != manifest.program_sha256:
         raise foreign_run("the .pte that was run is not the one that was recorded")
+    return buffer.last_bytes(_SEAL.size + _INPUTS_HASH)[:_INPUTS_HASH].hex() if version > 1 else ""
 
 
 def foreign_run(evidence: str) -> EttapError:
@@ -112,14 +122,17 @@ def _logged_by_instruction(run: Any) -> dict[int, list[Any]]:
             None,
             -1,
         )
-        # The method's outputs are logged too, under a misleading instruction id.
-        if not is_backends_own and not (entry.output and entry.output.bool_val):
+        if not is_backends_own:
             tensors = entry.tensor_list.tensors if entry.tensor_list else [entry.tensor]
-            log.setdefault(event.instruction_id, []).extend(tensors)
+            # The method's outputs are logged too, under a misleading instruction id.
+            is_output = entry.output and entry.output.bool_val
+            log.setdefault(_OUTPUTS if is_output else event.instruction_id, []).extend(tensors)
     return log
 
 
-def _read_call(log: dict[int, list[Any]], buffer: TensorFile, manifest: Manifest) -> DumpedCall:
+def _read_call(
+    log: dict[int, list[Any]], buffer: TensorFile, manifest: Manifest, digest: str
+) -> DumpedCall:
     values: dict[str, Reader] = {}
     inputs: dict[int, Reader] = {}
     for instruction in manifest.instructions:
@@ -139,7 +152,11 @@ def _read_call(log: dict[int, list[Any]], buffer: TensorFile, manifest: Manifest
             if tensor is None or str(get_scalar_type(tensor.scalar_type)) != output.dtype:
                 raise foreign_run(f"{output.node} is not logged as a {output.dtype} tensor")
             values[output.node] = _reader(tensor, buffer)
-    return DumpedCall(LazyTensors(values), LazyTensors(inputs))
+        for read in manifest.late_reads:
+            if read.instruction == instruction.id and read.argument < len(logged) - count:
+                values[read.node] = _reader(logged[read.argument], buffer)
+    outputs = [tensor and _reader(tensor, buffer)() for tensor in log.get(_OUTPUTS, ())]
+    return DumpedCall(LazyTensors(values), LazyTensors(inputs), outputs or None, digest)
 
 
 def _reader(logged: Any, buffer: TensorFile) -> Reader:

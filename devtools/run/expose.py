@@ -1,9 +1,10 @@
-"""Make every observed value an output of the program, by editing the emitted plan."""
+"""Edits of a scratch .pte's plan. Payloads are untouched, so nothing is lowered again."""
 
 import bisect
+import contextlib
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,27 +17,45 @@ from ettap.devtools.record.plans import byte_size, plan_of, results_of
 _ALIGNMENT = 64
 
 
-def expose_taps(pte: Path, manifest: Manifest, buffers: Iterable[str]) -> schema.ExecutionPlan:
-    """Rewrite a scratch `pte`, so that its method has more outputs. Returns the new plan.
+def expose_taps(pte: Path, manifest: Manifest) -> schema.ExecutionPlan:
+    """Give the method more outputs, and return its new plan.
 
     First come the observed values, each copied to memory of its own right behind its instruction;
-    then `buffers`, as the call found them. Payloads and the memory plan are untouched, so nothing
-    is lowered again and a fault in either stays a fault.
+    then the late reads; then the buffers as the call found them, and as it left them. The memory
+    plan stays as it is, and so does a fault in it.
     """
-    with pte.open("rb") as source:
-        program = _upstream.read_pte_head(source)
-        plan = plan_of(program, manifest.method)
+    with _edited(pte, manifest.method) as plan:
         copied = [
             (item.id + 1, results_of(plan, item.id, len(item.outputs))[index])
             for item, index, _ in manifest.observed()
         ]
-        _add_copies(plan, copied + [(0, manifest.state[name]) for name in buffers])
+        copied += [(read.instruction, read.value) for read in manifest.late_reads]
+        ends = 0, len(plan.chains[0].instructions)
+        _add_copies(plan, copied + [(end, i) for end in ends for i in manifest.state.values()])
+    return plan
+
+
+def move_values(
+    pte: Path, method: str, places: Mapping[int, int], size: int
+) -> schema.ExecutionPlan:
+    """Add `size` bytes to the main arena, and put each of these values at its offset in them."""
+    with _edited(pte, method) as plan:
+        start = _allocate(plan, size)
+        for index, offset in places.items():
+            plan.values[index].val.allocation_info = _place(start + offset)
+    return plan
+
+
+@contextlib.contextmanager
+def _edited(pte: Path, method: str) -> Iterator[schema.ExecutionPlan]:
+    with pte.open("rb") as source:
+        program = _upstream.read_pte_head(source)
+        yield plan_of(program, method)
         segment_bytes = os.fstat(source.fileno()).st_size - source.tell()
         pte.unlink()  # Renaming a file over it would wait for the disk.
         with pte.open("wb") as target:
             target.write(_upstream.pte_head(program, segment_bytes))
             shutil.copyfileobj(source, target, 2**20)
-    return plan
 
 
 def _add_copies(plan: schema.ExecutionPlan, copied: list[tuple[int, int]]) -> None:
@@ -44,9 +63,6 @@ def _add_copies(plan: schema.ExecutionPlan, copied: list[tuple[int, int]]) -> No
     chain = plan.chains[0]
     plan.operators.append(schema.Operator("aten::clone", "out"))
     no_format = _add_value(plan, schema.Null())
-    # The first entry of this list is reserved; the second is the main arena.
-    plan.non_const_buffer_sizes += [0] * (2 - len(plan.non_const_buffer_sizes))
-
     copies: dict[int, list[schema.Instruction]] = {}
     for place, source in copied:
         target = _add_value(plan, _allocate_like(plan, plan.values[source].val))
@@ -55,11 +71,12 @@ def _add_copies(plan: schema.ExecutionPlan, copied: list[tuple[int, int]]) -> No
         copies.setdefault(place, []).append(schema.Instruction(call))
 
     places = sorted(place for place, _ in copied)
-    for step in chain.instructions:
+    for index, step in enumerate(chain.instructions):
         if isinstance(jump := step.instr_args, schema.JumpFalseCall):
-            jump.destination_instruction += bisect.bisect_right(
-                places, jump.destination_instruction
-            )
+            # A loop must not repeat the copies before it, nor a branch pass over those behind it.
+            to = jump.destination_instruction
+            count = bisect.bisect_right if to <= index else bisect.bisect_left
+            jump.destination_instruction += count(places, to)
     chain.instructions = [
         step
         for index in range(len(chain.instructions) + 1)
@@ -74,7 +91,17 @@ def _add_value(plan: schema.ExecutionPlan, value: object) -> int:
 
 
 def _allocate_like(plan: schema.ExecutionPlan, tensor: schema.Tensor) -> schema.Tensor:
-    offset = -(-plan.non_const_buffer_sizes[1] // _ALIGNMENT) * _ALIGNMENT
-    plan.non_const_buffer_sizes[1] = offset + max(byte_size(tensor), 1)
-    place = schema.AllocationDetails(1, offset & 0xFFFFFFFF, offset >> 32)
+    place = _place(_allocate(plan, byte_size(tensor)))
     return replace(tensor, allocation_info=place, data_buffer_idx=0, extra_tensor_info=None)
+
+
+def _allocate(plan: schema.ExecutionPlan, size: int) -> int:
+    # The first entry of this list is reserved; the second is the main arena.
+    plan.non_const_buffer_sizes += [0] * (2 - len(plan.non_const_buffer_sizes))
+    offset: int = -(-plan.non_const_buffer_sizes[1] // _ALIGNMENT) * _ALIGNMENT
+    plan.non_const_buffer_sizes[1] = offset + max(size, 1)
+    return offset
+
+
+def _place(offset: int) -> schema.AllocationDetails:
+    return schema.AllocationDetails(1, offset & 0xFFFFFFFF, offset >> 32)

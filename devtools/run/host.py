@@ -27,7 +27,7 @@ _CHATTER = re.compile(r"^\s*$|cpuinfo|arg \d+ with type id")
 
 
 @dataclass(frozen=True)
-class Job:
+class Request:
     program: Path
     method: str
     calls: list[Call]
@@ -46,7 +46,7 @@ class Result:
     seconds: float | None = None
 
 
-def run_job(job: Job, folder: Path, *, in_process: bool = False) -> list[Result]:
+def run_job(job: Request, folder: Path, *, in_process: bool = False) -> list[Result]:
     """`folder` is scratch space. `in_process` is for a caller that may itself crash."""
     for name in ("values", "stage"):  # The readers of an earlier run keep their own file.
         (folder / name).unlink(missing_ok=True)

@@ -1,8 +1,9 @@
 """Tensors as bare bytes, which is how runners on devices read and write them."""
 
+import hashlib
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +20,17 @@ def to_bytes(value: Any, dim_order: Sequence[int]) -> bytes:
         return struct.pack(_SCALARS[type(value)], value) if value is not None else b""
     flat = value.permute(tuple(dim_order)).contiguous().view(-1)
     return flat.view(torch.uint8).numpy().tobytes()
+
+
+def digest_of(values: Iterable[Any]) -> str:
+    """A SHA-256 of tensors and plain values, whatever their memory layouts."""
+    digest = hashlib.sha256()
+    for value in values:
+        if isinstance(value, Tensor):
+            digest.update(to_bytes(value.detach(), range(value.dim())))
+            value = value.dtype, *value.shape
+        digest.update(repr(value).encode())
+    return digest.hexdigest()
 
 
 def from_bytes(

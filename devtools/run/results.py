@@ -13,7 +13,7 @@ from ettap._files import StrPath, existing, replacing
 from ettap.devtools.run.stored import LazyTensors
 from ettap.errors import EttapError, first_line
 
-_FORMAT, _VERSION = "ettap-run", "1"
+_FORMAT, _VERSION = "ettap-run", "2"
 
 
 class Outputs(list[Any]):
@@ -23,8 +23,10 @@ class Outputs(list[Any]):
         taps: Each observed value by its node's name, if they were brought home as outputs. A
             tensor is read from a scratch file each time that it is looked up.
         program_sha256: Of the .pte that the taps are from.
-        state: With taps and several calls: each mutable buffer, as this call found it.
+        state: With taps: each mutable buffer, as this call found it.
         seconds: How long the call took on the installed runtime; None through a runner.
+        written: With taps: each mutable buffer, as this call left it.
+        inputs_sha256: Of the call's inputs; empty if that is not known.
     """
 
     def __init__(
@@ -34,16 +36,20 @@ class Outputs(list[Any]):
         program_sha256: str,
         state: Mapping[str, torch.Tensor],
         seconds: float | None = None,
+        written: Mapping[str, torch.Tensor] | None = None,
+        inputs_sha256: str = "",
     ) -> None:
         super().__init__(outputs)
         self.taps = taps
         self.program_sha256 = program_sha256
         self.state = state
         self.seconds = seconds
+        self.written = written or {}
+        self.inputs_sha256 = inputs_sha256
 
     def __reduce__(self) -> tuple[Any, ...]:
-        taps, state = dict(self.taps), dict(self.state)
-        return Outputs, (list(self), taps, self.program_sha256, state, self.seconds)
+        known = list(self), dict(self.taps), self.program_sha256, dict(self.state), self.seconds
+        return Outputs, (*known, dict(self.written), self.inputs_sha256)
 
 
 def save_outputs(calls: Sequence[Outputs], path: StrPath) -> None:
@@ -61,6 +67,8 @@ def save_outputs(calls: Sequence[Outputs], path: StrPath) -> None:
             "outputs": list(map(stored, call)),
             "taps": {name: stored(value) for name, value in call.taps.items()},
             "state": {name: stored(value) for name, value in call.state.items()},
+            "written": {name: stored(value) for name, value in call.written.items()},
+            "inputs_sha256": call.inputs_sha256,
         }
         for call in calls
     ]
@@ -77,7 +85,7 @@ def load_outputs(path: StrPath) -> list[Outputs]:
         metadata = stored.metadata() or {}
         if metadata.get("format") != _FORMAT:
             raise ValueError("it holds other tensors")
-        if metadata["version"] != _VERSION:
+        if metadata["version"] not in ("1", _VERSION):
             raise EttapError(f"{str(file)!r} has a newer format version. Upgrade ettap.")
 
         def value(entry: dict[str, Any]) -> Any:
@@ -95,6 +103,8 @@ def load_outputs(path: StrPath) -> list[Outputs]:
                 lazily(call["taps"]),
                 metadata["program_sha256"],
                 lazily(call.get("state", {})),
+                written=lazily(call.get("written", {})),
+                inputs_sha256=call.get("inputs_sha256", ""),
             )
             for call in json.loads(metadata["calls"])
         ]

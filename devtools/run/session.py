@@ -2,7 +2,7 @@
 
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -26,8 +26,9 @@ from ettap.devtools.record.pte import (
 )
 from ettap.devtools.run.command import Command
 from ettap.devtools.run.etdump import debug_buffer_size, read_etdump, seal
-from ettap.devtools.run.expose import expose_taps
-from ettap.devtools.run.host import Job, Result, require_runtime, run_job
+from ettap.devtools.run.expose import expose_taps, move_values
+from ettap.devtools.run.host import Request, Result, require_runtime, run_job
+from ettap.devtools.run.raw import digest_of
 from ettap.devtools.run.results import Outputs
 from ettap.devtools.run.stored import LazyTensors
 from ettap.errors import EttapError, RunError
@@ -73,7 +74,7 @@ class Session:
         pte = self._folder / "model.pte"
         with pte.open("wb") as file:
             write_pte(program, file)
-        self._job = Job(pte, method, [], self._data(program, data), timeout=target.timeout)
+        self._job = Request(pte, method, [], self._data(program, data), timeout=target.timeout)
 
     def __enter__(self) -> "Session":
         return self
@@ -91,12 +92,17 @@ class Session:
         written = written_data(program, self._folder) if is_made_here else None
         return written.replace(place) if written else None
 
-    def expose(self, manifest: Manifest, *, with_state: bool = False) -> None:
+    def expose(self, manifest: Manifest) -> None:
         """From now on, runs bring the observed values home as outputs."""
         self._sha256 = manifest.program_sha256
         self._taps = [name for _, _, name in manifest.observed()]
-        self._buffers = list(manifest.state) if with_state else []
-        self.plan = expose_taps(self._job.program, manifest, self._buffers)
+        self._taps += [read.node for read in manifest.late_reads]
+        self._buffers = list(manifest.state)
+        self.plan = expose_taps(self._job.program, manifest)
+
+    def move_values(self, places: Mapping[int, int], size: int) -> None:
+        """From now on, these values of the plan are at these offsets in memory of their own."""
+        self.plan = move_values(self._job.program, self._job.method, places, size)
 
     def call(self, calls: list[Call], debug_buffer_size: int = 0) -> list[Outputs]:
         job = replace(self._job, calls=calls, debug_buffer_size=debug_buffer_size)
@@ -110,10 +116,10 @@ class Session:
                     "would not carry over. Give one call."
                 )
             results = runner.run(job, self._folder, self.plan, self._shapes_at)
-        return list(map(self._sorted_out, results))
+        return list(map(self._sorted_out, results, calls))
 
-    def _sorted_out(self, result: Result) -> Outputs:
-        own = len(result.values) - len(self._taps) - len(self._buffers)
+    def _sorted_out(self, result: Result, call: Call) -> Outputs:
+        own = len(result.values) - len(self._taps) - 2 * len(self._buffers)
         rest = iter(result.values[own:])
         return Outputs(
             (read() for read in result.values[:own]),
@@ -121,6 +127,8 @@ class Session:
             self._sha256,
             LazyTensors({name: next(rest) for name in self._buffers}),
             result.seconds,
+            LazyTensors({name: next(rest) for name in self._buffers}),
+            digest_of(call),
         )
 
     def dump(
@@ -138,7 +146,7 @@ class Session:
         dump, buffer = self._folder / "etdump", self._folder / "debug_buffer"
         if runner and manifest:  # Short files are refused now, and replace nothing.
             read_etdump(dump, buffer, manifest)
-        seal(buffer, etdump=dump, program_sha256=fingerprint(self._job.program))
+        seal(buffer, etdump=dump, program_sha256=fingerprint(self._job.program), calls=calls)
         with replacing(etdump) as new_etdump, replacing(debug_buffer) as new_buffer:
             shutil.move(dump, new_etdump)
             shutil.move(buffer, new_buffer)
@@ -152,4 +160,5 @@ class Session:
             graph.graph.output_node().args[0], graph.graph_signature.output_specs, strict=True
         )
         returned: list[Any] = [n for n, spec in results if spec.kind != OutputKind.BUFFER_MUTATION]
-        return shape_at(graph, call, [*returned, *(by_name[name] for name in self._taps)])
+        taps, buffers = (by_name[name] for name in self._taps), [None] * 2 * len(self._buffers)
+        return shape_at(graph, call, [*returned, *taps, *buffers])

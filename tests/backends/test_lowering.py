@@ -5,8 +5,10 @@ import torch
 
 import ettap
 from benchmarks.models import MODELS
-from ettap.devtools.diagnose.examination import Examination
+from ettap.devtools.judge.status import prove
+from ettap.devtools.measure.run import measure
 from ettap.devtools.record.describe import describe
+from ettap.devtools.run.trace import Trace, TracedCall
 from tests.support.backends import assert_tapped_truthfully, available, lower_twice, runs_here
 from tests.support.lowering import delegates
 from tests.support.mil import replay_mil
@@ -54,11 +56,10 @@ def assert_mil_carries_each_value(program, inputs):
     names = [name for _, _, name in described.manifest.observed()]
     taps = dict(zip(names, replay_mil(lowered, inputs), strict=True))
 
-    examination = Examination(described.manifest, described.reference, [list(inputs)], [taps])
+    found = prove(measure(described, Trace([TracedCall(list(inputs), taps)])).run).findings
 
-    rows = list(map(examination.row, examination.measurements))
-    assert rows
-    assert [row for row in rows if row.status != "ok" or row.local_sqnr < 25] == []
+    assert len(found) == len(names)
+    assert [f for f in found if f.status != "ok" or f.measurement.suspect.local_sqnr < 25] == []
 
 
 @pytest.mark.parametrize("name", ["coreml", "vulkan"])

@@ -5,7 +5,7 @@ import torch
 
 import ettap
 from benchmarks.faults import Fault, planted
-from ettap.devtools.diagnose.lowering import Lowering
+from ettap.devtools.build.lowering import Lowering
 from tests.support.backends import available
 from tests.support.nets import residual
 from tests.test_restricting import delegated

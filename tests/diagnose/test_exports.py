@@ -10,7 +10,7 @@ from torch._higher_order_ops.map import map as map_rows
 
 import ettap
 from benchmarks.faults import Fault, planted
-from ettap.passes.nodes import all_graphs, op_name
+from ettap.passes.graph.nodes import all_graphs, op_name
 from tests.support.nets import Function, mlp, net
 from tests.support.reports import assert_healthy, named
 from tests.test_cli import command
@@ -97,7 +97,7 @@ def test_weights_in_a_ptd_here_and_through_files(tmp_path):
 
 
 def test_one_channel_keeps_the_layout_that_it_was_given():
-    from ettap.devtools.diagnose.subject import prepare_subject
+    from ettap.devtools.build.model import prepare_subject
 
     x = torch.randn(1, 1, 4, 5).to(memory_format=torch.channels_last)
 

@@ -5,8 +5,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ettap.devtools.diagnose.explanation import explain
-from ettap.devtools.diagnose.metrics import Tolerance, compare, in_steps
+from ettap.devtools.build.criteria import Tolerance
+from ettap.devtools.eager.metrics import compare, exceeded, in_steps
+from ettap.devtools.noise.bounds import explain
 
 
 @settings(max_examples=200)
@@ -49,7 +50,7 @@ def test_integers_are_compared_exactly():
     reference, actual = torch.tensor([2**60, 5]), torch.tensor([2**60 + 1, 5])
 
     assert compare(reference=reference, actual=actual).differing == 0.5
-    assert Tolerance(9, 9).exceeded(reference=reference, actual=actual).tolist() == [True, False]
+    assert exceeded(Tolerance(9, 9), reference=reference, actual=actual).tolist() == [True, False]
 
 
 def test_steps_do_not_wrap_around():

@@ -13,7 +13,7 @@ from torch import nn
 
 import ettap
 from benchmarks.faults import Fault, planted
-from ettap.devtools.diagnose.explanation import explain
+from ettap.devtools.noise.bounds import explain
 from ettap.devtools.run import session
 from tests.support.lowering import quantized
 from tests.support.nets import Counter, Function, mlp, net

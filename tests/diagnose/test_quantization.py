@@ -6,8 +6,8 @@ from torch import nn
 from torch.fx.traceback import NodeSource
 
 import ettap
-from ettap.devtools.diagnose.metrics import compare
-from ettap.passes.nodes import is_call
+from ettap.devtools.eager.metrics import compare
+from ettap.passes.graph.nodes import is_call
 from tests.support.lowering import quantized
 from tests.support.nets import Function, mlp, net
 from tests.support.reports import assert_healthy, named

@@ -11,7 +11,7 @@ import torch
 import ettap
 from benchmarks.faults import backend_details
 from ettap.devtools.reduce.child import Outcome, in_child
-from ettap.passes.nodes import op_name
+from ettap.passes.graph.nodes import op_name
 from tests.support import wrong_cases
 from tests.support.nets import mlp
 from tests.support.reports import named

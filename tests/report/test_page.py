@@ -5,7 +5,7 @@ from playwright.sync_api import expect
 
 import ettap
 from ettap.devtools import demo
-from ettap.devtools.report.findings import Failure
+from ettap.devtools.report.types import Failure
 from tests.support.reports import HOSTILE, made_up_report, made_up_row
 
 pytestmark = pytest.mark.browser

@@ -79,7 +79,7 @@ def test_the_published_schema_is_current_and_fits_new_and_stored_reports(report,
 
 
 def test_a_rows_detail_is_that_of_its_tensors():
-    from ettap.devtools.diagnose.detail import detail_of
+    from ettap.devtools.eager.detail import detail_of
 
     reference = torch.linspace(0, 1, 2 * 130 * 3).view(2, 130, 3)
     actual = reference.clone()

@@ -5,14 +5,14 @@ import torch
 
 import ettap
 from ettap.backends import backend_named
-from ettap.devtools.diagnose.lowering import Lowering
-from ettap.devtools.diagnose.quantize import Recipe, quantized
-from ettap.devtools.diagnose.subject import prepare_subject
+from ettap.devtools.build.lowering import Lowering
+from ettap.devtools.build.model import prepare_subject
+from ettap.devtools.build.quantize import Recipe, quantized
 from ettap.devtools.record.describe import describe
 from ettap.devtools.run.host import require_runtime
 from ettap.errors import NoRuntimeError
-from ettap.passes.nodes import op_name
-from ettap.passes.stretches import stretch_of, weight_of
+from ettap.passes.graph.nodes import op_name
+from ettap.passes.graph.stretches import Role, computes, role_of, stretch_of
 from tests.support.lowering import compute_operators, delegates, same_bits
 
 # Words in the payloads' names for the operators that may write an edge operator's result.
@@ -94,11 +94,11 @@ def assert_tapped_truthfully(backend, plain, tapped, inputs):
 
 
 def assert_written_by_its_stretch(writer, stretch):
-    ops = [op_name(node) for node in stretch if weight_of(node) > 1]
+    ops = [op_name(node) for node in stretch if computes(node)]
     if not ops:  # It is only moved or requantized, so the writer is that of the tap before it.
         return
     words = [word for op in ops for key in WRITERS if key in op for word in WRITERS[key]]
-    if weight_of(stretch[-1]) == 1 or any(weight_of(node) == 1 for node in stretch):
+    if role_of(stretch[-1]) == Role.MOVE or any(role_of(node) == Role.MOVE for node in stretch):
         words += MOVES
     # A backend may keep a value in int8 for longer than the graph does, and convert it last.
     if any("quantize" in op_name(n) for node in stretch for n in (node, *node.all_input_nodes)):

@@ -1,0 +1,1 @@
+"""From the user's question to programs that run."""

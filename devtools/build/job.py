@@ -1,0 +1,226 @@
+"""A user's question, checked and made ready: the model, how it is lowered, and what is right."""
+
+import contextlib
+import difflib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+import torch
+from executorch.exir.backend.partitioner import Partitioner
+from torch import nn
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+
+from ettap._files import StrPath, existing
+from ettap.backends import Backend, backend_named, backend_of, known_backends
+from ettap.devtools.build.criteria import Criteria
+from ettap.devtools.build.lowering import Lowering
+from ettap.devtools.build.model import (
+    Model,
+    Subject,
+    first_output_only,
+    prepare_subject,
+    reference_program,
+)
+from ettap.devtools.build.quantize import Recipe, quantized
+from ettap.devtools.record.inputs import Inputs
+from ettap.devtools.run.command import Command, Template
+from ettap.devtools.run.host import require_runtime, warm_up
+from ettap.devtools.run.session import Target
+from ettap.errors import EttapError
+from ettap.partitioner_wrappers.tapping import TappingPartitioner
+from ettap.passes.selectors import Predicate, Selector
+from ettap.passes.thinning import checked_budget
+
+AnyInputs = Inputs | Mapping[str, Inputs | None] | None
+_PRECISIONS = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+
+
+class Options(TypedDict, total=False):
+    """What `diagnose` takes, and `fix`, `ablate`, `extract` and `repro` with it."""
+
+    backend: str | None
+    partitioner: Partitioner | Sequence[Partitioner] | None
+    kwargs: Mapping[str, Any] | None
+    dynamic_shapes: Any
+    method: str | None
+    transform_passes: Any
+    compile_config: Any
+    backend_config: Any
+    taps: Selector | Predicate | None
+    tap_budget: int | None
+    check_fidelity: bool
+    first_output_only: bool
+    metric: Callable[[Any, Any], float] | None
+    min_score: float | None
+    atol: float | None
+    rtol: float | None
+    quantize: Any
+    calibration: Any
+    reference: Model | None
+    runner: Template | None
+    timeout: float | None
+    repeat: int
+    precision: str | None
+    shipped: StrPath | bytes | None
+    device_outputs: Any
+    progress: Callable[[str], None] | None
+
+
+@dataclass(frozen=True)
+class Method:
+    given: Subject
+    subject: Subject
+    """What is lowered: the given one, or its quantized form."""
+    recipe: Recipe | None
+    float_model: ExportedProgram | None
+
+
+@dataclass(frozen=True)
+class Job:
+    """What is to be lowered, run and judged."""
+
+    methods: dict[str, Method]
+    lowering: Lowering
+    target: Target
+    criteria: Criteria
+    taps: Selector | Predicate | None
+    tap_budget: int
+    repeat: int
+    precision: str | None
+    options: Options
+    notes: list[str]
+
+    def progress(self, step: str) -> None:
+        if tell := self.options.get("progress"):
+            tell(step)
+
+    def only_method(self, action: str) -> tuple[str, Method]:
+        if len(self.methods) > 1:
+            raise EttapError(
+                f"{action} works on one method at a time. Pass method= with one of: "
+                f"{', '.join(self.methods)}."
+            )
+        return next(iter(self.methods.items()))
+
+
+@contextlib.contextmanager
+def opened_job(
+    model: Model, inputs: AnyInputs, options: Options, *, runs: bool = True
+) -> Iterator[Job]:
+    """Inside the block there are no gradients, and the caller's random numbers are left alone."""
+    for name in options.keys() - Options.__optional_keys__:
+        near = difflib.get_close_matches(name, Options.__optional_keys__, n=3, cutoff=0)
+        raise EttapError(f"There is no option {name}=. The nearest are: {', '.join(near)}.")
+    get: Any = options.get
+    criteria = Criteria.of(get("atol"), get("rtol"), get("metric"), get("min_score"))
+    if get("calibration") is not None and get("quantize") is None:
+        raise EttapError("calibration= is for quantize=. Pass that too, or leave both out.")
+    if not isinstance(repeat := get("repeat", 2), int) or repeat < 1:
+        raise EttapError(f"repeat is a number of runs, 1 or more; got {repeat!r}.")
+    if (timeout := get("timeout")) is not None and not timeout > 0:
+        raise EttapError(f"timeout is a number of seconds, more than 0; got {timeout!r}.")
+    if (shipped := get("shipped")) is not None and not isinstance(shipped, bytes):
+        existing(shipped, "shipped program")
+    dtype = checked_precision(get("precision"))
+    backend = backend_named(name) if (name := get("backend")) else backend_of(get("partitioner"))
+    backend.set_up()
+    target = Target(Command(runner) if (runner := get("runner")) else None, timeout)
+    if runs and not runner:
+        if name or backend in known_backends():  # Of another, its partitions will tell the id.
+            require_runtime(backend)
+        warm_up()
+
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        methods = _methods(model, inputs, options, backend)
+        is_quantized = any(method.subject.is_quantized for method in methods.values())
+        wrappers = _wrappers(backend, options, is_quantized)
+        lowering = Lowering(
+            backend,
+            [wrapper.inner for wrapper in wrappers],
+            get("transform_passes"),
+            get("compile_config"),
+            get("backend_config"),
+        )
+        is_training = (
+            isinstance(model, nn.Module) and not isinstance(model, GraphModule) and model.training
+        )
+        notes = ["The model is in training mode. Call model.eval() if it matters."] * is_training
+        taps, budget = get("taps") or wrappers[0].taps, get("tap_budget")
+        budget = wrappers[0].tap_budget if budget is None else checked_budget(budget)
+        yield Job(methods, lowering, target, criteria, taps, budget, repeat, dtype, options, notes)
+
+
+def checked_precision(precision: Any) -> str | None:
+    """The name in torch of the float type that `precision=` says the delegates compute in."""
+    name = str(precision).lower().removeprefix("torch.")
+    if precision is None or (name := _PRECISIONS.get(name, name)) in _PRECISIONS.values():
+        return None if precision is None else name
+    raise EttapError(f"precision is one of {', '.join(_PRECISIONS)}; got {precision!r}.")
+
+
+def _methods(
+    model: Model, inputs: AnyInputs, options: Options, backend: Backend
+) -> dict[str, Method]:
+    """If the inputs are given by method, so are the options that belong to one."""
+    chosen = options.get("method")
+    if inputs is None and isinstance(model, Mapping):
+        inputs = dict.fromkeys(model)
+    if not isinstance(inputs, Mapping):
+        return {chosen or "forward": _method(model, chosen or "forward", inputs, options, backend)}
+    if not inputs or (chosen and chosen not in inputs):
+        raise EttapError(f"`inputs` has none for {chosen or 'any method'}. Give them by its name.")
+    names = [chosen] if chosen else list(inputs)
+    if len(names) > 1 and options.get("device_outputs") is not None:
+        raise EttapError("device_outputs= are those of one method. Pass method=.")
+
+    def own_options(name: str) -> Any:
+        own: dict[str, Any] = dict(options)
+        for key in ("kwargs", "dynamic_shapes", "calibration"):
+            if own.get(key) is not None:
+                if not isinstance(own[key], Mapping) or not own[key].keys() <= inputs.keys():
+                    raise EttapError(f"`inputs` is a dict by method, so {key}= must be one too.")
+                own[key] = own[key].get(name)
+        return own
+
+    return {name: _method(model, name, inputs[name], own_options(name), backend) for name in names}
+
+
+def _method(
+    model: Model, name: str, inputs: Inputs | None, options: Options, backend: Backend
+) -> Method:
+    get: Any = options.get
+    tell = get("progress") or (lambda step: None)
+    recipe = Recipe.of(get("quantize"), backend, get("calibration")) if get("quantize") else None
+    tell("Exporting")
+    shapes = get("dynamic_shapes")
+    given = prepare_subject(model, inputs, kwargs=get("kwargs"), dynamic_shapes=shapes, method=name)
+    if get("first_output_only"):
+        given = first_output_only(given)
+    subject, reference = given, get("reference")
+    if recipe:
+        tell("Quantizing")
+        subject, reference = (
+            quantized(given, recipe),
+            given.exported if reference is None else reference,
+        )
+    if reference is not None:
+        reference = reference_program(reference, given.arguments(given.calls[0]), shapes, name)
+    return Method(given, subject, recipe, reference)
+
+
+def _wrappers(backend: Backend, options: Options, is_quantized: bool) -> list[TappingPartitioner]:
+    """The partitioner of a lowering script can be given as it is, tapped or not."""
+    given = options.get("partitioner")
+    if given is None:
+        if backend.partitioner is None:
+            raise EttapError(f"{backend.title} has no default partitioner. Pass partitioner=.")
+        given = backend.partitioner(is_quantized)
+    listed = list(given) if isinstance(given, Sequence) else [given]
+    if not listed:
+        raise EttapError("partitioner= is an empty list. Give at least one.")
+    return [
+        p if isinstance(p, TappingPartitioner) else TappingPartitioner(p, options.get("taps"))
+        for p in listed
+    ]

@@ -1,0 +1,1 @@
+"""Running graphs in PyTorch, and comparing tensors."""

@@ -1,0 +1,196 @@
+"""From evidence to a report.
+
+There is one rule for "healthy": every planned check was made and passed, and in every run every
+output and buffer write is proved. Whatever that lacks is named, and gives "inconclusive".
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from ettap.devtools.judge import shipped, wording
+from ettap.devtools.judge.status import Proof, prove
+from ettap.devtools.measure.evidence import Check, Evidence, Run
+from ettap.devtools.report.report import Report
+from ettap.devtools.report.types import Cause, Culprit, Fidelity, OutputCheck, Verdict
+
+_SPOILED_BY_TAPS = (
+    "The taps themselves make the outputs wrong; without taps they are right. The rows describe "
+    "the tapped program only. Choose other taps with taps=."
+)
+_UNLIKE_THEIR_TAPS = (
+    "differ from what their last layer put out ({}), so suspect a graph pass after partitioning, "
+    "the memory plan or the runner"
+)
+
+
+def judge(evidence: Evidence) -> Report:
+    """A pure function."""
+    runs = [(run, prove(run)) for run in {id(run): run for run in evidence.runs}.values()]
+    run, proof = max(runs, key=lambda pair: bool(pair[1].culprits), default=(None, Proof([], {})))
+    passes = [(evidence.passes, prove(evidence.passes))] if evidence.passes else []
+    is_spoiled = any(found.spoiled_by_taps for found in evidence.comparisons)
+
+    culprits, problems = list[Culprit](), list[str]()
+    # Under a faulty memory plan, a layer does not read the value that its tap has shown.
+    is_void = is_spoiled or any(c.check == "memory" and c.problems for c in evidence.comparisons)
+    for stage in ([] if is_void else runs) + passes:
+        blamed, wrong = faults(*stage)
+        culprits += blamed if stage[0] is run or stage in passes or not culprits else []
+        problems += wrong
+    causes = list(_causes(evidence, proof))
+    for found in evidence.comparisons:
+        # What fails the user's criteria needs an explanation of its own only if there is no other.
+        is_needed = found.check != "criteria" or not (culprits or causes)
+        culprits += found.suspects if found.problems and is_needed else ()
+        problems += found.problems if found.check != "shipped" else ()
+
+    notes = [*evidence.notes, *(wording.notes(run, proof) if run else ())]
+    if (tally := shipped.shipped_of(evidence)) and tally.wrong_on != "neither":
+        problems.append(shipped.problem(tally))
+        where = {
+            "is_explained": bool(culprits or causes),
+            "tapped_on_device": evidence.tapped_on_device,
+        }
+        notes += shipped.notes(tally, **where)
+    elif problems and not (culprits or causes or proof.culprits):
+        can_tell_more = run and run.is_quantized and not evidence.losses
+        notes.append(
+            "No layer is off by more than rounding, and no single error explains the outputs."
+            + " Pass the float model as reference= to see what quantization loses."
+            * bool(can_tell_more)
+        )
+
+    is_faulty = culprits or problems or any(cause.breaks_outputs for cause in causes)
+    doubts = [_SPOILED_BY_TAPS] * is_spoiled + list(_doubts(evidence, runs))
+    if not (is_faulty or causes or is_spoiled):
+        doubts += _what_the_proof_lacks(evidence, runs, passes)
+    verdict: Verdict = "faulty" if is_faulty else "inconclusive" if doubts or causes else "healthy"
+    rows = ((f.measurement.row, f.status) for f in proof.findings)
+    has_pass_fault = any(culprit.kind == "pass" for culprit in culprits)
+    return Report(
+        verdict=verdict,
+        fidelity=_fidelity(evidence),
+        builds=0,
+        culprits=sorted(map(wording.with_advice, culprits), key=_badness),
+        causes=causes,
+        doubts=list(dict.fromkeys(doubts)),
+        notes=notes,
+        outputs=replace(evidence.outputs, problems=tuple(dict.fromkeys(problems))),
+        rows=[
+            replace(row, status=status, reference_sqnr=evidence.reference_sqnr.get(row.name))
+            for row, status in rows
+            if row
+        ],
+        quantization=list(evidence.losses),
+        unmatched=[*(evidence.unmatched_by_passes * has_pass_fault), *evidence.unmatched],
+        shipped=tally,
+        calls=len(run.calls) if run else 0,
+    )
+
+
+def faults(run: Run, proof: Proof) -> tuple[list[Culprit], list[str]]:
+    """The culprits of one run, and what is wrong with its outputs."""
+    culprits = [c for finding in proof.culprits for c in wording.blamed(finding, len(run.calls))]
+    unlike = [f.measurement.name for f in proof.culprits if f.measurement.holds == "output"]
+    problems = [_UNLIKE_THEIR_TAPS.format(", ".join(unlike))] if unlike else []
+    # On other inputs than the record's, other outputs are no fault.
+    if not any(
+        f.status == "unjudged" and f.measurement.reads_unverified_input for f in proof.findings
+    ):
+        problems += run.outputs.problems
+    return culprits or list(run.outputs.suspects if problems else ()), problems
+
+
+def _causes(evidence: Evidence, proof: Proof) -> Iterator[Cause]:
+    yield from (found.cause for found in evidence.comparisons if found.cause)
+    if random := next((f.measurement for f in proof.findings if f.status == "random"), None):
+        why = (
+            f"because {random.suspect.module or random.main} draws random numbers. The other "
+            "layers were judged, but not the outputs. Pass the noise in as an input."
+        )
+    elif evidence.varies_in:
+        why = (
+            f"first in {evidence.varies_in}. Look for a read of uninitialized memory, or a race "
+            "between threads."
+        )
+    else:
+        return
+    yield Cause(
+        "nondeterminism", f"The results differ from run to run, {why}", breaks_outputs=False
+    )
+
+
+def _doubts(evidence: Evidence, runs: list[tuple[Run, Proof]]) -> Iterator[str]:
+    if evidence.made_up_inputs:
+        yield wording.MADE_UP
+    if missing := evidence.missing_calls:
+        yield f"The run lacks the last {missing} of the record's calls."
+    for stage in runs:
+        yield from wording.doubts(*stage)
+
+
+def _what_the_proof_lacks(
+    evidence: Evidence, runs: list[tuple[Run, Proof]], passes: list[tuple[Run, Proof]]
+) -> Iterator[str]:
+    for _, proof in runs:
+        yield from wording.gaps(proof)
+    for _, proof in passes:
+        yield from wording.gaps(proof, "Between the exported graph and the edge graph: ")
+    yield from (wording.not_close(found) for found in evidence.comparisons if not found.is_close)
+    made = Counter(found.check for found in evidence.comparisons)
+    made.update({"run": len(evidence.runs), "passes": len(passes)})
+    yield from map(wording.not_made, (Counter(evidence.planned) | Counter[Check](["run"])) - made)
+
+
+def _fidelity(evidence: Evidence) -> Fidelity:
+    same = [found.is_bitwise for found in evidence.comparisons if found.check == "untapped"]
+    return "unchecked" if not same else "bitwise" if all(same) else "changed"
+
+
+def combined(reports: dict[str, Report]) -> Report:
+    """One report of all of a program's methods."""
+
+    def gathered(field: str) -> list[Any]:
+        return [replace(x, method=name) for name, r in reports.items() for x in getattr(r, field)]
+
+    def said(name: str, text: str) -> str:
+        return f"In {name}: {text}" if len(reports) > 1 else text
+
+    def worst(field: str, order: tuple[str, ...]) -> Any:
+        return max((getattr(report, field) for report in reports.values()), key=order.index)
+
+    each = reports.items()
+    scores = [r.outputs.score for _, r in each if r.outputs.score is not None]
+    shipped = [r.shipped for _, r in each if r.shipped]
+    return Report(
+        verdict=worst("verdict", ("healthy", "inconclusive", "faulty")),
+        fidelity=worst("fidelity", ("bitwise", "unchecked", "changed")),
+        builds=sum(r.builds for _, r in each),
+        culprits=sorted(gathered("culprits"), key=_badness),
+        causes=[replace(c, message=said(name, c.message)) for name, r in each for c in r.causes],
+        doubts=[said(name, text) for name, r in each for text in r.doubts],
+        notes=[said(name, text) for name, r in each for text in r.notes],
+        outputs=OutputCheck(
+            min(r.outputs.sqnr for _, r in each),
+            tuple(
+                f"of {name} {text}" if len(reports) > 1 else text
+                for name, r in each
+                for text in r.outputs.problems
+            ),
+            min(scores, default=None),
+            next(r.outputs.against for _, r in each),
+        ),
+        rows=gathered("rows"),
+        quantization=sorted(gathered("quantization"), key=_badness),
+        unmatched=[item for _, r in each for item in r.unmatched],
+        shipped=max(shipped, key=lambda item: item.wrong_on != "neither", default=None),
+        failure=next((r.failure for _, r in each if r.failure), None),
+        calls=max(r.calls for _, r in each),
+    )
+
+
+def _badness(culprit: Culprit) -> float:
+    return -math.inf if math.isnan(culprit.local_sqnr) else culprit.local_sqnr

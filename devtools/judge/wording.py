@@ -1,0 +1,191 @@
+"""The sentences of a verdict."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ettap.devtools.judge.status import Finding, Proof
+from ettap.devtools.measure.evidence import Check, Comparison, Measurement, Run
+from ettap.devtools.report.types import Culprit
+from ettap.devtools.report.words import OR_ANOTHER, decibels
+
+MADE_UP = "The inputs were made up, and many faults show only on real data. Give real inputs."
+_KEEP_OFF = "`ettap fix MODEL` keeps it off the delegate and checks the result"
+_AGAIN = "and run `ettap diagnose MODEL` again."
+_ADVICE = {
+    "backend": f"{_KEEP_OFF}; `ettap repro MODEL` writes a bug report.",
+    "kernel": "`ettap repro MODEL` writes a bug report for ExecuTorch.",
+    "pass": f"Leave out your graph passes one by one, or write the layer otherwise, {_AGAIN}",
+    "export": f"Write the layer otherwise, {_AGAIN}",
+    "quantization": "`ettap fix MODEL` keeps it in float and checks the result.",
+    "precision": f"Compute it in fp32 or scale its inputs. If it is delegated, {_KEEP_OFF}.",
+}
+_CHECKS: dict[Check, str] = {
+    "run": "a run of the tapped program",
+    "untapped": "the comparison with the untapped program",
+    "memory": "the check of the memory plan",
+    "layout": "the check of the inputs' layout",
+    "state": "the check of the buffers' initial values",
+    "passes": "the check of the graph passes",
+    "export": "the comparison with the module",
+    "criteria": "the check of your criteria",
+    "shipped": "a run of the shipped file, which cannot run here. Pass a runner",
+}
+
+
+def with_advice(culprit: Culprit) -> Culprit:
+    return culprit if culprit.advice else replace(culprit, advice=_ADVICE[culprit.kind])
+
+
+def blamed(finding: Finding, calls: int) -> tuple[Culprit, ...]:
+    """None for an output that differs from its own tap: no layer lies between the two."""
+    item, suspect = finding.measurement, finding.measurement.suspect
+    if item.holds == "output" or item.inside or suspect.problem:
+        return () if item.holds == "output" else item.inside or (suspect,)
+    if item.holds == "buffer":
+        what = "is stale: it lacks" if item.is_stale else "was overwritten: it does not hold"
+        call = min(suspect.call + 1, calls - 1)
+        writer = "the call before" if call > suspect.call else "the call"
+        name = item.name.removeprefix("buffer ")
+        problem = f"has a buffer, {name}, that {what} what {writer} wrote"
+        return (replace(suspect, problem=problem, call=call),)
+    kind, who = suspect.kind, suspect.computed_by
+    if finding.status == "imprecise":
+        kind, problem = (
+            "precision",
+            f"loses {_share(item)} to rounding in {who}: the outputs' main error",
+        )
+    elif kind == "pass":
+        problem = f"is changed by {who}"
+    elif item.overflows:
+        kind, problem = "precision", f"has an fp16 overflow in {who}: it needs values past 65504"
+    else:
+        problem = f"is computed wrongly by {who}"
+        if item.makes:
+            problem += f": it makes {item.makes} from finite inputs"
+        elif item.lacks_nan:
+            problem += ": it gives a number where PyTorch gives NaN"
+    if item.unseen_buffer:
+        problem += f", or else the buffer {item.unseen_buffer!r} lost what the call before wrote"
+    return (replace(suspect, kind=kind, problem=OR_ANOTHER * item.is_unclear + problem),)
+
+
+def gaps(proof: Proof, stage: str = "") -> Iterator[str]:
+    """What the proof lacks: the first value of each kind."""
+    said = dict[str, str]()
+    for name, finding in proof.gaps.items():
+        place = name if finding is None else _place(finding.measurement)
+        said.setdefault(_gap(finding), place)
+    if len(said) > 1:
+        said.pop(_FOLLOWS, None)
+    return (stage + text.format(place) for text, place in said.items())
+
+
+_FOLLOWS = "The values that {} reads are not proved right."
+
+
+def _gap(finding: Finding | None) -> str:
+    if finding is None:
+        return "The run does not show {}, so it is not proved right. Use taps_as_outputs=True."
+    item = finding.measurement
+    if finding.status == "unjudged" and item.reads_unverified_input and item.coarse is None:
+        return (
+            "{} is off, but the run does not say which inputs it had, and they may not be the "
+            "record's. Run it again with `ettap run`, which records them."
+        )
+    if finding.status == "unjudged" and item.coarse == "thinned":
+        return (
+            "Several layers share the tap on {}, and below fp32 their rounding can hide a small "
+            "fault. Raise tap_budget, or choose more taps with taps=."
+        )
+    if finding.status == "unjudged" and item.coarse == "fused":
+        return (
+            "Several quantized layers share the tap on {}, and their rounding can hide a small "
+            "fault. Tap each of them; `ettap diagnose` tries that with its default taps."
+        )
+    if finding.status in ("unjudged", "imprecise"):
+        return (
+            "{} is far from PyTorch's value. Rounding could do that here, and so could a fault. "
+            "Try other inputs, or a finer precision for this layer."
+        )
+    if finding.status == "suspect":
+        return "{} treats NaN or Inf otherwise than PyTorch does."
+    if math.isnan(item.excess):
+        return "PyTorch cannot run {} on the values that the runtime gave it."
+    return _FOLLOWS
+
+
+def not_made(check: Check) -> str:
+    return f"The proof lacks {_CHECKS[check]}."
+
+
+def not_close(found: Comparison) -> str:
+    if found.check == "untapped":
+        return (
+            "The taps changed the outputs by more than a few roundings, and that may hide a fault. "
+            "Choose taps that leave the fusions alone."
+        )
+    where = (
+        "The shipped file's outputs are"
+        if found.check == "shipped"
+        else f"In {_CHECKS[found.check]}, the outputs are"
+    )
+    return f"{where} at {decibels(found.sqnr)}. Rounding could do that, and so could a fault."
+
+
+def doubts(run: Run, proof: Proof) -> Iterator[str]:
+    """Those that hold even if every value is proved."""
+    found = (finding.measurement for finding in proof.findings)
+    origin = next((item for item in found if item.makes and not item.eager_is_finite), None)
+    overflows = origin is not None and origin.overflows
+    if run.eager_outputs_hold == "NaN" or (run.eager_outputs_hold and overflows):
+        place = f", first in {_place(origin)}" if origin else ""
+        yield (
+            f"PyTorch itself {'overflows fp16' if overflows else 'makes NaN'} on these inputs"
+            f"{place}, and that reaches the outputs. Mend the model or the inputs, and run again."
+        )
+    for backend in run.unknown_precision:
+        yield (
+            f"{backend} is less exact than fp32, and its float type is not known, so only gross "
+            "faults were looked for. Say what it computes in: precision=fp32, fp16 or bf16."
+        )
+
+
+def notes(run: Run, proof: Proof) -> Iterator[str]:
+    found = [finding.measurement for finding in proof.findings if finding.measurement.row]
+    if not run.has_delegates and found:
+        yield (
+            "Nothing was delegated, so only portable kernels were checked. Make sure that the "
+            "partitioner supports this model's operators and dtypes."
+        )
+    for finding in proof.findings:
+        item = finding.measurement
+        if finding.status == "unreliable":
+            yield (
+                f"The tap on {_place(item)} shows another value than the next layers used; "
+                "it was checked through them."
+            )
+        elif finding.status == "imprecise" and not finding.is_culprit:
+            yield (
+                f"{_place(item)} loses {_share(item)} to rounding, but is not the main source of "
+                "the outputs' error."
+            )
+    if split := [item for item in found if item.coarse == "split"]:
+        yield (
+            f"{len(split)} observed value(s), the first in {_place(split[0])}, each stand for "
+            "several quantized layers. Each layer is right alone, but their rounding adds up and "
+            "can hide a small fault in their fusion."
+        )
+    if near := [(m.row.headroom, _place(m)) for m in found if m.row and m.row.headroom]:
+        yield (
+            f"{min(near)[1]} is near an fp16 overflow: its headroom is a factor of "
+            f"{min(near)[0]:.2f}. Larger inputs would make Inf."
+        )
+
+
+def _place(item: Measurement) -> str:
+    return item.suspect.module or item.main or item.name
+
+
+def _share(item: Measurement) -> str:
+    return f"{item.loss:.1%} of its signal" if item.loss < 1 else "all its signal"

@@ -1,0 +1,76 @@
+"""The arithmetic that a run is held to: the backend's own word, the user's, or a measurement."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch.fx import Node
+
+from ettap.backends import Arithmetic
+from ettap.devtools.eager.forced import ForcedCall
+from ettap.devtools.eager.metrics import compare, same_bits
+from ettap.devtools.measure.layers import Authors
+from ettap.devtools.noise.constants import FP32_DB
+from ettap.devtools.noise.operators import is_exact
+from ettap.devtools.noise.rounding import Rounding
+from ettap.passes.graph.nodes import is_quantization
+from ettap.passes.graph.stretches import is_layer, is_product
+
+
+def on_target(arithmetic: Arithmetic, *, on_host: bool, precision: str | None) -> Arithmetic:
+    """If it stays unknown it is the coarsest, so that no layer is blamed for its float type."""
+    if arithmetic.varies_by_processor and not on_host:
+        arithmetic = replace(arithmetic, wide_products=False)
+    if precision:
+        dtype = None if precision == "float32" else precision
+        return replace(arithmetic, dtype=dtype, is_known=True)
+    return arithmetic if arithmetic.is_known else replace(arithmetic, dtype="bfloat16")
+
+
+def rounding_of(
+    authors: Authors, calls: Sequence[ForcedCall], *, on_host: bool, precision: str | None
+) -> tuple[Rounding, tuple[str, ...]]:
+    """Also returns the backends whose float type is still unknown."""
+    items = set(authors.instructions.values())
+    measured = {
+        name: precision or _measured(calls[0], authors, name)
+        for name in {item.name for item in items if not item.arithmetic.is_known}
+    }
+    chosen = {
+        item.id: on_target(
+            item.arithmetic, on_host=on_host, precision=measured.get(item.name, precision)
+        )
+        for item in items
+        if item.kind == "delegate"
+    }
+    each = {
+        node: chosen.get(item.id, item.arithmetic) for node, item in authors.instructions.items()
+    }
+    unknown = sorted(name for name, dtype in measured.items() if dtype is None)
+    return Rounding(each, authors.graph.constants), tuple(unknown)
+
+
+def _measured(call: ForcedCall, authors: Authors, backend: str) -> str | None:
+    """No 16-bit arithmetic reaches fp32's accuracy; and its results may still be 16-bit numbers."""
+    stretches = {
+        node: call.stretch(node)
+        for node in call.observed
+        if authors.runtime_of(node) == backend and node.meta["val"].dtype == torch.float32
+    }
+
+    def rounds(nodes: list[Node]) -> bool:
+        own = [node for node in nodes if node not in authors.ignored]
+        return not any(map(is_quantization, own)) and any(
+            is_layer(n) and not is_exact(n) for n in own
+        )
+
+    ends = [end for end, nodes in stretches.items() if rounds(nodes)]
+    ends = [end for end in ends if any(map(is_product, stretches[end]))] or ends
+    sqnrs = [compare(reference=call.local(n), actual=call.observed[n]).sqnr for n in ends]
+    if 2 * sum(sqnr >= FP32_DB for sqnr in sqnrs) >= len(sqnrs):
+        return "float32"
+    for name in ("bfloat16", "float16"):
+        values = (call.observed[node] for node in ends)
+        if all(same_bits([x.to(getattr(torch, name)).float()], [x]) for x in values):
+            return name
+    return None

@@ -1,0 +1,134 @@
+"""What was measured, as plain data. This module imports no torch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from ettap.devtools.report.types import Cause, Culprit, OutputCheck, Row, Unmatched
+
+Check = Literal[
+    "run", "untapped", "memory", "layout", "state", "passes", "export", "criteria", "shipped"
+]
+_NOT_COMPARED = OutputCheck(float("nan"))
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One value in one call, beside what its stretch gives in PyTorch on the runtime's inputs."""
+
+    name: str
+    reads: tuple[str, ...]
+    """The observed values that its stretch starts from."""
+    excess: float
+    """Its error, as a multiple of the most that rounding explains. NaN if it was not compared."""
+    loss: float
+    """Its error, as a share of its signal."""
+    suspect: Culprit
+    """What it is reported as if it is at fault, but for the words."""
+    holds: Literal["layer", "output", "buffer"] = "layer"
+    """An output or a buffer that is a copy of an observed value has no stretch of its own."""
+    main: str = ""
+    """The operator that names its stretch."""
+    row: Row | None = None
+    is_float: bool = True
+    harm: float | None = None
+    """The outputs' SQNR if this error were the only one. It is measured only where it matters."""
+    coarse: Literal["thinned", "fused", "split"] | None = None
+    """Why the rounding of several layers adds up in it; "split" if each was found right alone."""
+    skips: tuple[str, ...] = ()
+    """The doubtful taps that its stretch was continued through."""
+    ignores_skipped: bool = False
+    """Whether their error does not show in it, though it would if it had read them."""
+    is_disputed: bool = False
+    """Whether it differs from PyTorch's where NaN or Inf is involved."""
+    is_random: bool = False
+    is_unclear: bool = False
+    """Whether its stretch has several layers."""
+    fed_garbage: bool = False
+    reads_unverified_input: bool = False
+    makes: Literal["NaN", "Inf"] | None = None
+    """From finite inputs."""
+    lacks_nan: bool = False
+    eager_is_finite: bool = True
+    overflows: bool = False
+    """Whether it is computed in fp16, and needs numbers that are too large for that."""
+    is_stale: bool = False
+    unseen_buffer: str | None = None
+    """A buffer that it reads, which was only assumed to hold what the call before wrote."""
+    inside: tuple[Culprit, ...] = ()
+    """For control flow: what a look into the branch has found."""
+
+
+@dataclass(frozen=True)
+class CallEvidence:
+    """What has to be proved of one call, and the measurements that there are for it."""
+
+    taps: tuple[str, ...]
+    """In the order of the graph."""
+    ends: tuple[str, ...]
+    """Every output and every buffer write."""
+    measurements: tuple[Measurement, ...]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Whole outputs, beside those that they should be."""
+
+    check: Check
+    sqnr: float
+    problems: tuple[str, ...] = ()
+    """Why they are wrong, if they are."""
+    is_close: bool = True
+    """If they are neither wrong nor close, nothing is known."""
+    suspects: tuple[Culprit, ...] = ()
+    """Whom a search holds responsible for the problems."""
+    cause: Cause | None = None
+    is_bitwise: bool = False
+    spoiled_by_taps: bool = False
+    """Of the untapped program: its outputs are right, and the tapped program's are not."""
+    on_device: bool = False
+
+
+@dataclass(frozen=True)
+class Run:
+    """One run of a tapped program; or of the edge graph, held against the exported one."""
+
+    calls: tuple[CallEvidence, ...]
+    outputs: Comparison
+    harmless_db: float
+    """Outputs this close differ by a few roundings."""
+    has_state: bool = False
+    has_delegates: bool = True
+    is_quantized: bool = False
+    eager_outputs_hold: Literal["NaN", "Inf"] | None = None
+    unknown_precision: tuple[str, ...] = ()
+    """The backends whose float type could not be measured."""
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """All that is known of one method."""
+
+    planned: Mapping[Check, int]
+    """How many of each check the question calls for."""
+    runs: tuple[Run, ...]
+    outputs: OutputCheck = _NOT_COMPARED
+    passes: Run | None = None
+    comparisons: tuple[Comparison, ...] = ()
+    varies_in: str | None = None
+    """The first value that differs between two runs on the same inputs."""
+    made_up_inputs: bool = False
+    missing_calls: int = 0
+    tapped_on_device: bool = False
+    shipped_gap: float | None = None
+    """The SQNR between the shipped file's worst outputs on the host and on the device."""
+    losses: tuple[Culprit, ...] = ()
+    """Of each layer against the float model, the largest first."""
+    reference_sqnr: Mapping[str, float] = field(default_factory=dict)
+    unmatched: tuple[Unmatched, ...] = ()
+    """The observed values that the float model does not have."""
+    unmatched_by_passes: tuple[Unmatched, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    def with_(self, *comparisons: Comparison) -> "Evidence":
+        return replace(self, comparisons=(*self.comparisons, *comparisons))

@@ -1,0 +1,150 @@
+"""A stretch in the user's terms, and who computes it."""
+
+import math
+from collections.abc import Mapping, Set
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from ettap.backends import backend_for
+from ettap.devtools.eager.interpreter import Interpreter
+from ettap.devtools.record.manifest import Instruction, Manifest
+from ettap.devtools.report.types import Culprit, Kind
+from ettap.passes.graph.nodes import (
+    all_operators,
+    arguments_of,
+    branches_of,
+    class_of,
+    has_several_outputs,
+    is_control_flow,
+    is_dequantize,
+    is_dynamic_quantization,
+    is_quantization,
+    is_tensor,
+    module_of,
+    op_name,
+    source_of,
+)
+from ettap.passes.graph.stretches import Stretch, computes, is_move, main_operator
+from ettap.passes.restore_quantization import edge_name
+from ettap.passes.snapshot import BRANCH_TAG
+
+_FLOAT_NAMES = {
+    torch.float64: "fp64",
+    torch.float32: "fp32",
+    torch.float16: "fp16",
+    torch.bfloat16: "bf16",
+}
+
+
+@dataclass(frozen=True)
+class Authors:
+    """Which instruction computes each node. One that has none was replaced by a graph pass."""
+
+    graph: Interpreter
+    instructions: Mapping[Node, Instruction] = field(default_factory=dict)
+    late_reads: Mapping[str, str] | None = None
+    """The operator that each is taken from. None for a graph that has not been partitioned."""
+
+    @staticmethod
+    def of(graph: Interpreter, manifest: Manifest) -> "Authors":
+        by_name = {name: item for item in manifest.instructions for name in item.nodes}
+        instructions = {n: by_name[n.name] for n in graph.operators if n.name in by_name}
+        return Authors(graph, instructions, {r.node: r.origin for r in manifest.late_reads})
+
+    @cached_property
+    def ignored(self) -> Set[Node]:
+        """Weights, portable views and arithmetic on sizes run no kernel that could be at fault."""
+        return self.graph.constants | {
+            node
+            for node in self.graph.operators
+            if node not in self.instructions
+            and (is_move(node) or not (is_tensor(node) or has_several_outputs(node)))
+        }
+
+    @property
+    def has_delegates(self) -> bool:
+        return any(item.kind == "delegate" for item in self.instructions.values()) or any(
+            _has_delegates(node) for node in self.graph.operators if is_control_flow(node)
+        )
+
+    def runtime_of(self, node: Node) -> str:
+        item = self.instructions.get(node)
+        return item.name if item and item.kind == "delegate" else "portable"
+
+    def suspect(self, stretch: Stretch) -> Culprit:
+        if self.late_reads is None:
+            return culprit_of(stretch, "pass", computed_by=_EARLY_PASS)
+        if flow := next(filter(is_control_flow, stretch.layers), None):
+            who = f"something inside its {op_name(flow)}, where there are no taps"
+            kind: Kind = "backend" if _has_delegates(flow) else "kernel"
+            return culprit_of(stretch, kind, computed_by=who)
+        gone = [n for n in stretch.layers if computes(n) and n not in self.instructions]
+        late = [self.late_reads[n.name] for n in stretch.nodes if n.name in self.late_reads]
+        item = self.instructions.get(stretch.main) or self.instructions.get(stretch.end)
+        if gone or late or item is None:
+            who = "a graph pass after partitioning"
+            who += f", which takes its value from {late[0]}" if late else ""
+            main = main_operator(gone) if gone else stretch.main
+            return culprit_of(replace(stretch, main=main), "pass", computed_by=who)
+        if item.kind == "kernel":
+            return culprit_of(stretch, "kernel", computed_by=f"the portable kernel {item.name}")
+        return culprit_of(stretch, "backend", computed_by=backend_for(item.name).title)
+
+
+_EARLY_PASS = "a graph pass or decomposition, before any backend sees it"
+
+
+def culprit_of(
+    stretch: Stretch, kind: Kind, problem: str = "", local_sqnr: float = math.nan, **details: Any
+) -> Culprit:
+    return Culprit(
+        kind=kind,
+        module=module_of(stretch.main),
+        modules=tuple(dict.fromkeys(map(module_of, (*stretch.layers, stretch.main)))),
+        ops=tuple(map(op_name, stretch.layers)),
+        source=source_of(stretch.main),
+        local_sqnr=local_sqnr,
+        problem=problem,
+        node=stretch.end.name,
+        nodes=tuple(map(edge_name, stretch.layers)),
+        arguments=tuple(map(call_text, stretch.layers)),
+        module_class=class_of(stretch.main),
+        **details,
+    )
+
+
+def precision_of(stretch: Stretch, float_type: torch.dtype) -> str:
+    """Such as "fp16", "int8" or "dynamic int8, int4 weights"."""
+    name = _FLOAT_NAMES.get(float_type) or str(float_type).removeprefix("torch.")
+    pairs = [node for node in stretch.nodes if is_quantization(node)]
+    if any(map(is_dynamic_quantization, pairs)):
+        name = "dynamic int8"
+    elif pairs:
+        held = (n.all_input_nodes[0] if is_dequantize(n) else n for n in pairs)
+        sizes = {node.meta["val"].dtype.itemsize for node in held}
+        name = f"int{8 * max(sizes - {4} or sizes)}"  # A bias is int32 whatever the rest is.
+    four_bits = any(-8 in node.args and 7 in node.args for node in pairs)
+    return name + (", int4 weights" if four_bits else "")
+
+
+def call_text(node: Node) -> str:
+    arguments = (f"{name}={_text(value)}" for name, value in arguments_of(node).items())
+    return f"{op_name(node)}({', '.join(arguments)})"
+
+
+def _text(argument: Any) -> str:
+    if isinstance(argument, list | tuple):
+        return f"[{', '.join(map(_text, argument))}]"
+    value = argument.meta.get("val", argument.name) if isinstance(argument, Node) else argument
+    if isinstance(value, torch.Tensor):
+        return str(value.dtype).removeprefix("torch.") + _text(list(value.shape))
+    return str(value)
+
+
+def _has_delegates(control_flow: Node) -> bool:
+    inside = (node for branch in branches_of(control_flow) for node in all_operators(branch))
+    return any(BRANCH_TAG in node.meta.get("custom", {}) for node in inside)

@@ -1,0 +1,89 @@
+"""The arithmetic in which each node of a program is computed."""
+
+from collections.abc import Iterable, Mapping, Set
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from ettap.backends.base import PORTABLE, Arithmetic
+from ettap.devtools.eager.interpreter import evaluate
+from ettap.devtools.noise.constants import FORMATS, Format
+from ettap.passes.graph.nodes import (
+    arguments_of,
+    first_input,
+    is_dequantize,
+    is_dynamic_quantization,
+    is_quantize,
+    op_name,
+)
+from ettap.passes.graph.stretches import CONVOLUTIONS, is_product
+
+
+def coarsest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
+    return max(dtypes, key=unit_of, default=torch.float32)
+
+
+def unit_of(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).eps / 2
+
+
+def format_of(dtype: torch.dtype) -> Format:
+    return FORMATS.get(str(dtype).removeprefix("torch."), FORMATS["bfloat16"])
+
+
+@dataclass(frozen=True)
+class Rounding:
+    arithmetic: Mapping[Node, Arithmetic]
+    """A node that is missing is computed as PyTorch computes it."""
+    constants: Set[Node]
+    is_whole_model: bool = False
+
+    def of(self, node: Node) -> Arithmetic:
+        return self.arithmetic.get(node, PORTABLE)
+
+    def against_the_graph(self, *, is_whole_model: bool) -> "Rounding":
+        """For a comparison with the graph as it stands, to which a backend's scales are noise."""
+        own = {item: replace(item, dynamic_scales="own") for item in set(self.arithmetic.values())}
+        each = {node: own[item] for node, item in self.arithmetic.items()}
+        return Rounding(each, self.constants, is_whole_model)
+
+    def float_type(self, node: Node, dtype: torch.dtype) -> torch.dtype:
+        """The type in which `node` handles a tensor of `dtype`."""
+        name = self.of(node).dtype
+        return coarsest([getattr(torch, name) if name else dtype, dtype])
+
+    def sums_narrowly(self, node: Node) -> bool:
+        arithmetic = self.of(node)
+        if is_product(node):
+            return not arithmetic.wide_products
+        return arithmetic.narrow_sums is None or op_name(node) in arithmetic.narrow_sums
+
+    def evaluate(self, node: Node, values: Mapping[Node, Any]) -> Any:
+        """As PyTorch does, but with the scales that the backend uses in place of the graph's."""
+        if not is_dequantize(node):
+            return evaluate(node, values)
+        arithmetic, held = self.of(node), first_input(node)
+        by_row = arithmetic.dynamic_scales == "row" and is_dynamic_quantization(node)
+        if by_row and is_quantize(held) and (value := values.get(first_input(held))) is not None:
+            step, zero = row_steps(node, value)
+            steps = ((value.float() / step).round() + zero).clamp(-128, 127) - zero
+            return (steps * step).to(node.meta["val"].dtype)
+        scales = arguments_of(node).get("scale", arguments_of(node).get("scales"))
+        dtype = arithmetic.group_scale_dtype if node in self.constants else None
+        if dtype and isinstance(scales, Node) and values[scales].numel() > len(values[held]):
+            rounded = values[scales].to(getattr(torch, dtype)).to(values[scales].dtype)
+            return evaluate(node, {**values, scales: rounded})
+        return evaluate(node, values)
+
+
+def row_steps(dequantize: Node, value: Tensor) -> tuple[Tensor, Tensor]:
+    """The scale and zero point with which 8 bits span each row; of an image, the whole of it."""
+    is_image = any(op_name(user) in CONVOLUTIONS for user in dequantize.users)
+    axes = tuple(range(1, value.dim())) if is_image else (-1,)
+    low = value.float().amin(axes, keepdim=True).clamp(max=0)
+    high = value.float().amax(axes, keepdim=True).clamp(min=0)
+    step = torch.where(high > low, (high - low) / 255, 1)
+    return step, (-128 - low / step).round()

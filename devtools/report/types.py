@@ -1,0 +1,200 @@
+"""The parts of a report."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ettap.errors import Stage
+
+Verdict = Literal["healthy", "faulty", "inconclusive"]
+Fidelity = Literal["bitwise", "changed", "unchecked"]
+Kind = Literal["backend", "kernel", "pass", "export", "quantization", "precision"]
+Status = Literal[
+    "ok", "wrong", "suspect", "victim", "random", "unreliable", "imprecise", "unjudged"
+]
+"""What a row's local error means.
+
+- ok: rounding explains it, and it is small.
+- wrong: rounding does not explain it.
+- imprecise: rounding explains it, but it is more than 2% of a float layer's signal.
+- unjudged: its stretch is too coarse, or its inputs too uncertain, to vouch for it.
+- suspect: it differs only where NaN or Inf is involved; a fault if that reaches the outputs.
+- victim: an earlier fault fed it NaN, Inf, garbage or an unknown value, so it cannot be judged.
+- random: it draws random numbers, and cannot be judged.
+- unreliable: the tap shows another value than the one that the next layers used.
+"""
+
+
+@dataclass(frozen=True)
+class Error:
+    """How far an actual tensor is from its reference."""
+
+    sqnr: float
+    """In dB. Infinite if they are equal; minus infinity if they differ in NaN or Inf."""
+    max_abs: float
+    max_rel: float
+    """Among the elements whose reference is not zero."""
+    cosine: float
+    differing: float
+    """The share of elements that are not equal."""
+    steps: float | None = None
+    """The largest error in quantization steps, for a quantized value."""
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    index: tuple[int, ...]
+    reference: int | float
+    actual: int | float
+
+
+@dataclass(frozen=True)
+class Detail:
+    """A value beside what its own stretch gives in PyTorch."""
+
+    low: float
+    high: float
+    reference_counts: tuple[int, ...]
+    """A histogram from `low` to `high`: of the finite elements, or of an even sample of them."""
+    actual_counts: tuple[int, ...]
+    channel_axis: int
+    channels_per_bar: int
+    channel_errors: tuple[float, ...]
+    """The largest absolute error in each run of `channels_per_bar` channels."""
+    worst: tuple[Mismatch, ...]
+
+
+@dataclass(frozen=True)
+class Row:
+    """One observed value, in the call in which it is worst."""
+
+    name: str
+    module: str
+    ops: tuple[str, ...]
+    source: str | None
+    computed_by: str
+    """A backend's id, or "portable"."""
+    precision: str
+    shape: tuple[int, ...]
+    call: int
+    status: Status
+    local: Error
+    """Against its own stretch, run in PyTorch on the runtime's inputs."""
+    accumulated: Error
+    """Against the whole model, run in PyTorch."""
+    noise_floor: float
+    """The local SQNR that rounding alone could come down to."""
+    headroom: float | None = None
+    """For an fp16 value near overflow: 65504 over its largest magnitude."""
+    reference_sqnr: float | None = None
+    """The local SQNR against the float model or other reference, where it has this value."""
+    method: str = "forward"
+    detail: Detail | None = field(default=None, repr=False)
+
+    @property
+    def local_sqnr(self) -> float:
+        return self.local.sqnr
+
+    @property
+    def accumulated_sqnr(self) -> float:
+        return self.accumulated.sqnr
+
+
+@dataclass(frozen=True)
+class Range:
+    """What a layer's quantized output can hold, beside what the float layer puts out."""
+
+    representable: tuple[float, float]
+    needed: tuple[float, float]
+    clipped_share: float
+
+
+@dataclass(frozen=True)
+class Culprit:
+    """A stretch at fault."""
+
+    kind: Kind
+    module: str
+    """The qualified name of its main operator's module; "" is the model's own `forward`."""
+    modules: tuple[str, ...]
+    ops: tuple[str, ...]
+    source: str | None
+    """`file:line` in the user's code. None if no frame is theirs."""
+    local_sqnr: float
+    problem: str
+    """What is wrong with it: "is computed wrongly by XNNPACK"."""
+    node: str = ""
+    call: int = 0
+    arguments: tuple[str, ...] = ()
+    """Each operator with its arguments."""
+    mismatches: tuple[Mismatch, ...] = ()
+    """The first few."""
+    mismatched_share: float = 0.0
+    range: Range | None = None
+    method: str = "forward"
+    nodes: tuple[str, ...] = ()
+    """The names of its operators in the edge graph."""
+    needs: tuple[str, ...] = ()
+    """The other modules without which it is right, where a search has looked for them."""
+    module_class: str = ""
+    computed_by: str = ""
+    """Who computes it: "XNNPACK", or "the portable kernel aten::erf"."""
+    advice: str = ""
+    """What to do next. MODEL stands for the arguments of the command line."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A program that gives no outputs at all."""
+
+    stage: Stage
+    message: str
+    """The backend's or the runtime's own words."""
+
+
+@dataclass(frozen=True)
+class Cause:
+    """Something that makes results differ, and is no layer's fault."""
+
+    kind: Literal["nondeterminism", "input_layout", "uninitialized_buffer"]
+    message: str
+    breaks_outputs: bool
+
+
+@dataclass(frozen=True)
+class OutputCheck:
+    sqnr: float
+    """Of the worst output against PyTorch, in the worst call."""
+    problems: tuple[str, ...] = ()
+    """Why the outputs are wrong; empty if they are not."""
+    score: float | None = None
+    """The user's metric, in the worst call."""
+    against: str = "the model"
+    """Which model ran in PyTorch for `sqnr`."""
+
+
+@dataclass(frozen=True)
+class Runs:
+    count: int
+    wrong: int
+    sqnr: float
+    """Of the worst."""
+
+
+@dataclass(frozen=True)
+class Shipped:
+    """How the user's own .pte does on this machine and on the device."""
+
+    wrong_on: Literal["neither", "host", "device", "both", "both, differently"]
+    host: Runs | None
+    """None if it cannot run here."""
+    device: Runs | None
+    """None if there were neither outputs from a device nor a runner."""
+
+
+@dataclass(frozen=True)
+class Unmatched:
+    """A node that could not be compared."""
+
+    name: str
+    module: str
+    reason: str

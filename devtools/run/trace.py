@@ -1,0 +1,40 @@
+"""What one run of a tapped program has shown."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from ettap.devtools.record.inputs import Call
+from ettap.devtools.run.results import Outputs
+
+
+@dataclass(frozen=True)
+class TracedCall:
+    inputs: Call
+    taps: Mapping[str, Tensor]
+    outputs: Sequence[Any] | None = None
+    """None if the run did not keep them."""
+    state: Mapping[str, Tensor] = field(default_factory=dict)
+    """The mutable buffers that were observed, as the call found them."""
+    written: Mapping[str, Tensor] = field(default_factory=dict)
+    """And as it left them."""
+
+
+@dataclass(frozen=True)
+class Trace:
+    """Calls in order, on one loaded program."""
+
+    calls: Sequence[TracedCall]
+    on_host: bool = False
+    """Whether the processor that lowered the program is known to have run it."""
+    unverified: frozenset[int] = frozenset()
+    """The positions of the inputs that the run may have had other values for."""
+
+    @staticmethod
+    def of(inputs: Sequence[Call], results: Sequence[Outputs], **facts: Any) -> "Trace":
+        pairs = zip(inputs, results, strict=True)
+        return Trace(
+            [TracedCall(c, r.taps, list(r), r.state, r.written) for c, r in pairs], **facts
+        )

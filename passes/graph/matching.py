@@ -1,0 +1,112 @@
+"""Which nodes of two graphs of one model hold the same value."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+
+from torch.fx import Node
+
+from ettap.passes.graph.nodes import (
+    ancestors,
+    first_input,
+    has_several_outputs,
+    is_getitem,
+    is_quantization,
+    is_tensor,
+    module_of,
+    op_name,
+)
+from ettap.passes.graph.stretches import is_move
+
+Origins = dict[Node, set[Hashable]]
+
+
+def match(reference: Sequence[Node], actual: Sequence[Node]) -> dict[Node, Node]:
+    """For each operator of `actual` that has one, its counterpart in `reference`.
+
+    Either side may have split an original operator or merged several, so lineages overlap only in
+    part. Two nodes match if each is the last that descends from an origin which they share, and
+    neither has absorbed an origin that the other side computes later.
+    """
+    ours, theirs = _origins(actual), _origins(reference)
+    if not set().union(*ours.values()) & set().union(*theirs.values()):
+        ours, theirs = _places(actual), _places(reference)  # They were exported apart.
+    our_last, their_last = _last_by_origin(ours), _last_by_origin(theirs)
+    position = {node: index for nodes in (reference, actual) for index, node in enumerate(nodes)}
+
+    def counterpart(origins: set[Hashable], last: dict[Hashable, Node]) -> Node | None:
+        return max((last[o] for o in origins if o in last), key=position.__getitem__, default=None)
+
+    pairs: dict[Node, Node] = {}
+    for node, origins in ours.items():
+        other = counterpart(origins, their_last)
+        if other is None or counterpart(theirs[other], our_last) is not node:
+            continue
+        # Folding leaves the convolution with its own lineage and the batch norm's value.
+        user = next(iter(other.users)) if len(other.users) == 1 else None
+        if user in theirs and "batch_norm" in op_name(user) and not theirs[user] & our_last.keys():
+            other = user
+        for candidate in _back_through_moves(node, ours):
+            if found := _pairs_of_one_shape(candidate, other):
+                pairs.update(found)
+                break
+    return pairs
+
+
+def _back_through_moves(node: Node, origins: Origins) -> Iterator[Node]:
+    """A reshape that a pass put in for the next layer may have the lineage of the one before."""
+    yield node
+    if is_move(node):
+        source = first_input(node)
+        while is_getitem(source) or is_quantization(source):
+            source = first_input(source)
+        if origins.get(source) == origins[node]:
+            yield from _back_through_moves(source, origins)
+
+
+def _pairs_of_one_shape(node: Node, other: Node) -> dict[Node, Node]:
+    ours, theirs = _values(node), _values(other)
+    shared = ours.keys() & theirs.keys()
+    return {ours[i]: theirs[i] for i in shared if _shape(ours[i]) == _shape(theirs[i])}
+
+
+def _layers(nodes: Sequence[Node]) -> Iterator[Node]:
+    return (node for node in nodes if not is_getitem(node) and not is_quantization(node))
+
+
+def _origins(nodes: Sequence[Node]) -> Origins:
+    """The oldest ancestors of each node, through every branch of `from_node`."""
+    return {
+        node: {(source.graph_id, source.name) for source in ancestors(node) if not source.from_node}
+        or {(id(node.graph), node.name)}
+        for node in _layers(nodes)
+    }
+
+
+def _places(nodes: Sequence[Node]) -> Origins:
+    """Origins that outlive an export: the nth call of an operator in a module."""
+    counts: Counter[Hashable] = Counter()
+    places: dict[Hashable, Hashable] = {}
+    found: Origins = {}
+    for node in _layers(nodes):
+        oldest = [source for source in ancestors(node) if not source.from_node]
+        roots = {(s.graph_id, s.name): [*str(s.target).split("."), ""][1] for s in oldest}
+        for root, op in (roots or {(0, node.name): op_name(node)}).items():
+            if root not in places:
+                counts[kind := (module_of(node), op.rstrip("_"))] += 1
+                places[root] = (kind, counts[kind])
+            found.setdefault(node, set()).add(places[root])
+    return found
+
+
+def _last_by_origin(origins: Origins) -> dict[Hashable, Node]:
+    return {origin: node for node, own in origins.items() for origin in own}
+
+
+def _values(node: Node) -> dict[object, Node]:
+    if has_several_outputs(node):
+        return {user.args[1]: user for user in node.users if is_getitem(user) and is_tensor(user)}
+    return {0: node} if is_tensor(node) else {}
+
+
+def _shape(node: Node) -> list[int | None]:
+    return [size if isinstance(size, int) else None for size in node.meta["val"].shape]

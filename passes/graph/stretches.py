@@ -1,0 +1,138 @@
+"""Stretches: the part of a graph between an observed value and the observed values that feed it."""
+
+from collections.abc import Container, Sequence, Set
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cached_property
+
+from torch.fx import Node
+
+from ettap.passes.graph.fusion import is_no_op
+from ettap.passes.graph.nodes import (
+    is_call,
+    is_dynamic_quantization,
+    is_getitem,
+    is_quantization,
+    is_quantize,
+    module_of,
+    op_name,
+)
+
+CONVOLUTIONS = frozenset(
+    {"convolution", "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d"}
+)
+PRODUCTS = CONVOLUTIONS | {"linear", "addmm", "mm", "bmm", "matmul"}
+_EPILOGUES = {"relu", "relu6", "hardtanh"}
+_MOVES = {"view", "permute", "squeeze", "unsqueeze", "expand", "alias", "t", "transpose", "reshape"}
+
+
+def stretch_of(end: Node, observed: Container[Node]) -> list[Node]:
+    """The operators that compute `end` from observed values and weights, in an order that runs."""
+    order: list[Node] = []
+    seen = {end}
+    stack = [(end, iter(end.all_input_nodes))]
+    while stack:
+        inputs = stack[-1][1]
+        fresh = next(
+            (n for n in inputs if is_call(n) and n not in seen and n not in observed), None
+        )
+        if fresh is None:
+            order.append(stack.pop()[0])
+        else:
+            seen.add(fresh)
+            stack.append((fresh, iter(fresh.all_input_nodes)))
+    return order
+
+
+def is_product(node: Node) -> bool:
+    """Whether `node` is a convolution or a matrix product."""
+    return op_name(node) in PRODUCTS
+
+
+def is_move(node: Node) -> bool:
+    """Whether `node` only gives its input another shape."""
+    return op_name(node).rstrip("_").removesuffix("_copy") in _MOVES
+
+
+def is_epilogue(node: Node) -> bool:
+    """Whether `node` is commonly folded into the operator before it."""
+    return op_name(node).rstrip("_") in _EPILOGUES or "batch_norm" in op_name(node)
+
+
+class Role(IntEnum):
+    """How good a name for a stretch an operator is."""
+
+    PLUMBING = 0
+    MOVE = 1
+    EPILOGUE = 2
+    OPERATOR = 3
+    PRODUCT = 4
+
+
+def role_of(node: Node) -> Role:
+    if is_getitem(node) or is_quantization(node) or is_no_op(node):
+        return Role.PLUMBING
+    if is_move(node):
+        return Role.MOVE
+    if is_epilogue(node):
+        return Role.EPILOGUE
+    return Role.PRODUCT if is_product(node) else Role.OPERATOR
+
+
+def is_layer(node: Node) -> bool:
+    """Whether a user would know `node` from their model."""
+    return role_of(node) > Role.PLUMBING
+
+
+def computes(node: Node) -> bool:
+    return role_of(node) > Role.MOVE
+
+
+def main_operator(stretch: Sequence[Node]) -> Node:
+    """The operator that names a stretch: the convolution, not its activation."""
+    best = max(stretch, key=role_of)
+    return best if is_layer(best) else stretch[-1]
+
+
+@dataclass(frozen=True)
+class Stretch:
+    end: Node
+    nodes: tuple[Node, ...]
+    """In an order that runs, the weights' path included. Empty if `end` itself is known."""
+    layers: tuple[Node, ...]
+    """The operators that a user would know, without plumbing."""
+    main: Node
+
+    @staticmethod
+    def of(nodes: Sequence[Node], ignored: Set[Node] = frozenset()) -> "Stretch":
+        own = [node for node in nodes if node not in ignored] or nodes
+        main = main_operator(own)
+        return Stretch(nodes[-1], tuple(nodes), tuple(filter(is_layer, own)) or (main,), main)
+
+    @cached_property
+    def inputs(self) -> list[Node]:
+        inside = set(self.nodes)
+        sources = (n for node in self.nodes for n in node.all_input_nodes if n not in inside)
+        return list(dict.fromkeys(sources)) if inside else [self.end]
+
+    @property
+    def has_qdq_between_products(self) -> bool:
+        """Whether it has several, and goes on computing after it has quantized one's result."""
+        computed, rounded = set[Node](), set[Node]()
+        for node in self.nodes:
+            if is_product(node) or computed.intersection(node.all_input_nodes):
+                computed.add(node)
+                is_static = is_quantize(node) and not is_dynamic_quantization(node)
+                if is_static or rounded.intersection(node.all_input_nodes):
+                    rounded.add(node)
+        several = sum(map(is_product, self.layers)) > 1
+        return several and any(role_of(node) > Role.EPILOGUE for node in rounded)
+
+    def has_several_layers(self, *, count_moves: bool = False) -> bool:
+        """Whether it holds more than one layer and the batch norm or activation that follows it."""
+        main = self.layers.index(self.main) if self.main in self.layers else 0
+        return any(
+            module_of(node) != module_of(self.main) and not (index > main and is_epilogue(node))
+            for index, node in enumerate(self.layers)
+            if count_moves or not is_move(node)
+        )
