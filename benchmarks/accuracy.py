@@ -21,7 +21,7 @@ from torch.export import ExportedProgram
 
 import ettap
 from benchmarks import faults
-from benchmarks.models import MODELS
+from benchmarks.models import HELD_OUT, MODELS
 from benchmarks.quiet import be_quiet
 from benchmarks.seven_bits import with_seven_bit_weights
 from ettap.backends import backend_named
@@ -38,6 +38,7 @@ HEALTHY = [
     *itertools.product(("dinov2",), ("fp16", "int8")),
     *itertools.product(("minilm",), ("dynamic_int8", "8da4w")),
 ]
+KINDS = ("weight", "channel", "bias", "operator", "constant")
 # Relative for a weight or one channel of it; absolute for a bias or an activation's bound.
 SIZES = {"fp32": 0.01, "fp16": 0.05, "int8": 0.1, "int7": 0.1}
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -45,7 +46,7 @@ _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 @functools.cache
 def exported(name: str, precision: str, backend: str) -> tuple[ExportedProgram, tuple[Any, ...]]:
-    model, inputs = MODELS[name]()
+    model, inputs = (MODELS | HELD_OUT)[name]()
     dtype = _DTYPES.get(precision, torch.float32)
     inputs = tuple(x.to(dtype) if x.is_floating_point() else x for x in inputs)
     with torch.no_grad():
@@ -68,7 +69,7 @@ def places(name: str, precision: str, backend: str) -> dict[str, list[str]]:
     nodes = [node for _, module, _ in lowered for node in module.original_module.graph.nodes]
     found = {
         kind: sorted({m for n in nodes if faults.applies(kind, n) and (m := faults.module_of(n))})
-        for kind in faults.KINDS
+        for kind in KINDS
     }
     return {kind: modules for kind, modules in found.items() if modules}
 
