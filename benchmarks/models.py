@@ -68,6 +68,61 @@ def _dinov2() -> Model:
     return model.eval(), (photos(112)[:1].clone(),)
 
 
+def _one_block_of_text(model: nn.Module, name: str) -> Model:
+    """The embedding keeps only the sentence's own rows, or copying it would take most time."""
+    from transformers import AutoTokenizer
+
+    tokens = AutoTokenizer.from_pretrained(name)(SENTENCE, return_tensors="pt")["input_ids"]
+    # The special tokens come first, and keep their ids.
+    kept = torch.cat([torch.arange(4), tokens[0]]).unique()
+    rows = model.get_input_embeddings().weight[kept].detach()
+    model.set_input_embeddings(nn.Embedding.from_pretrained(rows))
+    return FirstOutput(model).eval(), (torch.searchsorted(kept, tokens),)
+
+
+def _t5() -> Model:
+    from transformers import T5EncoderModel
+
+    name = "google-t5/t5-small"
+    return _one_block_of_text(T5EncoderModel.from_pretrained(name, num_layers=1).encoder, name)
+
+
+def _mpnet() -> Model:
+    from transformers import AutoModel
+
+    name = "sentence-transformers/all-mpnet-base-v2"
+    model = AutoModel.from_pretrained(name, num_hidden_layers=1, add_pooling_layer=False)
+    return _one_block_of_text(model, name)
+
+
+def _wav2vec2() -> Model:
+    """No recording of speech ships with our packages, so it hears a synthetic vowel."""
+    from transformers import AutoModel
+
+    model = AutoModel.from_pretrained("facebook/wav2vec2-base-960h", num_hidden_layers=1)
+    nn.utils.parametrize.remove_parametrizations(model.encoder.pos_conv_embed.conv, "weight")
+    time, pitches = torch.arange(4000) / 16_000, torch.arange(1, 30)[:, None] * 120.0
+    loudness = sum(1 / (1 + ((pitches - formant) / 90) ** 2) for formant in (730, 1090, 2440))
+    sound = (loudness * torch.sin(2 * torch.pi * pitches * (time + time**2))).sum(0)
+    noise = torch.randn(4000, generator=torch.Generator().manual_seed(0))
+    sound = sound * torch.hann_window(4000) + 0.02 * noise
+    return FirstOutput(model).eval(), (((sound - sound.mean()) / sound.std())[None],)
+
+
+def _densenet() -> Model:
+    """The stem, two dense layers, and the transition with the channels that those two give it."""
+    model, inputs = _timm("densenet121.ra_in1k", 64)
+    features: Any = model.features[:5]
+    for index in range(3, 7):
+        del features.denseblock1[f"denselayer{index}"]
+    norm, conv = features.transition1.norm, features.transition1.conv
+    for name in ("weight", "bias", "running_mean", "running_var"):
+        getattr(norm, name).data = getattr(norm, name).data[:128].clone()
+    conv.weight.data = conv.weight.data[:, :128].clone()
+    features.add_module("global_pool", nn.AdaptiveAvgPool2d(1))
+    return features.eval(), inputs
+
+
 MODELS: dict[str, Callable[[], Model]] = {
     "resnet18": lambda: _timm("resnet18.a1_in1k"),
     "minilm": lambda: _text("sentence-transformers/all-MiniLM-L6-v2"),
@@ -78,3 +133,11 @@ MODELS: dict[str, Callable[[], Model]] = {
     "dinov2": _dinov2,
 }
 """MobileNetV2 and the ViT have seeded random weights; the others are pretrained."""
+
+HELD_OUT: dict[str, Callable[[], Model]] = {
+    "t5": _t5,
+    "mpnet": _mpnet,
+    "wav2vec2": _wav2vec2,
+    "densenet": _densenet,
+}
+"""Pretrained, and cut short. Only for `benchmarks.detection`: write no rule with them in view."""

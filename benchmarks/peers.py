@@ -36,7 +36,7 @@ from ettap.passes.graph.nodes import (
 )
 from ettap.passes.graph.stretches import computes, is_epilogue, stretch_of
 
-THRESHOLDS = {"fp32": 80.0, "fp16": 40.0, "int8": 18.0}
+THRESHOLDS = {"fp32": 80.0, "fp16": 40.0, "int8": 18.0, "dynamic_int8": 18.0}
 """In dB: a little below the worst value of the healthy models."""
 _CEILING = 150.0
 
@@ -57,7 +57,17 @@ def by_ettap(exported: ExportedProgram, inputs: Any, precision: str, *, checked:
 
 
 def by_upstream_tap(exported: ExportedProgram, inputs: Any, precision: str) -> Answer:
-    """With taps only at the ends of layers, so that they split as few fusions as possible."""
+    rows, _, outputs = upstream_taps(exported, inputs)
+    return Answer(_suspects(rows, precision), 1, outputs)
+
+
+def upstream_taps(
+    exported: ExportedProgram, inputs: Any
+) -> tuple[list[tuple[set[str], float]], list[torch.Tensor], list[Any]]:
+    """Each layer's modules and SQNR, its value in the runtime, and the model's outputs.
+
+    The taps are only at the ends of layers, so that they split as few fusions as possible.
+    """
     exported = functional(exported)  # Or in-place operators overwrite the tapped values.
     # XNNPACK cannot put out a dequantize node that it also reads, so its input is tapped.
     places = [first_input(n) if is_dequantize(n) else n for n in _layer_ends(exported)]
@@ -66,18 +76,22 @@ def by_upstream_tap(exported: ExportedProgram, inputs: Any, precision: str) -> A
     tapped, specs = upstream.tap_intermediate_outputs_(
         _upstream.copy_without_weights(exported), rules=rules
     )
-    expected = _upstream.pytree.tree_leaves(tapped.module()(*inputs))
+    eager = tapped.module()
+    # Attention's kernel may lay its result out otherwise than it did when the view was traced.
+    for node in eager.graph.find_nodes(op="call_function", target=torch.ops.aten.view.default):
+        node.target = torch.ops.aten.reshape.default
+    eager.recompile()
+    expected = _upstream.pytree.tree_leaves(eager(*inputs))
     edge = to_edge_transform_and_lower(tapped, partitioner=[XnnpackPartitioner()])
     upstream.strip_taps_(edge)
     actual = ettap.run(edge.to_executorch(), inputs)
     by_name = {spec.node_name: spec.output_index for spec in specs}
 
-    def sqnr(node: Node) -> float:
-        zero, index = node.args[2] if is_quantize(node) else 0, by_name[node.name]
-        return _sqnr(expected[index].float() - zero, actual[index].float() - zero)
+    def value(values: Sequence[torch.Tensor], node: Node) -> torch.Tensor:
+        return values[by_name[node.name]].float() - (node.args[2] if is_quantize(node) else 0)
 
-    rows = [(_modules(node, places), sqnr(node)) for node in places]
-    return Answer(_suspects(rows, precision), 1, list(actual[: len(actual) - len(specs)]))
+    rows = [(_modules(n, places), _sqnr(value(expected, n), value(actual, n))) for n in places]
+    return rows, [value(actual, n) for n in places], list(actual[: len(actual) - len(specs)])
 
 
 def by_per_op_mode(exported: ExportedProgram, inputs: Any, precision: str) -> Answer:
@@ -144,7 +158,8 @@ def _layer_ends(exported: ExportedProgram) -> list[Node]:
             if user is None or (len(node.users) == 1 and is_epilogue(user)):
                 continue
             if node.meta["val"].is_floating_point() and "dropout" not in op_name(node):
-                ends.append(next(iter(user.users)) if is_quantize(user) else node)
+                is_static = is_quantize(user) and not isinstance(user.args[1], Node)
+                ends.append(next(iter(user.users)) if is_static else node)
     return ends
 
 
@@ -157,11 +172,15 @@ def _sqnr(reference: torch.Tensor, actual: torch.Tensor) -> float:
 
 
 def _suspects(rows: Sequence[tuple[set[str], float]], precision: str) -> frozenset[str]:
+    return frozenset().union(*suspected_places(rows, precision))
+
+
+def suspected_places(rows: Sequence[tuple[set[str], float]], precision: str) -> list[set[str]]:
     first = next((modules for modules, sqnr in rows if sqnr < THRESHOLDS[precision]), None)
     if first is None:
-        return frozenset()
+        return []
     least, drops = _CEILING, []
     for _, sqnr in rows:
         drops.append(least - sqnr)
         least = min(least, sqnr)
-    return frozenset(first | rows[drops.index(max(drops))][0])
+    return [first, rows[drops.index(max(drops))][0]]
