@@ -2,7 +2,8 @@
 
 The cases are those of ExecuTorch's own operator suite, less the ones that it skips. The truth is a
 plain lowering, compared with eager PyTorch at the suite's tolerance. That tolerance is loose, so
-the SQNR is printed beside each disagreement. A run goes on from what RESULTS already holds.
+the SQNR is printed beside each disagreement. A case that fails in eager PyTorch too counts as one
+that does not export. A run resumes from RESULTS.
 """
 
 import argparse
@@ -38,6 +39,7 @@ ATOL, RTOL = 1e-1, 4e-2
 AGREES = {"right": "healthy", "wrong": "faulty", "crash": "faulty", "does not export": "refused"}
 VERDICTS = ("healthy", "faulty", "inconclusive", "refused", "died")
 _RUN_TIMEOUT = 60.0
+_CHATTER = re.compile(r"operator_registry|^\[(INFO|WARNING)\]|LIBNATIVE")
 
 
 @dataclass(frozen=True)
@@ -116,7 +118,7 @@ def plain(case: Case, lower: Callable[[Case, Any], Any]) -> Entry:
     try:
         outputs = list(ettap.run(program, case.inputs, timeout=_RUN_TIMEOUT))
     except ettap.errors.RunError as error:
-        lines = [line for line in error.said.splitlines() if "operator_registry" not in line]
+        lines = [line for line in error.said.splitlines() if not _CHATTER.search(line)]
         said = " ".join(lines)[:600]
         return {"truth": "crash", "stage": error.stage, "said": said, "delegated": delegated}
     # Inputs that were written to come first.
@@ -198,14 +200,17 @@ def summarize(ids: list[str], entries: dict[results.Key, Entry]) -> None:
         print(f"  {name}\n    plain: {_plain_words(truths[name])}")
         print(f"    ettap: {_ettap_words(answers[name])}")
 
-    faults = defaultdict(list)
-    for name, entry in truths.items():
-        if _truth(entry) in ("wrong", "crash"):
-            faults[name.rpartition(":")[0]].append(name)
-    print(f"\nUpstream's faults: {sum(map(len, faults.values()))} cases in {len(faults)} tests.")
-    for test, names in faults.items():
-        print(f"  {test}, {len(names)} case(s). The first: {_plain_words(truths[names[0]])}")
-        for words in sorted({_ettap_words(answers[name]) for name in names if name in answers}):
+    faults = [name for name, entry in truths.items() if _truth(entry) in ("wrong", "crash")]
+    by_test, by_symptom = defaultdict(list), defaultdict(list)
+    for name in faults:
+        by_test[name.rpartition(":")[0]].append(name)
+    for test, names in by_test.items():
+        by_symptom[_plain_words(truths[names[0]])].append(test)
+    print(f"\nUpstream's faults: {len(faults)} cases in {len(by_test)} tests.")
+    for symptom, tests in by_symptom.items():
+        print(f"  {symptom}\n    in", ", ".join(f"{t} ({len(by_test[t])})" for t in tests))
+        names = [name for test in tests for name in by_test[test] if name in answers]
+        for words in sorted({_ettap_words(answers[name]) for name in names}):
             print(f"    ettap: {words}")
     for tool, done in (("A plain lowering", truths), ("ettap", answers)):
         if done:
