@@ -51,10 +51,13 @@ def diagnosis_of(job: Job) -> Diagnosis:
             break
         if not culprits:
             culprits = _failing_kernel(job, method, failure)
-            culprits, more = (
-                (culprits, 1) if culprits else first_failing(trials, failure, job.progress)
-            )
-            doubts, builds = [] if culprits else doubts, builds + more
+            builds += len(culprits)
+        if not culprits:
+            # The search lowers as the user does, so it meets the failure that the user met.
+            failure = Failure(failed.stage, failed.said)
+            culprits, more = first_failing(trials, failure, job.progress)
+            builds += more
+        doubts = [] if culprits else doubts
         named = [with_advice(replace(culprit, method=method)) for culprit in culprits]
         report = replace(Report.of_failure(failure), builds=builds, culprits=named, doubts=doubts)
         return Diagnosis(report, {})

@@ -21,7 +21,11 @@ from ettap.errors import EttapError
 from ettap.passes.graph.nodes import has_several_outputs, is_call, is_getitem, is_tensor
 from ettap.passes.graph.stretches import Stretch
 
-_MISSING_KERNEL = re.compile(r"kernel '([^']+)' not found|Missing operator: \[\d+\] (\S+)")
+_MISSING_KERNEL = re.compile(
+    r"kernel '([^']+)' not found|Missing operator: \[\d+\] (\S+)"
+    r"|<EdgeOpOverload: ([\w.]+)>.* was not decomposed or delegated",
+    re.DOTALL,
+)
 _NOT_CORE_ATEN = re.compile(r"Operator (\S+) is not (?:in Core ATen|Aten Canonical)", re.IGNORECASE)
 
 
@@ -50,9 +54,8 @@ def first_failing(
         "makes lowering fail" if kind == "export" else f"makes the program fail to {failure.stage}"
     )
     if found := _MISSING_KERNEL.search(said):
-        problem = (
-            f"needs {found[1] or found[2]}, which is not delegated and has no kernel in the runtime"
-        )
+        operator = next(filter(None, found.groups()))
+        kind, problem = "kernel", f"needs {operator}, which is not delegated and has no kernel"
     elif found := _NOT_CORE_ATEN.search(said):
         problem = f"uses {found[1].removeprefix('torch._ops.')}, which is not in Core ATen"
     elif trials.lowering.transform_passes or trials.lowering.backend_config:
