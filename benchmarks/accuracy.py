@@ -1,6 +1,6 @@
 """Is the right layer named, and only that? `python -m benchmarks.accuracy --help`
 
-Healthy models must not be called faulty. Then faults are planted inside the delegate, at seeded
+Healthy models must be called healthy. Then faults are planted inside the delegate, at seeded
 random layers. A trial is right if its only culprit is the planted one, within `--builds` builds.
 A fault that changes no observed value, as in a channel that a ReLU always shuts off, is no trial.
 The precision `int7` is int8 with weights of seven bits, for OpenVINO on a processor without VNNI.
@@ -92,7 +92,7 @@ def healthy(pairs: list[tuple[str, str]], backend: str) -> Iterator[bool]:
             *(culprit.module for culprit in report.culprits),
             flush=True,
         )
-        yield report.verdict != "faulty"
+        yield report.verdict == "healthy"
 
 
 def planted(settings: list[Any], seeds: range, backend: str, most_builds: int) -> Iterator[bool]:
@@ -140,7 +140,7 @@ def main() -> None:
     backend_named(options.backend).set_up()
     clean = list(healthy(options.healthy, options.backend))
     found = list(planted(options.planted, range(*options.seeds), options.backend, options.builds))
-    print(f"Not called faulty: {sum(clean)} of {len(clean)} healthy models.")
+    print(f"Called healthy: {sum(clean)} of {len(clean)} healthy models.")
     print(f"Named, and nothing else: {sum(found)} of {len(found)} planted faults.")
 
 

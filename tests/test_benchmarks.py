@@ -14,8 +14,8 @@ from benchmarks import results
 from benchmarks.faults import Fault, planted, unit_of
 from benchmarks.meter import lowered
 from ettap.backends import backend_named
-from ettap.devtools.diagnose.quantize import Recipe, quantized
-from ettap.devtools.diagnose.subject import prepare_subject
+from ettap.devtools.build.model import prepare_subject
+from ettap.devtools.build.quantize import Recipe, quantized
 
 
 class Heads(nn.Module):

@@ -26,9 +26,22 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*
 BLOCK = re.compile(r"(<!-- not run -->\n)?```(python|sh)\n(.*?)```", re.DOTALL)
 
 
+# Of a command on the faulty model. The others exit with 0.
+EXIT_CODES = {"diagnose": 1, "analyze": 1, "ablate": 1, "show": 1}
+PRINTED = {
+    # The convolution's row is right to 100 dB, and the softmax has a row of its own.
+    "drop_in.py": r"aten_relu_default +2 +\[1\d\d\.\d+\].*aten__softmax_default +4 +\[",
+    "kv_cache.py": r"^HEALTHY.*3 calls",
+}
+
+
 def build():
-    torch.manual_seed(0)
-    return wrong_cases.wrong_axis()
+    """Any real fault will do, so that the pages still run once upstream has mended one."""
+    for case in (wrong_cases.wrong_axis, wrong_cases.dropped_argument):
+        torch.manual_seed(0)
+        if wrong_cases.is_wrong(*(made := case())):
+            return made
+    raise AssertionError("XNNPACK gets all of these right now. Give the docs another fault.")
 
 
 class Names(dict):
@@ -55,7 +68,6 @@ def test_a_pages_code(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     model, inputs = build()
-    wrong_cases.skip_unless_wrong(model, inputs)
     torch.export.save(exported := torch.export.export(model, inputs), "model.pt2")
     numpy.save("x.npy", inputs[0].numpy())
     Path("models.py").write_text("from tests.test_docs import build\n")
@@ -77,7 +89,7 @@ def test_a_pages_code(page, tmp_path, monkeypatch):
                 assert flags <= {flag for option in options for flag in option.opts}
             else:
                 result = command(name, *arguments)
-                assert result.exit_code in (0, 1), result.output
+                assert result.exit_code == EXIT_CODES.get(name, 0), result.output
                 assert isinstance(result.exception, SystemExit | None), result.exception
 
 
@@ -87,7 +99,7 @@ def test_an_example(script, tmp_path, monkeypatch, capsys):
 
     runpy.run_path(str(script), run_name="__main__")
 
-    assert capsys.readouterr().out
+    assert re.search(PRINTED[script.name], capsys.readouterr().out, re.DOTALL)
 
 
 def test_every_link_leads_somewhere():

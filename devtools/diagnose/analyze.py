@@ -91,7 +91,7 @@ def analyze(
             (measured.run,),
             comparisons=(state, *(Comparison("layout", state.sqnr, cause=c) for c in causes)),
             varies_in=None if has_state else first_difference(record, repeats),
-            missing_calls=max(0, len(record.calls) - len(trace.calls)),
+            calls=len(record.calls),
             notes=tuple(_advice(measured)),
         )
         arguments = pytree.tree_unflatten(first.inputs, record.reference.call_spec.in_spec)

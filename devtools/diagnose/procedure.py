@@ -103,6 +103,7 @@ def _of_the_program(
         tuple((closest if each is probe else each).measured.run for each in probes),
         comparisons=tuple(found),
         varies_in=next(filter(None, varies), None),
+        calls=len(prober.calls),
         made_up_inputs=method.given.made_up,
         tapped_on_device=bool(job.target.runner),
         notes=tuple(notes),

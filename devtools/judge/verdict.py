@@ -126,10 +126,10 @@ def _causes(evidence: Evidence, proof: Proof) -> Iterator[Cause]:
 def _doubts(evidence: Evidence, runs: list[tuple[Run, Proof]]) -> Iterator[str]:
     if evidence.made_up_inputs:
         yield wording.MADE_UP
-    if missing := evidence.missing_calls:
-        yield f"The run lacks the last {missing} of the record's calls."
-    for stage in runs:
-        yield from wording.doubts(*stage)
+    for run, proof in runs:
+        if (missing := evidence.calls - len(run.calls)) > 0:
+            yield f"The run lacks the last {missing} of the record's calls."
+        yield from wording.doubts(run, proof)
 
 
 def _what_the_proof_lacks(

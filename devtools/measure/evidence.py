@@ -118,7 +118,8 @@ class Evidence:
     varies_in: str | None = None
     """The first value that differs between two runs on the same inputs."""
     made_up_inputs: bool = False
-    missing_calls: int = 0
+    calls: int = 1
+    """How many calls each run should have."""
     tapped_on_device: bool = False
     shipped_gap: float | None = None
     """The SQNR between the shipped file's worst outputs on the host and on the device."""

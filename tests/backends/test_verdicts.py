@@ -9,6 +9,7 @@ from benchmarks.faults import Fault, planted
 from benchmarks.models import MODELS
 from benchmarks.seven_bits import with_seven_bit_weights
 from ettap.backends import backend_named
+from tests.support import wrong_cases
 from tests.support.backends import available, runs_here
 from tests.support.nets import Function, residual, transformer_block
 from tests.support.reports import assert_healthy, named
@@ -39,14 +40,18 @@ def test_healthy_until_a_fault_is_planted(name, recipe, make, layer):
     assert named(faulty) == [(layer, "backend")]
 
 
-def test_openvinos_int8_is_healthy_or_wrong_in_its_products_alone():
-    """Without VNNI its int8 convolutions saturate, and then "faulty" is the truth."""
+def has_vnni():
+    return any(has for name, has in torch.cpu.get_capabilities().items() if "vnni" in name)
+
+
+def test_openvinos_int8_is_wrong_in_its_products_just_where_the_processor_lacks_vnni():
+    """There its int8 convolutions saturate."""
     report = ettap.diagnose(*residual(), backend=running("openvino"), quantize="int8")
 
-    assert report.fidelity == "bitwise"
+    assert (report.verdict, report.fidelity) == ("healthy" if has_vnni() else "faulty", "bitwise")
+    assert bool(report.culprits) != has_vnni()
     assert {culprit.ops[0] for culprit in report.culprits} <= {"convolution", "addmm"}
     assert all(culprit.local_sqnr < 35 for culprit in report.culprits)
-    assert report.verdict == ("faulty" if report.outputs.sqnr < 25 else "healthy")
 
 
 @pytest.mark.models
@@ -55,7 +60,7 @@ def test_openvinos_int8_is_healthy_or_wrong_in_its_products_alone():
     [("resnet18", "int8"), ("mobilenetv2", "int8"), ("distilbert", "int8_transformer")],
 )
 def test_with_vnni_openvinos_int8_is_healthy(model, recipe):
-    if not torch.cpu.get_capabilities().get("avx512_vnni"):
+    if not has_vnni():
         pytest.skip("this processor has no VNNI")
 
     assert_healthy(ettap.diagnose(*MODELS[model](), backend=running("openvino"), quantize=recipe))
@@ -185,7 +190,7 @@ def test_qnns_overflow_makes_no_inf_and_is_still_called_by_name():
 
     report = ettap.diagnose(model, (torch.full((1, 3, 4, 4), 200.0),), backend=running("qnn"))
 
-    assert named(report) == [("boost", "backend")]
+    assert named(report) == [("boost", "precision")]
     assert "fp16 overflow" in report.culprits[0].problem
 
 
@@ -229,3 +234,22 @@ def test_check_backend_finds_nothing_amiss(name):
     results = ettap.testing.check_backend(available(name))
 
     assert [result for result in results if result.status == "failed"] == []
+    skipped = [result for result in results if result.status == "skipped"]
+    assert len(skipped) <= (0 if runs_here(backend_named(name)) else len(results) - 2), skipped
+
+
+@pytest.mark.parametrize(
+    ("layer", "kind", "words"),
+    [
+        (nn.ZeroPad2d((-1, 1, 0, 0)), "backend", "is computed wrongly by QNN"),
+        (nn.AdaptiveAvgPool2d(5), "kernel", "is not delegated and has no kernel"),
+    ],
+    ids=["a tap that the next layer does not read", "a missing kernel"],
+)
+def test_a_real_fault_on_qnn_names_its_layer_alone(layer, kind, words):
+    model, inputs = wrong_cases.in_convolutions(layer, torch.randn(1, 3, 12, 14))
+
+    report = ettap.diagnose(model, inputs, backend=running("qnn"))
+
+    assert named(report) == [("bad", kind)]
+    assert words in str(report).splitlines()[0]

@@ -14,6 +14,10 @@ def exported():
     return torch.export.export(mlp()[0], X)
 
 
+def with_a_constant(value):
+    return torch.export.export(Function(lambda _, x, k: x * (2 if k == value else 3)), (*X, value))
+
+
 @pytest.mark.parametrize(
     ("make", "inputs", "options", "message"),
     [
@@ -34,6 +38,13 @@ def exported():
         (exported, X, {"calibration": [X]}, "is for quantize="),
         (exported, X, {"min_score": 1}, "needs a metric"),
         (exported, X, {"metric": lambda a: a}, "metric(reference, actual)"),
+        (exported, X, {"backend_config": "x"}, "backend_config= takes"),
+        (exported, X, {"compile_config": "x"}, "compile_config= takes"),
+        (exported, X, {"transform_passes": ["x"]}, "transform_passes= takes"),
+        (exported, X, {"partitioner": "x"}, "partitioner= takes"),
+        (exported, X, {"precision": "fp8"}, "fp32, fp16"),
+        (lambda: with_a_constant(2), (*X, 3), {}, "exported with"),
+        (lambda: with_a_constant("a"), (*X, "b"), {}, "exported with"),
         (exported, X, {"atol": -1}, "0 or more"),
         (exported, X, {"taps": ettap.taps.modules("frist")}, "nearest names are: first"),
     ],

@@ -111,7 +111,7 @@ def test_a_real_fault_of_xnnpack(case, words):
 
     report = ettap.diagnose(model, inputs)
 
-    assert named(report) == [("bad", "backend")]
+    assert named(report) == [("bad", "precision" if "overflow" in words else "backend")]
     assert words in str(report).splitlines()[0]
 
 
@@ -161,7 +161,7 @@ def test_the_worst_of_several_inputs_is_reported():
 
     report = ettap.diagnose(model, [(x / 1000,), (x,), (x / 500,)])
 
-    assert (named(report), report.culprits[0].call, report.builds) == ([("bad", "backend")], 1, 2)
+    assert (named(report), report.culprits[0].call, report.builds) == ([("bad", "precision")], 1, 2)
     assert [row.status for row in report.rows] == ["ok", "wrong", "victim"]
 
 

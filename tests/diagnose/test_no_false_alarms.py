@@ -10,6 +10,7 @@ from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPas
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils import _pytree as pytree
 
 import ettap
 from benchmarks.faults import Fault, planted
@@ -41,7 +42,8 @@ def test_healthy_random_graphs(model, precision, scale):
 
     report = diagnose(model, inputs, quantize="int8" if precision == "int8" else None)
 
-    assert report.verdict != "faulty", report
+    is_finite = all(out.isfinite().all() for out in pytree.tree_leaves(model(*inputs)))
+    assert report.verdict == ("healthy" if is_finite else "inconclusive"), report
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])

@@ -50,7 +50,7 @@ def test_a_fused_sum_may_skip_a_summands_pair(gain, expected):
 
 @given(
     skipped=st.booleans(),
-    rows=st.sampled_from([1, 4, 64]),
+    rows=st.sampled_from([16, 64, 256]),
     step=st.floats(0.05, 0.3),
     seed=st.integers(0, 99),
 )
@@ -63,7 +63,7 @@ def test_a_pair_that_may_be_left_out_is_no_cover_for_a_fault_of_a_step(skipped, 
         return qdq((inner if skipped else qdq(inner, step)).relu(), 0.06)
 
     assert is_noise(model, (x,), backend(0))
-    assert rows < 64 or not is_noise(model, (x,), backend(step * 0.75))
+    assert not is_noise(model, (x,), backend(step * 0.75))
 
 
 @pytest.mark.parametrize("steps", [-0.6, 0.4, 0.6])
@@ -143,10 +143,15 @@ def test_behind_a_pair_an_element_that_no_run_moves_may_jump_a_little(steps, exp
     assert is_noise(model, (x,), actual) == expected
 
 
-def test_where_several_quantized_layers_can_hide_a_fault_the_report_says_so():
+def test_a_fault_that_thinned_taps_may_hide_is_never_called_healthy():
     model, inputs = residual()
 
     with planted(Fault("second.0", "weight", 0.02)):
-        report = ettap.diagnose(model, inputs, quantize="int8", check_fidelity=False, tap_budget=1)
+        thinned, full = (
+            ettap.diagnose(model, inputs, quantize="int8", check_fidelity=False, **options)
+            for options in ({"tap_budget": 1}, {})
+        )
 
-    assert any("can hide a small fault" in note for note in report.notes)
+    assert (thinned.verdict, thinned.culprits) == ("inconclusive", [])
+    assert "can hide a small fault" in thinned.doubts[0]
+    assert [culprit.module for culprit in full.culprits] == ["second.0"]

@@ -1,5 +1,7 @@
 """Lowering through any backend's own flow, and what must hold for every one."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -34,6 +36,7 @@ WRITERS = {
     "add": ("add", *POINTWISE),
     "mul": ("mul", *POINTWISE),
 }
+CONVERSIONS = ("quantize", "convert")
 MOVES = ("reshape", "view", "permute", "transpose", "squeeze")
 
 
@@ -87,10 +90,19 @@ def assert_tapped_truthfully(backend, plain, tapped, inputs):
         assert len(set(payload.outputs)) == len(payload.outputs) == len(call.outputs)
         for output, value in zip(call.outputs, payload.outputs, strict=True):
             assert_written_by_its_stretch(
-                payload.writer(value), stretch_of(nodes[output.node], observed)
+                past_conversions(payload).writer(value), stretch_of(nodes[output.node], observed)
             )
     if runs_here(backend):
         assert same_bits(ettap.run(tapped, inputs), ettap.run(plain, inputs))
+
+
+def past_conversions(payload):
+    """A backend may keep a value in int8 for longer than the graph does, and convert it last."""
+    steps = [
+        replace(step, moves=step.moves or any(w in step.name.lower() for w in CONVERSIONS))
+        for step in payload.steps
+    ]
+    return replace(payload, steps=steps)
 
 
 def assert_written_by_its_stretch(writer, stretch):
@@ -100,7 +112,4 @@ def assert_written_by_its_stretch(writer, stretch):
     words = [word for op in ops for key in WRITERS if key in op for word in WRITERS[key]]
     if role_of(stretch[-1]) == Role.MOVE or any(role_of(node) == Role.MOVE for node in stretch):
         words += MOVES
-    # A backend may keep a value in int8 for longer than the graph does, and convert it last.
-    if any("quantize" in op_name(n) for node in stretch for n in (node, *node.all_input_nodes)):
-        words += ("quantize", "convert", *POINTWISE)
     assert any(word in str(writer).lower() for word in words), (writer, ops)

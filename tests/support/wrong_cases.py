@@ -69,8 +69,12 @@ def fails_to_execute():
     )
 
 
+def is_wrong(model, inputs):
+    (actual,) = ettap.run(lower(model, inputs), inputs)
+    return not torch.allclose(actual, model(*inputs), rtol=0.02, atol=0.02)
+
+
 def skip_unless_wrong(model, inputs):
     """Some of these faults depend on the processor, and upstream may mend any."""
-    (actual,) = ettap.run(lower(model, inputs), inputs)
-    if torch.allclose(actual, model(*inputs), rtol=0.02, atol=0.02):
+    if not is_wrong(model, inputs):
         pytest.skip("this fault does not show here")

@@ -1,0 +1,221 @@
+"""`judge` on plain data: nothing here exports, lowers or runs a model."""
+
+import copy
+import math
+import subprocess
+import sys
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ettap.devtools.judge.verdict import judge
+from ettap.devtools.measure.evidence import CallEvidence, Comparison, Evidence, Measurement, Run
+from ettap.devtools.report.types import Culprit
+from tests.support.reports import named
+
+pytestmark = pytest.mark.core
+
+CHECKS = ("untapped", "layout", "state", "export", "criteria")
+
+
+def value(name, reads=(), excess=0.5, loss=1e-4, **fields):
+    suspect = Culprit("backend", name, (name,), ("linear",), None, 40.0, "", name)
+    return Measurement(name, tuple(reads), excess, loss, suspect, main=name, **fields)
+
+
+def run_of(*calls):
+    return Run(tuple(calls), Comparison("run", 30.0), harmless_db=54.0)
+
+
+def chain(*changed):
+    """a, b, c and the output, each reading the one before; `changed` replace or join them."""
+    items = [value("a"), value("b", "a"), value("c", "b"), value("out", "c", holds="output")]
+    by_key = {(item.name, item.skips): item for item in (*items, *changed)}
+    call = CallEvidence(("a", "b", "c"), ("out",), tuple(by_key.values()))
+    return Evidence({"run": 1}, (run_of(call),))
+
+
+def rarely(common, *others):
+    return st.sampled_from([common] * 12 + list(others))
+
+
+@st.composite
+def measurements(draw, name, earlier, **fields):
+    reads = draw(st.lists(st.sampled_from(earlier), max_size=2, unique=True)) if earlier else []
+    return value(
+        name,
+        reads,
+        draw(rarely(0.5, 1.0, 1.5, math.nan)),
+        draw(rarely(1e-4, 0.03, 0.2)),
+        is_float=draw(st.booleans()),
+        harm=draw(st.sampled_from([None, 20.0, 35.0, 45.0, 80.0])),
+        coarse=draw(rarely(None, "thinned", "split")),
+        is_disputed=draw(rarely(False, True)),
+        fed_garbage=draw(rarely(False, True)),
+        overflows=draw(rarely(False, True)),
+        reads_unverified_input=draw(rarely(False, True)),
+        **fields,
+    )
+
+
+@st.composite
+def calls(draw, taps):
+    found = []
+    for index, name in enumerate((*taps, "out")):
+        found.append(item := draw(measurements(name, taps[:index])))
+        for skipped in item.reads[: draw(st.integers(0, 1))]:
+            fields = {"skips": (skipped,), "ignores_skipped": draw(st.booleans())}
+            found.append(draw(measurements(name, taps[: taps.index(skipped)], **fields)))
+    return CallEvidence(taps, ("out",), tuple(found))
+
+
+@st.composite
+def evidences(draw):
+    """Mostly good, so that one flaw decides the verdict."""
+    taps, count = tuple("abc"[: draw(st.integers(1, 3))]), draw(rarely(1, 2, 2))
+    runs = [run_of(*(draw(calls(taps)) for _ in range(count))) for _ in range(draw(rarely(1, 2)))]
+    comparisons = tuple(
+        Comparison(check, 60.0, draw(rarely((), ("are wrong",))), draw(rarely(True, False)))
+        for check in draw(st.lists(st.sampled_from(CHECKS), max_size=2))
+    )
+    passes = draw(rarely(None, "measured", "measured")) and run_of(draw(calls(taps)))
+    planned = Counter(c.check for c in comparisons) + Counter(run=len(runs), passes=bool(passes))
+    return Evidence(planned, tuple(runs), passes=passes, comparisons=comparisons, calls=count)
+
+
+def with_each_changed(items, change):
+    """`change(item)` gives alternatives, each a tuple of the items to put in its place."""
+    for index, item in enumerate(items):
+        yield from ((*items[:index], *new, *items[index + 1 :]) for new in change(item))
+
+
+def with_a_measurement_changed(evidence, change):
+    def of_call(call):
+        changed = with_each_changed(call.measurements, change)
+        return ([replace(call, measurements=items)] for items in changed)
+
+    def of_run(run):
+        return ([replace(run, calls=each)] for each in with_each_changed(run.calls, of_call))
+
+    yield from (replace(evidence, runs=runs) for runs in with_each_changed(evidence.runs, of_run))
+    for (passes,) in of_run(evidence.passes) if evidence.passes else ():
+        yield replace(evidence, passes=passes)
+
+
+def with_less(evidence):
+    def without_a_call(run):
+        return ([replace(run, calls=each)] for each in with_each_changed(run.calls, lambda _: [()]))
+
+    def less(item):
+        return [(), [replace(item, harm=None)], [replace(item, excess=math.nan, loss=math.nan)]]
+
+    yield replace(evidence, passes=None)
+    yield from with_a_measurement_changed(evidence, less)
+    for runs in with_each_changed(evidence.runs, lambda run: [(), *without_a_call(run)]):
+        yield replace(evidence, runs=runs)
+    for comparisons in with_each_changed(evidence.comparisons, lambda _: [()]):
+        yield replace(evidence, comparisons=comparisons)
+
+
+def with_a_larger_error(evidence):
+    def larger(item):
+        for excess, loss in ((3, 1), (1, 300), (3, 300), (math.inf, math.inf)):
+            yield [replace(item, excess=item.excess * excess, loss=item.loss * loss)]
+        if item.harm is not None:
+            yield [replace(item, harm=item.harm - 15)]
+
+    def worse(found):
+        return [[replace(found, is_close=False)], [replace(found, problems=("are wrong",))]]
+
+    yield from with_a_measurement_changed(evidence, larger)
+    for comparisons in with_each_changed(evidence.comparisons, worse):
+        yield replace(evidence, comparisons=comparisons)
+
+
+@pytest.mark.parametrize("weaken", [with_less, with_a_larger_error])
+def test_less_evidence_or_a_larger_error_never_makes_a_verdict_healthy(weaken):
+    verdicts = Counter()
+
+    @settings(max_examples=500)
+    @given(evidences())
+    def check(evidence):
+        verdicts[verdict := judge(evidence).verdict] += 1
+        for weaker in weaken(evidence) if verdict != "healthy" else ():
+            assert judge(weaker).verdict != "healthy", weaker
+
+    check()
+
+    assert min(verdicts[name] for name in ("healthy", "faulty", "inconclusive")) > 40
+
+
+@settings(max_examples=200)
+@given(evidences())
+def test_a_verdict_is_pure_and_has_its_reason(evidence):
+    before = repr(evidence)
+
+    report = judge(evidence)
+
+    assert repr(evidence) == before
+    assert repr(judge(copy.deepcopy(evidence))) == repr(report)
+    reasons = report.culprits, report.outputs.problems, report.doubts
+    assert any(reasons) == (report.verdict != "healthy")
+    assert all(culprit.problem and culprit.advice for culprit in report.culprits)
+
+
+def test_every_piece_of_a_proof_is_needed():
+    evidence = replace(chain(), planned={"run": 1, "untapped": 1}).with_(Comparison("untapped", 99))
+    weaker = [less for less in with_less(evidence) if less != evidence]
+
+    assert judge(evidence).verdict == "healthy"
+    assert len(weaker) == 11
+    assert {judge(less).verdict for less in weaker} == {"inconclusive"}
+
+
+@pytest.mark.parametrize(
+    ("changed", "verdict", "culprits"),
+    [
+        ([value("b", "a", excess=1.01)], "faulty", [("b", "backend")]),
+        ([value("b", "a", excess=9, overflows=True)], "faulty", [("b", "precision")]),
+        ([value("out", "c", excess=math.inf, holds="output")], "faulty", []),
+        # Rounding explains 3%, and the outputs are at 30 dB.
+        ([value("b", "a", loss=0.03, harm=31.0)], "faulty", [("b", "precision")]),
+        ([value("b", "a", loss=0.03, harm=60.0)], "healthy", []),
+        ([value("b", "a", loss=0.03)], "inconclusive", []),
+        ([value("b", "a", loss=0.03, is_float=False)], "healthy", []),
+        ([value("b", "a", coarse="thinned")], "inconclusive", []),
+        ([value("a", excess=9, reads_unverified_input=True)], "inconclusive", []),
+        # The tap on b is wrong, and c has read the right value.
+        (
+            [
+                value("b", "a", excess=9),
+                value("c", "b", excess=9),
+                value("c", "a", skips=("b",), ignores_skipped=True),
+            ],
+            "healthy",
+            [],
+        ),
+        # What c has read is not known, so c is not blamed.
+        (
+            [
+                value("b", "a", excess=9),
+                value("c", "b", excess=9),
+                value("c", "a", excess=9, skips=("b",), ignores_skipped=True),
+            ],
+            "faulty",
+            [("b", "backend")],
+        ),
+    ],
+)
+def test_a_verdict(changed, verdict, culprits):
+    report = judge(chain(*changed))
+
+    assert (report.verdict, named(report)) == (verdict, culprits)
+
+
+def test_the_judge_imports_no_torch():
+    code = "import sys, ettap.devtools.judge.verdict; sys.exit('torch' in sys.modules)"
+
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
