@@ -1,6 +1,6 @@
 """Models as people ship them: with state, dynamic shapes, several methods and real weights.
 
-Each is diagnosed as it is, with the observer check, and then with a planted fault, without it.
+Each is diagnosed as it is, with the fidelity check, and then with a planted fault, without it.
 """
 
 import argparse

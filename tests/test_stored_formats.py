@@ -9,14 +9,14 @@ from tests.support.reports import named
 
 pytestmark = pytest.mark.core
 
-V1 = Path(__file__).with_name("data") / "v1"
 
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_a_stored_version(version):
+    data = Path(__file__).with_name("data") / version
+    stored, record = ettap.Report.load(data / "report.json"), data / "m.etrecord"
 
-def test_version_1():
-    stored = ettap.Report.load(V1 / "report.json")
-
-    from_dump = ettap.analyze(V1 / "m.etrecord", etdump=V1 / "m.etdp", debug_buffer=V1 / "m.bin")
-    from_run = ettap.analyze(V1 / "m.etrecord", outputs=V1 / "m.run")
+    from_dump = ettap.analyze(record, etdump=data / "m.etdp", debug_buffer=data / "m.bin")
+    from_run = ettap.analyze(record, outputs=data / "m.run")
 
     for report in (stored, from_dump, from_run):
         assert named(report) == [("last", "backend")]

@@ -91,7 +91,7 @@ def two_sums():
 
 
 @pytest.mark.parametrize("layer", ["a", "b"])
-def test_a_fault_that_a_fused_sum_blurs_is_named_from_closer_up(layer):
+def test_a_fault_that_a_fused_sum_hides_is_named_from_closer_up(layer):
     model, inputs = two_sums()
 
     healthy = ettap.diagnose(model, inputs, **openvinos_exact_int8())

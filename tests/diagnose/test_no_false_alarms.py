@@ -71,15 +71,15 @@ def test_exp_may_overflow_a_little_early_if_nothing_comes_of_it():
 
 
 def test_a_rounding_is_explained_even_where_the_shakes_cancel():
-    """As in a dead channel, whose result is its bias: that is shaken one way, the sum the other."""
+    """As in a dead channel, whose result is its bias: that is perturbed one way, the sum the other."""
     reference = torch.full((1000,), 0.97)
-    shaken = reference * (1 + 1e-5)
-    shaken[0] = reference[0]
+    perturbed = reference * (1 + 1e-5)
+    perturbed[0] = reference[0]
     actual = reference.clone()
     actual[0] += 2e-7
 
     found = explain(
-        lambda: iter([[shaken, shaken]]),
+        lambda: iter([[perturbed, perturbed]]),
         reference=reference,
         actual=actual,
         float_type=torch.float32,
