@@ -1,7 +1,6 @@
 """What ettap knows about each backend, as data. No SDK is imported until it is used."""
 
 import functools
-from collections.abc import Sequence
 from dataclasses import replace
 from importlib.metadata import entry_points
 from typing import Any
@@ -63,7 +62,7 @@ def backend_named(name: str) -> Backend:
 
 def backend_of(partitioner: Any) -> Backend:
     """The backend of a partitioner, or of the first of a list. Without one it is XNNPACK."""
-    if isinstance(partitioner, Sequence) and partitioner:
+    if isinstance(partitioner, list | tuple) and partitioner:
         return backend_of(partitioner[0])
     if hasattr(partitioner, "inner"):
         return backend_of(partitioner.inner)

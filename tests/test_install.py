@@ -22,9 +22,8 @@ def run(*command, **options):
 def test_the_main_job_from_an_installed_copy(source, tmp_path):
     pytest.importorskip("uv")
     copy, site = tmp_path / "copy", tmp_path / "site"
-    shutil.copytree(
-        ROOT, copy, symlinks=True, ignore=shutil.ignore_patterns(".*", "*.egg-info", "build")
-    )
+    shutil.copytree(ROOT, copy, symlinks=True, ignore=shutil.ignore_patterns(".*", "*.egg-info"))
+    shutil.rmtree(copy / "build", ignore_errors=True)
     if source == "wheel":
         run(*UV, "build", "--wheel", "--python", sys.executable, cwd=copy)
         (package,) = (copy / "dist").glob("*.whl")

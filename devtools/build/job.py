@@ -217,7 +217,7 @@ def _wrappers(backend: Backend, options: Options, is_quantized: bool) -> list[Ta
         if backend.partitioner is None:
             raise EttapError(f"{backend.title} has no default partitioner. Pass partitioner=.")
         given = backend.partitioner(is_quantized)
-    listed = list(given) if isinstance(given, Sequence) else [given]
+    listed = list(given) if isinstance(given, list | tuple) else [given]
     if not listed:
         raise EttapError("partitioner= is an empty list. Give at least one.")
     return [

@@ -18,7 +18,7 @@ _ADVICE = {
     "pass": f"Leave out your graph passes one by one, or write the layer otherwise, {_AGAIN}",
     "export": f"Write the layer otherwise, {_AGAIN}",
     "quantization": "`ettap fix MODEL` keeps it in float and checks the result.",
-    "precision": f"Compute it in fp32 or scale its inputs. If it is delegated, {_KEEP_OFF}.",
+    "precision": f"Give it a wider float type, or scale its inputs. If delegated, {_KEEP_OFF}.",
 }
 _CHECKS: dict[Check, str] = {
     "run": "a run of the tapped program",

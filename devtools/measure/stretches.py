@@ -161,8 +161,12 @@ class Meter:
         is_quantized = any(
             is_quantization(n) for n in stretch.nodes if n not in self.rounding.constants
         )
+        float_type = self.float_type(stretch, values)
+        coarse = self._coarse(stretch, is_quantized or float_type in HALF_DTYPES)
         item = replace(
             item,
+            # Whether thinned taps suffice must not hang on a processor's last bits.
+            coarse=coarse if local.differing or coarse == "thinned" else None,
             excess=0.0,
             loss=0.0,
             is_float=not is_quantized and (actual.is_floating_point() or actual.is_complex()),
@@ -179,11 +183,7 @@ class Meter:
         if reference.shape != actual.shape:
             return replace(item, excess=math.inf, loss=math.inf), math.nan, None
 
-        float_type = self.float_type(stretch, values)
         found = fused.explain(actual, float_type)
-        item = replace(
-            item, coarse=self._coarse(stretch, is_quantized or float_type in HALF_DTYPES)
-        )
         if (where := found.unexplained) is None:
             loss = _loss(reference, actual, value_step(stretch.end, values))
             item, where = replace(item, excess=found.excess, loss=loss), ~reference.isfinite()

@@ -35,6 +35,7 @@ from ettap.passes.graph.nodes import (
     is_dynamic_quantization,
     is_getitem,
     is_quantize,
+    op_name,
 )
 from ettap.passes.graph.qparams import step_of
 from ettap.passes.graph.stretches import is_product
@@ -72,6 +73,8 @@ class Perturbation:
             least = as_real(values[first_input(node)]).abs().clamp(max=1)
             if arithmetic.approximation:
                 result = self._moved(result, least * arithmetic.approximation)
+        elif (axis := softmax_axis(node)) is not None and result.numel():
+            result = self._moved(result, self._flushed(node, result, axis))
         elif is_dequantize(node):  # The zero point may be subtracted after the scaling.
             least = torch.as_tensor(step_of(node, values) * _ZERO_POINT)
         return self._rounded(node, result, terms=terms, least=least)
@@ -88,6 +91,14 @@ class Perturbation:
             slack = self._rounding.of(node).requantize_slack
             value = self._across_ties(value, values[source], step_of(node, values), slack)
         return value
+
+    def _flushed(self, node: Node, result: Tensor, axis: int) -> Tensor:
+        """How far a softmax moves if its sum lacks the terms that underflow: many, in fp16."""
+        is_log = "log" in op_name(node)
+        shares = as_real(result).exp() if is_log else as_real(result)
+        tiny = torch.finfo(self._rounding.float_type(node, result.dtype)).tiny
+        lost = shares.where(shares < shares.amax(axis, keepdim=True) * tiny, 0).sum(axis, True)
+        return lost if is_log else shares * lost
 
     def _dynamic(self, node: Node, values: Mapping[Node, Any]) -> Any:
         if not is_dequantize(node):

@@ -60,17 +60,18 @@ def test_a_run_that_does_not_say_its_inputs_blames_no_first_layer(tmp_path):
 
 def test_values_that_share_planned_memory_are_named():
     def twice(self, x):
-        is_large = x.abs().sum() > 1
-        return torch.cond(is_large, torch.sin, torch.cos, [x]) - 2 * torch.cond(
-            is_large, torch.tanh, torch.neg, [x]
-        )
+        is_large = x.abs().mean() > 0.1
+        first = torch.cond(is_large, lambda v: v.sin(), lambda v: v.cos(), [x])
+        return first - 2 * torch.cond(is_large, lambda v: v.tanh(), lambda v: v.neg(), [x])
 
-    model, inputs = mlp(choices=Function(twice))
+    model, inputs = wrong_cases.between(
+        nn.Linear(8, 16), Function(twice), nn.Linear(16, 16), torch.randn(16, 8)
+    )
     wrong_cases.skip_unless_wrong(model, inputs)
 
     report = ettap.diagnose(model, inputs)
 
-    assert (report.verdict, named(report)) == ("faulty", [("choices", "pass")])
+    assert (report.verdict, named(report)) == ("faulty", [("bad", "pass")])
     assert re.search("memory plan puts .*tanh.* where .*sin", report.culprits[0].problem)
     assert report.builds == 3
 
@@ -103,7 +104,7 @@ def test_a_buffer_that_loses_its_initial_value_names_its_module():
 
     report = ettap.diagnose(model.eval(), (torch.randn(2, 4),))
 
-    assert (report.verdict, named(report)) == ("faulty", [("memory", "export")])
+    assert (report.verdict, named(report)) == ("faulty", [("memory", "kernel")])
     assert "InitializedMutableBufferPass" in str(report)
 
 

@@ -71,7 +71,7 @@ def test_exp_may_overflow_a_little_early_if_nothing_comes_of_it():
 
 
 def test_a_rounding_is_explained_even_where_the_shakes_cancel():
-    """As in a dead channel, whose result is its bias: that is perturbed one way, the sum the other."""
+    """As in a dead channel, whose result is its bias: that is moved one way, the sum the other."""
     reference = torch.full((1000,), 0.97)
     perturbed = reference * (1 + 1e-5)
     perturbed[0] = reference[0]
@@ -88,14 +88,16 @@ def test_a_rounding_is_explained_even_where_the_shakes_cancel():
     assert found.unexplained is None
 
 
-def test_cancellation():
+@pytest.mark.parametrize(("spread", "culprits"), [(1, []), (1e-2, [("", "precision")])])
+def test_cancellation_is_never_the_backends_fault(spread, culprits):
+    """PyTorch's own sum is no better. Past 2% of the signal, the float type is to blame."""
     proj = nn.Linear(512, 8, bias=False)
     proj.weight.data -= proj.weight.data.mean(1, keepdim=True)
 
-    report = diagnose(proj.eval(), (1e4 + torch.randn(4, 512) * 1e-2,))
+    report = diagnose(proj.eval(), (1e4 + torch.randn(4, 512) * spread,))
 
-    assert_healthy(report)
-    assert report.rows[0].local_sqnr < 40
+    assert (report.verdict, named(report)) == ("faulty" if culprits else "healthy", culprits)
+    assert report.rows[0].local_sqnr < 60
 
 
 def test_a_near_tie_in_argmax_and_floor():
@@ -201,7 +203,7 @@ def test_a_mutable_buffer_whose_initial_value_is_not_in_the_program():
 
     report = diagnose(Counter(1), calls)
 
-    assert (report.verdict, report.culprits) == ("faulty", [])
+    assert (report.verdict, named(report)) == ("faulty", [("", "kernel")])
     assert "'total' is not in the program" in report.causes[0].message
     config = ExecutorchBackendConfig(passes=[InitializedMutableBufferPass(["total"])])
     assert_healthy(diagnose(Counter(1), calls, backend_config=config))

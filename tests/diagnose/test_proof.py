@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir import ExecutorchBackendConfig
 from torch import nn
 from torch.fx.passes.infra.pass_base import PassResult
@@ -97,8 +96,8 @@ def test_a_runner_whose_second_run_differs():
 
 def long_sum(then):
     """XNNPACK sums the window in fp16, so late terms are rounded coarsely."""
-    model = Function(then, pool=nn.AvgPool2d(40), head=nn.Conv2d(4, 4, 1))
-    model, inputs = half(model, (torch.rand(1, 4, 40, 40) + 0.7,))
+    model = Function(then, pool=nn.AvgPool2d(64), head=nn.Conv2d(4, 4, 1))
+    model, inputs = half(model, (torch.rand(1, 4, 64, 64) * 0.1 + 0.65,))
     (pooled,) = ettap.run(lower(model.pool, inputs), inputs)
     if not (pooled / model.pool(*inputs) - 1).float().square().mean().sqrt() > 0.02:
         pytest.skip("this processor sums more exactly")
@@ -151,8 +150,9 @@ def test_the_operator_that_swallows_nan_is_named(operator):
 
 def test_taps_that_the_user_has_thinned_do_not_vouch_for_fp16(tmp_path):
     (model, inputs), last = half(*deep(3)), ettap.taps.modules("2.down")
-    program = lower(model, inputs, ettap.TappingPartitioner(XnnpackPartitioner(), taps=last))
-    ettap.save_etrecord(program, tmp_path / "r", inputs)
+    program = lower_tapped(model, inputs, last)
+    with pytest.warns(ettap.EttapWarning, match="cannot hold fp16"):
+        ettap.save_etrecord(program, tmp_path / "r", inputs)
 
     reports = [
         ettap.diagnose(model, inputs, taps=last, check_fidelity=False),
@@ -187,7 +187,7 @@ def test_a_buffer_that_is_written_wrongly_in_the_only_call():
 
 
 @pytest.mark.parametrize("precision", [None, "fp16"])
-def test_without_an_output_there_is_no_proof(precision, tmp_path):
+def test_analyze_holds_an_output_against_its_own_tap(precision, tmp_path):
     model, inputs = mlp()
     program = lower_tapped(model, inputs)
     ettap.save_etrecord(program, tmp_path / "r", inputs)

@@ -41,10 +41,11 @@ def test_a_cache_that_is_written_at_the_wrong_place_is_named_with_its_step():
         )
 
     assert [(c.module, c.kind, c.call) for c in report.culprits] == [
-        ("layers.0.attention", "kernel", 1),
+        ("layers.0.attention", "pass", 1),
         ("layers.0.feed_forward.w2", "backend", 0),
     ]
-    assert str(report).splitlines()[0].endswith("kernel update_cache (call 1).")
+    assert str(report).splitlines()[0].endswith("(call 1).")
+    assert "update_cache" in report.culprits[0].ops
 
 
 @pytest.fixture

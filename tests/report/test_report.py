@@ -109,12 +109,13 @@ def test_repeated_blocks_read_as_one():
         "FAULTY: layers.{0-29}.norm is wrong.",
         "  also: layers.17.mlp.2 is wrong.",
     ]
-    assert [(line.split()[0], line.split()[3]) for line in lines[-4:]] == [
+    assert [(line.split()[0], line.split()[3]) for line in lines[-5:-1]] == [
         ("layers.{0-29}.norm", "20.0"),
         ("layers.{0-29}.mlp.0", "101.0"),
         ("layers.{0-16,18-29}.mlp.2", "101.0"),
         ("layers.17.mlp.2", "20.0"),
     ]
+    assert lines[-1].startswith("SQNR, higher is better. local:")
 
 
 def test_names_stay_text_in_csv_and_markdown(tmp_path):
