@@ -1,3 +1,5 @@
+import re
+import shlex
 import subprocess
 import sys
 
@@ -9,6 +11,7 @@ from torch import nn
 from typer.testing import CliRunner
 
 import ettap
+from benchmarks.faults import Fault, planted
 from ettap.devtools.cli import app
 from ettap.devtools.cli.loading import load_calls
 from tests.support import wrong_cases
@@ -146,3 +149,14 @@ def test_an_inputs_file_cannot_run_code(tmp_path):
     with pytest.raises(ettap.EttapError, match="can run code"):
         load_calls([tmp_path / "x.pt"], Pair())
     assert not (tmp_path / "touched").exists()
+
+
+def test_the_next_command_can_be_typed_as_it_is(pt2):
+    with planted(Fault("last")):
+        result = command("diagnose", pt2, "--backend", "xnnpack", "--json", pt2.with_name("r.json"))
+
+    (culprit,) = ettap.Report.load(pt2.with_name("r.json")).culprits
+    fix, repro = map(shlex.split, re.findall("`(.*?)`", culprit.advice))
+    assert fix == ["ettap", "fix", str(pt2), "--backend", "xnnpack"]
+    assert repro[:3] == ["ettap", "repro", str(pt2)]
+    assert (result.exit_code, "MODEL" in result.output) == (1, False)

@@ -183,7 +183,7 @@ def _advice(measured: Measured) -> Iterator[str]:
     if any(finding.measurement.is_unclear for finding in proof.culprits):
         yield "A faulty stretch holds several layers. Tap them, and run again to tell them apart."
     products = {node.name for node in measured.graph.operators if is_product(node)}
-    found = [f.is_culprit for f in proof.findings if f.measurement.main in products]
+    found = [f.measurement.excess > 1 for f in proof.findings if f.measurement.main in products]
     if len(found) >= SUSPICIOUSLY_MANY and all(found):
         yield (
             "Every convolution and matrix product is wrong. Check that the .pte which was run has "

@@ -40,8 +40,8 @@ def evaluate(node: Node, values: Mapping[Node, Any]) -> Any:
     dtype = getattr(args[0], "dtype", None) if args else None
     if dtype in HALF_DTYPES and is_product(node):
         # PyTorch sums these in fp32 too, but many times more slowly on most processors.
-        wide = [arg.float() if isinstance(arg, Tensor) else arg for arg in args]
-        return operator(*wide, **kwargs).to(dtype)
+        args, kwargs = _upstream.pytree.tree_map_only(Tensor, Tensor.float, (args, kwargs))
+        return operator(*args, **kwargs).to(dtype)
     return operator(*args, **kwargs)
 
 

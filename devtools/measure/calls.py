@@ -144,7 +144,8 @@ def _bypasses(
             item, without = _measured(meter, value, unverified, skipped)
             actual = meter.call.observed[value.node] if value.actual is None else value.actual
             ignores = _ignores(actual, _measured(meter, value, unverified)[1], without)
-            yield replace(item, ignores_skipped=ignores)
+            is_void = any(found[wrong[name]].loss >= constants.VOID_TAP_LOSS for name in names)
+            yield replace(item, ignores_skipped=ignores or (is_void and item.excess > 1))
             if item.excess <= 1:
                 break
 

@@ -38,7 +38,7 @@ class Measurement:
     skips: tuple[str, ...] = ()
     """The doubtful taps that its stretch was continued through."""
     ignores_skipped: bool = False
-    """Whether their error does not show in it, though it would if it had read them."""
+    """Whether their error does not show in it as it would, or they tell nothing of its input."""
     is_disputed: bool = False
     """Whether it differs from PyTorch's where NaN or Inf is involved."""
     is_random: bool = False

@@ -80,6 +80,8 @@ LONGEST_BYPASS = 4
 LEAST_LEVERAGE, MOST_FOLLOWED = 1 / 3, 0.75
 """If a tap's error would make that share of a reader's, and it shows less than this much of it,
 it read another value."""
+VOID_TAP_LOSS = 0.5
+"""A tap that is this far off, as an unwritten one is, does not tell what a wrong reader got."""
 
 # Limits on searches. Past them the verdict is no better, only less precise.
 MOST_HARMS_TRIED = 8

@@ -42,7 +42,6 @@ class FusedStretch:
     ) -> None:
         self.values = values
         self._stretch = stretch
-        self._constants = rounding.constants
         self._rounding = with_int8_kernels(rounding, stretch, values)
         self._skipped = frozenset[Node]()
         self._ranges: dict[Node, tuple[Tensor, Tensor]] = {}
@@ -112,13 +111,12 @@ class FusedStretch:
         return as_real(values[self._stretch[-1]]) - actual
 
     def _jumps(self) -> bool:
-        """Whether it computes on from a result or weight that it quantizes itself."""
+        """Whether it computes on from a value that it quantizes itself."""
         skipped = set(map(first_input, self._skipped))
         return bool(self._unsettled) or any(
             any(computes(later) for later in self._stretch[index:])
             for index, node in enumerate(self._stretch)
             if is_quantize(node) and node not in skipped
-            if node in self._constants or first_input(node) in self._stretch or not is_static(node)
         )
 
     def _perturbed(self) -> Iterator[list[Tensor]]:
@@ -127,7 +125,9 @@ class FusedStretch:
         The second of a pair tells nothing new of a linear layer, so most stretches need none.
         """
         stretch = self._stretch
-        fixed = set() if stretch[-1] in self._constants else _fixed(stretch, self._rounding)
+        fixed = (
+            set() if stretch[-1] in self._rounding.constants else _fixed(stretch, self._rounding)
+        )
 
         @functools.lru_cache(constants.LONE_RUNS + 1)
         def run(seed: int, sign: int) -> Any:

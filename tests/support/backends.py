@@ -36,7 +36,6 @@ WRITERS = {
     "add": ("add", *POINTWISE),
     "mul": ("mul", *POINTWISE),
 }
-CONVERSIONS = ("quantize", "convert")
 MOVES = ("reshape", "view", "permute", "transpose", "squeeze")
 
 
@@ -89,27 +88,25 @@ def assert_tapped_truthfully(backend, plain, tapped, inputs):
         payload = backend.read_payload(module)
         assert len(set(payload.outputs)) == len(payload.outputs) == len(call.outputs)
         for output, value in zip(call.outputs, payload.outputs, strict=True):
-            assert_written_by_its_stretch(
-                past_conversions(payload).writer(value), stretch_of(nodes[output.node], observed)
-            )
+            assert_written_by_its_stretch(payload, value, stretch_of(nodes[output.node], observed))
     if runs_here(backend):
         assert same_bits(ettap.run(tapped, inputs), ettap.run(plain, inputs))
 
 
-def past_conversions(payload):
-    """A backend may keep a value in int8 for longer than the graph does, and convert it last."""
-    steps = [
-        replace(step, moves=step.moves or any(w in step.name.lower() for w in CONVERSIONS))
-        for step in payload.steps
-    ]
-    return replace(payload, steps=steps)
-
-
-def assert_written_by_its_stretch(writer, stretch):
+def assert_written_by_its_stretch(payload, value, stretch):
     ops = [op_name(node) for node in stretch if computes(node)]
     if not ops:  # It is only moved or requantized, so the writer is that of the tap before it.
         return
     words = [word for op in ops for key in WRITERS if key in op for word in WRITERS[key]]
-    if role_of(stretch[-1]) == Role.MOVE or any(role_of(node) == Role.MOVE for node in stretch):
+    if any(role_of(node) == Role.MOVE for node in stretch):
         words += MOVES
+    # A backend may keep a value in int8 for longer than the graph does, and convert it last.
+    if any("quantize" in op_name(n) for node in stretch for n in (node, *node.all_input_nodes)):
+        conversions = {"quantize", "convert", *POINTWISE} - set(words)
+        steps = [
+            replace(step, moves=step.moves or any(w in step.name.lower() for w in conversions))
+            for step in payload.steps
+        ]
+        payload = replace(payload, steps=steps)
+    writer = payload.writer(value)
     assert any(word in str(writer).lower() for word in words), (writer, ops)
