@@ -1,5 +1,6 @@
 """The real models that the benchmarks and `make test-models` use, with real inputs."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -109,18 +110,15 @@ def _wav2vec2() -> Model:
     return FirstOutput(model).eval(), (((sound - sound.mean()) / sound.std())[None],)
 
 
-def _densenet() -> Model:
-    """The stem, two dense layers, and the transition with the channels that those two give it."""
-    model, inputs = _timm("densenet121.ra_in1k", 64)
-    features: Any = model.features[:5]
-    for index in range(3, 7):
-        del features.denseblock1[f"denselayer{index}"]
-    norm, conv = features.transition1.norm, features.transition1.conv
-    for name in ("weight", "bias", "running_mean", "running_var"):
-        getattr(norm, name).data = getattr(norm, name).data[:128].clone()
-    conv.weight.data = conv.weight.data[:, :128].clone()
-    features.add_module("global_pool", nn.AdaptiveAvgPool2d(1))
-    return features.eval(), inputs
+def _convnext() -> Model:
+    """The stem and the first block, and a pooling layer."""
+    model, inputs = _timm("convnext_atto.d2_in1k", 64)
+    layers = {
+        "stem": model.stem,
+        "block": model.stages[0].blocks[0],
+        "pool": model.head.global_pool,
+    }
+    return nn.Sequential(OrderedDict(layers)).eval(), inputs
 
 
 MODELS: dict[str, Callable[[], Model]] = {
@@ -138,6 +136,6 @@ HELD_OUT: dict[str, Callable[[], Model]] = {
     "t5": _t5,
     "mpnet": _mpnet,
     "wav2vec2": _wav2vec2,
-    "densenet": _densenet,
+    "convnext": _convnext,
 }
 """Pretrained, and cut short. Only for `benchmarks.detection`: write no rule with them in view."""

@@ -80,10 +80,20 @@ class Rounding:
 
 
 def row_steps(dequantize: Node, value: Tensor) -> tuple[Tensor, Tensor]:
-    """The scale and zero point with which 8 bits span each row; of an image, the whole of it."""
-    is_image = any(op_name(user) in CONVOLUTIONS for user in dequantize.users)
-    axes = tuple(range(1, value.dim())) if is_image else (-1,)
+    """The scale and zero point with which 8 bits span each row.
+
+    A convolution's row is a whole image; or a pixel, where it is only a matrix product.
+    """
+    axes: tuple[int, ...] = (-1,)
+    for user in (user for user in dequantize.users if op_name(user) in CONVOLUTIONS):
+        axes = (1,) if _is_pointwise(user) else tuple(range(1, value.dim()))
     low = value.float().amin(axes, keepdim=True).clamp(max=0)
     high = value.float().amax(axes, keepdim=True).clamp(min=0)
     step = torch.where(high > low, (high - low) / 255, 1)
     return step, (-128 - low / step).round()
+
+
+def _is_pointwise(convolution: Node) -> bool:
+    given = arguments_of(convolution)
+    sizes = *given["weight"].meta["val"].shape[2:], *given.get("stride", ()), given.get("groups", 1)
+    return set(sizes) == {1} and not any(given.get("padding", ())) and not given.get("transposed")

@@ -257,3 +257,16 @@ def test_nothing_delegated_is_told_of():
 
     assert "Nothing was delegated" in str(report)
     assert [row.computed_by for row in report.rows] == ["portable"]
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"kernel_size": 3}, {"stride": 2}, {"padding": 1}, {"groups": 2}], ids=str
+)
+def test_dynamic_scales_of_a_convolution_are_by_image_or_by_pixel(settings):
+    model = nn.Sequential(nn.Conv2d(8, 8, **{"kernel_size": 1} | settings)).eval()
+    x = torch.randn(2, 8, 6, 6) * torch.logspace(-1, 0.5, 12).view(2, 1, 6, 1)
+
+    report = diagnose(model, (x,), quantize="dynamic_int8")
+
+    assert_healthy(report)
+    assert report.rows[0].local_sqnr > 60
