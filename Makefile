@@ -41,6 +41,8 @@ benchmarks: $(VENV)/.models
 	$(VENV)/bin/python -m benchmarks.comparison
 	$(VENV)/bin/python -m benchmarks.large_models
 	$(VENV)/bin/python -m benchmarks.accuracy
+	$(VENV)/bin/python -m benchmarks.detection build/detection.jsonl
+	$(VENV)/bin/python -m benchmarks.operators build/operators.jsonl
 
 $(VENV)/bin/uv:
 	$(PYTHON) -m venv $(VENV)

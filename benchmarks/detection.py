@@ -226,7 +226,7 @@ def plot(scores: Scores, path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path, metavar="RESULTS")
-    parser.add_argument("--trials", type=int, default=240)
+    parser.add_argument("--trials", type=int, default=96)
     parser.add_argument("--only", choices=(*TOOLS, "summary"))
     parser.add_argument("--redo", action="store_true", help="forget ettap's answers")
     parser.add_argument("--shard", type=results.shard, default="1/1", metavar="I/N")
