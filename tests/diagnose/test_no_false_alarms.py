@@ -7,7 +7,7 @@ import pytest
 import torch
 from executorch.exir import ExecutorchBackendConfig
 from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.utils import _pytree as pytree
@@ -40,7 +40,11 @@ def test_healthy_random_graphs(model, precision, scale):
     model.to(dtype)
     lower_plainly(quantized(model, inputs) if precision == "int8" else model, inputs)
 
-    report = diagnose(model, inputs, quantize="int8" if precision == "int8" else None)
+    try:
+        report = diagnose(model, inputs, quantize="int8" if precision == "int8" else None)
+    except ettap.EttapError as error:  # A limit in docs/backends.md; it gives no verdict at all.
+        assume("is already in the inputs" not in str(error))
+        raise
 
     is_finite = all(out.isfinite().all() for out in pytree.tree_leaves(model(*inputs)))
     assert report.verdict == ("healthy" if is_finite else "inconclusive"), report
