@@ -30,8 +30,8 @@ BLOCK = re.compile(r"(<!-- not run -->\n)?```(python|sh)\n(.*?)```", re.DOTALL)
 EXIT_CODES = {"diagnose": 1, "analyze": 1, "ablate": 1, "show": 1}
 PRINTED = {
     # The convolution's row is right to 100 dB, and the softmax has a row of its own.
-    "drop_in.py": r"aten_relu_default +2 +\[1\d\d\.\d+\].*aten__softmax_default +4 +\[",
-    "kv_cache.py": r"^HEALTHY.*3 calls",
+    "drop_in.py": r"aten_relu_default +0 +\[1\d\d\.\d+\].*aten__softmax_default +4 +\[",
+    "kv_cache.py": r"^HEALTHY: All 7 observed values",
 }
 
 
