@@ -109,7 +109,8 @@ def test_names_stay_text(opened):
 def test_a_program_that_does_not_run_has_a_page_too(opened):
     page = opened(ettap.Report.of_failure(Failure("load", "no such <kernel>")))
 
-    expect(page.locator("h1")).to_contain_text("fails at load: no such <kernel>")
+    expect(page.locator("h1")).to_contain_text("fails at load, and no layer")
+    expect(page.locator("body")).to_contain_text("no such <kernel>")
 
 
 def test_a_notebook_shows_the_same_page(browser, real):
