@@ -81,42 +81,52 @@ def _one_block_of_text(model: nn.Module, name: str) -> Model:
     return FirstOutput(model).eval(), (torch.searchsorted(kept, tokens),)
 
 
-def _t5() -> Model:
-    from transformers import T5EncoderModel
-
-    name = "google-t5/t5-small"
-    return _one_block_of_text(T5EncoderModel.from_pretrained(name, num_layers=1).encoder, name)
-
-
-def _mpnet() -> Model:
+def _albert() -> Model:
     from transformers import AutoModel
 
-    name = "sentence-transformers/all-mpnet-base-v2"
+    name = "albert/albert-base-v2"
     model = AutoModel.from_pretrained(name, num_hidden_layers=1, add_pooling_layer=False)
     return _one_block_of_text(model, name)
 
 
-def _wav2vec2() -> Model:
-    """No recording of speech ships with our packages, so it hears a synthetic vowel."""
+class _WithPositions(nn.Module):
+    def __init__(self, layer: nn.Module, name: str) -> None:
+        super().__init__()
+        self.layer, self.name = layer, name
+
+    def forward(self, features: torch.Tensor, positions: torch.Tensor) -> Any:
+        return self.layer(features, None, **{self.name: positions})
+
+
+@torch.no_grad()
+def _detr() -> Model:
+    """The first layer of the encoder, on what the backbone makes of a photograph."""
     from transformers import AutoModel
 
-    model = AutoModel.from_pretrained("facebook/wav2vec2-base-960h", num_hidden_layers=1)
-    nn.utils.parametrize.remove_parametrizations(model.encoder.pos_conv_embed.conv, "weight")
-    time, pitches = torch.arange(4000) / 16_000, torch.arange(1, 30)[:, None] * 120.0
-    loudness = sum(1 / (1 + ((pitches - formant) / 90) ** 2) for formant in (730, 1090, 2440))
-    sound = (loudness * torch.sin(2 * torch.pi * pitches * (time + time**2))).sum(0)
-    noise = torch.randn(4000, generator=torch.Generator().manual_seed(0))
-    sound = sound * torch.hann_window(4000) + 0.02 * noise
-    return FirstOutput(model).eval(), (((sound - sound.mean()) / sound.std())[None],)
+    model, seen = AutoModel.from_pretrained("facebook/detr-resnet-50").eval(), []
+    layer = model.encoder.layers[0]
+    with layer.register_forward_pre_hook(lambda _, *given: seen.append(given), with_kwargs=True):
+        model(photos(160)[:1])
+    (features, *_), named = seen[0]
+    name = next(name for name in named if "position" in name)
+    return _WithPositions(layer, name).eval(), (features.contiguous(), named[name].contiguous())
 
 
-def _convnext() -> Model:
+def _swin() -> Model:
+    """The patch embedding, and the first block with shifted windows."""
+    model, inputs = _timm("swin_tiny_patch4_window7_224.ms_in1k", 56, img_size=56)
+    layers = {"patches": model.patch_embed, "block": model.layers[0].blocks[1]}
+    return nn.Sequential(OrderedDict(layers)).eval(), inputs
+
+
+def _efficientnet() -> Model:
     """The stem and the first block, and a pooling layer."""
-    model, inputs = _timm("convnext_atto.d2_in1k", 64)
+    model, inputs = _timm("efficientnet_b0.ra_in1k", 64)
     layers = {
-        "stem": model.stem,
-        "block": model.stages[0].blocks[0],
-        "pool": model.head.global_pool,
+        "stem": model.conv_stem,
+        "norm": model.bn1,
+        "block": model.blocks[0][0],
+        "pool": model.global_pool,
     }
     return nn.Sequential(OrderedDict(layers)).eval(), inputs
 
@@ -133,9 +143,9 @@ MODELS: dict[str, Callable[[], Model]] = {
 """MobileNetV2 and the ViT have seeded random weights; the others are pretrained."""
 
 HELD_OUT: dict[str, Callable[[], Model]] = {
-    "t5": _t5,
-    "mpnet": _mpnet,
-    "wav2vec2": _wav2vec2,
-    "convnext": _convnext,
+    "albert": _albert,
+    "detr": _detr,
+    "swin": _swin,
+    "efficientnet": _efficientnet,
 }
 """Pretrained, and cut short. Only for `benchmarks.detection`: write no rule with them in view."""

@@ -85,14 +85,17 @@ def status_of(item: Measurement, run: Run) -> Status:
 
 def _vouches(item: Measurement, run: Run) -> bool:
     """An error that is large, or undefined, must have been shown to do little harm."""
-    if (status := status_of(item, run)) in ("suspect", "imprecise"):
+    if (status := status_of(item, run)) == "imprecise" and run.outputs.sqnr >= run.harmless_db:
+        return True
+    if status in ("suspect", "imprecise"):
         return item.harm is not None and item.harm >= -20 * math.log10(constants.MOST_FLOAT_LOSS)
     return status == "ok"
 
 
 def _is_main_source(item: Measurement, run: Run) -> bool:
+    """Outputs that are right have no error for it to be the source of."""
     most = min(run.harmless_db, run.outputs.sqnr + constants.MAIN_SOURCE_DB)
-    return item.harm is not None and item.harm <= most
+    return item.harm is not None and item.harm <= most and run.outputs.sqnr < run.harmless_db
 
 
 def _prove_call(call: CallEvidence, run: Run) -> tuple[dict[str, Finding], list[str]]:

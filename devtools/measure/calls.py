@@ -139,11 +139,12 @@ def _bypasses(
         sources = [name for name in direct.reads if name in doubtful]
         chains = list(map(with_wrong_sources, sources))
         tries = [*(frozenset([name]) for name in sources), *chains, frozenset().union(*chains)]
+        with_tap = _measured(meter, value, unverified)[1] if sources else None
         for names in filter(None, dict.fromkeys(tries)):
             skipped = {node for node in meter.call.observed if meter.name_of(node) in names}
             item, without = _measured(meter, value, unverified, skipped)
             actual = meter.call.observed[value.node] if value.actual is None else value.actual
-            ignores = _ignores(actual, _measured(meter, value, unverified)[1], without)
+            ignores = _ignores(actual, with_tap, without)
             is_void = any(found[wrong[name]].loss >= constants.VOID_TAP_LOSS for name in names)
             yield replace(item, ignores_skipped=ignores or (is_void and item.excess > 1))
             if item.excess <= 1:

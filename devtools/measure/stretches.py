@@ -111,7 +111,7 @@ class Meter:
             self.float_type(stretch, values),
             compare(reference=reference, actual=actual),
         )
-        item, floor, where = self._explained(item, stretch, fused, actual, local)
+        item, floor, where = self._explained(item, stretch, fused, actual, local, float_type)
         is_image = actual.dim() == 4 or op_name(stretch.main) in CONVOLUTIONS
         is_half = float_type == torch.float16 and end not in self.rounding.constants
         row = replace(
@@ -152,7 +152,13 @@ class Meter:
         )
 
     def _explained(
-        self, item: Measurement, stretch: Stretch, fused: FusedStretch, actual: Tensor, local: Error
+        self,
+        item: Measurement,
+        stretch: Stretch,
+        fused: FusedStretch,
+        actual: Tensor,
+        local: Error,
+        float_type: torch.dtype,
     ) -> tuple[Measurement, float, Tensor | None]:
         """Also returns the noise floor, and the mismatching elements."""
         values, reference = fused.values, fused.values[stretch.end]
@@ -161,7 +167,6 @@ class Meter:
         is_quantized = any(
             is_quantization(n) for n in stretch.nodes if n not in self.rounding.constants
         )
-        float_type = self.float_type(stretch, values)
         coarse = self._coarse(stretch, is_quantized or float_type in HALF_DTYPES)
         item = replace(
             item,

@@ -79,6 +79,10 @@ def ablation(schedule: Schedule, *, made_up_inputs: bool = False) -> Ablation:
     units = _units(trials, owners)
     search = _Search(schedule)
     whole, portable = search.outcomes([units, []])
+    if whole.kind == "passed" and schedule.journal.resumed:
+        # Nothing is called healthy on a stored word, which a laxer release may have given.
+        names = {node.name for unit in units for node in unit}
+        schedule.journal.add(names, whole := trials(names))
     culprits: list[Culprit] = []
     doubts = [whole.message, MADE_UP * made_up_inputs] if whole.kind == "passed" else []
     doubts = list(filter(None, doubts))

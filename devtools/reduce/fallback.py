@@ -1,5 +1,6 @@
 """A diagnosis that goes on by searching where there is no run to tap."""
 
+import math
 import re
 import time
 from dataclasses import replace
@@ -13,7 +14,7 @@ from ettap.devtools.reduce.ablate import ablation, trials_of
 from ettap.devtools.reduce.prefixes import first_failing
 from ettap.devtools.reduce.schedule import scheduled
 from ettap.devtools.report.report import Report
-from ettap.devtools.report.types import Culprit, Failure
+from ettap.devtools.report.types import Culprit, Failure, OutputCheck
 from ettap.devtools.run.session import Session
 from ettap.errors import RunError, StageError
 from ettap.passes.graph.stretches import Stretch
@@ -29,39 +30,53 @@ def diagnosis_of(job: Job) -> Diagnosis:
         return examine(job)
     except StageError as error:
         failed = error
-    advice = "Without taps it runs: choose fewer with taps=, or use ettap.ablate, which needs none."
     for method in job.methods:
         job.progress(f"The program fails at {failed.stage}; searching for the layer")
-        start, trials = time.monotonic(), trials_of(job, method)
-        culprits, doubts, builds = list[Culprit](), list[str](), 1
-        try:
-            trials.edge  # noqa: B018
-        except StageError as error:  # No backend has seen the model.
-            failure: Failure | None = Failure(error.stage, error.said)
-        else:
-            trials.timeout += _LOWERING_ALLOWANCE * (time.monotonic() - start)
-            with scheduled(trials, job.progress) as schedule:
-                found = ablation(schedule)
-            failure, culprits, doubts = found.failure, found.culprits, found.doubts
-            builds += found.trials
-        if failure is None:
-            continue
-        if not culprits and job.target.runner and failure.stage != "lowering":
-            advice = "It fails with nothing delegated too. Check the runner."
-            break
-        if not culprits:
-            culprits = _failing_kernel(job, method, failure)
-            builds += len(culprits)
-        if not culprits:
-            # The search lowers as the user does, so it meets the failure that the user met.
-            failure = Failure(failed.stage, failed.said)
-            culprits, more = first_failing(trials, failure, job.progress)
-            builds += more
-        doubts = [] if culprits else doubts
-        named = [with_advice(replace(culprit, method=method)) for culprit in culprits]
-        report = replace(Report.of_failure(failure), builds=builds, culprits=named, doubts=doubts)
-        return Diagnosis(report, {})
-    raise type(failed)(f"{failed}\n{advice}", failed.stage, failed.said) from failed
+        if report := _searched(job, method, failed):
+            named = [with_advice(replace(culprit, method=method)) for culprit in report.culprits]
+            return Diagnosis(replace(report, culprits=named), {})
+    advice = "Without taps it runs: choose fewer with taps=, or use ettap.ablate, which needs none."
+    raise _with(failed, advice) from failed
+
+
+def _with(error: StageError, advice: str) -> StageError:
+    return type(error)(f"{error}\n{advice}", error.stage, error.said)
+
+
+def _searched(job: Job, method: str, failed: StageError) -> Report | None:
+    """None if nothing is wrong with this method when it has no taps."""
+    start, trials = time.monotonic(), trials_of(job, method)
+    try:
+        trials.edge  # noqa: B018
+    except StageError as error:  # No backend has seen the model.
+        report = Report.of_failure(Failure(error.stage, error.said))
+    else:
+        trials.timeout += _LOWERING_ALLOWANCE * (time.monotonic() - start)
+        with scheduled(trials, job.progress) as schedule:
+            found = ablation(schedule)
+        if found.verdict != "faulty":
+            return None
+        report = replace(
+            Report.of_failure(found.failure),
+            builds=1 + found.trials,
+            culprits=found.culprits,
+            doubts=[] if found.culprits else found.doubts,
+        )
+        if found.failure is None:
+            note = f"With taps it fails at {failed.stage}, so the layer was searched for without."
+            problem = found.message.removeprefix("The outputs ").removesuffix(".")
+            return replace(report, outputs=OutputCheck(math.nan, (problem,)), notes=[note])
+    if report.culprits or (failure := report.failure) is None:
+        return report
+    if job.target.runner and failure.stage != "lowering":
+        raise _with(failed, "It fails with nothing delegated too. Check the runner.") from failed
+    culprits, builds = _failing_kernel(job, method, failure), 1
+    if not culprits:
+        # The search lowers as the user does, so it meets the failure that the user met.
+        failure = Failure(failed.stage, failed.said)
+        culprits, builds = first_failing(trials, failure, job.progress)
+    doubts, builds = [] if culprits else report.doubts, report.builds + builds
+    return replace(report, failure=failure, culprits=culprits, doubts=doubts, builds=builds)
 
 
 def _failing_kernel(job: Job, method: str, failure: Failure) -> list[Culprit]:

@@ -40,7 +40,14 @@ def first_failing(
         outcomes[count] = in_child(lambda folder: _try(trials, count, folder), trials.timeout)
         return outcomes[count].kind == failure.stage
 
-    count = bisect.bisect_left(range(len(layers) + 1), True, key=fails)
+    def fails_alike(count: int) -> bool:
+        kinds = (text.partition(":")[0] for text in (outcomes[count].message, failure.message))
+        return len(set(kinds)) == 1
+
+    counts = range(len(layers) + 1)
+    count = bisect.bisect_left(counts, True, key=fails)
+    if count == 0 and not fails_alike(0):  # The backend has another fault, with an empty graph.
+        count = bisect.bisect_left(counts, True, key=lambda n: fails(n) and fails_alike(n))
     if count == 0:
         raise EttapError(
             f"Even a model without layers fails at {failure.stage} ({outcomes[0].message}). Check "

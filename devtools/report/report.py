@@ -64,7 +64,8 @@ class Report:
     calls: int = 1
 
     @staticmethod
-    def of_failure(failure: Failure) -> "Report":
+    def of_failure(failure: Failure | None) -> "Report":
+        """Faulty, and without rows."""
         empty: Any = {name: [] for name in _LISTS}
         return Report(
             "faulty", "unchecked", 1, outputs=OutputCheck(math.nan), failure=failure, **empty

@@ -106,6 +106,8 @@ class Groups:
             return [node]
         if is_no_op(node):
             return self._places_of(self._inside(node, [first_input(node)]), force=force)
+        if original := self._requantized(node):
+            return self._places_of(self._inside(node, [original]), force=force)
         copies = self._copies(node)
         # Tapping the original too would make one value two outputs, which backends refuse.
         if outputs := [copy for copy in copies if self.leaves_partition(copy)]:
@@ -127,7 +129,20 @@ class Groups:
 
     def _copies(self, node: Node) -> list[Node]:
         direct = [user for user in self._inside(node, node.users) if is_no_op(user)]
+        for held in filter(is_dequantize, self._inside(node, node.users)):
+            readers = (user for copy in self._copies(held) for user in copy.users)
+            direct += (user for user in self._inside(node, readers) if self._requantized(user))
         return direct + [copy for user in direct for copy in self._copies(user)]
+
+    def _requantized(self, node: Node) -> Node | None:
+        """The integers that `node` only makes again. A backend drops the pair around a copy."""
+        if self.rules.quantized_tap != "quantize" or not is_quantize(node):
+            return None
+        source = first_input(node)
+        while is_no_op(source):
+            source = first_input(source)
+        is_copy = source is not first_input(node) and is_dequantize(source)
+        return first_input(source) if is_copy and source.args[1:] == node.args[1:] else None
 
     def _stand_ins(self, node: Node, users: list[Node]) -> list[Node] | None:
         """The nodes to look at in place of `node`, or None if a group ends at `node`."""

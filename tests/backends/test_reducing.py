@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch import nn
 
 import ettap
 from benchmarks.faults import Fault, planted
@@ -34,3 +35,22 @@ def test_a_planted_fault_is_fixed(name, recipe):
         fix = ettap.fix(*residual(), backend=name, quantize=recipe)
 
     assert (fix.verified, fix.modules) == (True, ("second.0",)), fix
+
+
+def test_a_wrong_program_that_does_not_lower_with_taps():
+    available("qnn")
+    model = nn.Sequential(nn.Sigmoid(), nn.MaxPool3d(2, 2))
+
+    report = ettap.diagnose(model, (torch.randn(2, 4, 8, 8, 8),), backend="qnn")
+
+    assert report.verdict == "faulty"
+    assert "0" not in [culprit.module for culprit in report.culprits]
+
+
+def test_a_first_layer_that_fails_where_an_empty_graph_does_too():
+    available("qnn")
+    model = nn.Sequential(nn.Conv3d(3, 6, 3, padding=1, padding_mode="replicate"))
+
+    report = ettap.diagnose(model, (torch.randn(2, 3, 6, 6, 6),), backend="qnn")
+
+    assert [culprit.module for culprit in report.culprits] == ["0"]

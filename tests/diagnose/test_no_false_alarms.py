@@ -7,7 +7,7 @@ import pytest
 import torch
 from executorch.exir import ExecutorchBackendConfig
 from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
-from hypothesis import assume, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.utils import _pytree as pytree
@@ -18,7 +18,7 @@ from ettap.devtools.noise.bounds import explain
 from ettap.devtools.run import session
 from tests.support.lowering import quantized
 from tests.support.nets import Counter, Function, mlp, net
-from tests.support.random_graphs import lower_plainly, random_graphs, random_inputs
+from tests.support.random_graphs import RandomGraph, lower_plainly, random_graphs, random_inputs
 from tests.support.reports import assert_healthy, named
 from tests.support.zoo import Zoo
 
@@ -40,14 +40,16 @@ def test_healthy_random_graphs(model, precision, scale):
     model.to(dtype)
     lower_plainly(quantized(model, inputs) if precision == "int8" else model, inputs)
 
-    try:
-        report = diagnose(model, inputs, quantize="int8" if precision == "int8" else None)
-    except ettap.EttapError as error:  # A limit in docs/backends.md; it gives no verdict at all.
-        assume("is already in the inputs" not in str(error))
-        raise
+    report = diagnose(model, inputs, quantize="int8" if precision == "int8" else None)
 
     is_finite = all(out.isfinite().all() for out in pytree.tree_leaves(model(*inputs)))
     assert report.verdict == ("healthy" if is_finite else "inconclusive"), report
+
+
+def test_a_quantized_value_and_its_copy_are_one_tap():
+    model = RandomGraph([("conv", (0,)), ("clone", (2,)), ("add", (2, 1)), ("mul", (3, 4))], [])
+
+    assert_healthy(ettap.diagnose(model.eval(), random_inputs(), quantize="int8"))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])

@@ -219,3 +219,11 @@ def test_the_judge_imports_no_torch():
     code = "import sys, ettap.devtools.judge.verdict; sys.exit('torch' in sys.modules)"
 
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+@pytest.mark.parametrize(("sqnr", "verdict"), [(math.inf, "healthy"), (14.0, "faulty")])
+def test_a_loss_is_no_culprit_if_the_outputs_are_right(sqnr, verdict):
+    evidence = chain(value("b", "a", loss=0.2, harm=13.0))
+    run = replace(evidence.runs[0], outputs=Comparison("run", sqnr))
+
+    assert judge(replace(evidence, runs=(run,))).verdict == verdict

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import ettap
-from benchmarks.faults import backend_details
+from benchmarks.faults import Fault, backend_details, planted
 from ettap.devtools.reduce.child import Outcome, in_child
 from ettap.passes.graph.nodes import op_name
 from tests.support import wrong_cases
@@ -132,6 +132,14 @@ def test_an_interrupted_search_resumes(tmp_path):
     assert (named(found), found.resumed) == ([("bad", "backend")], 3)
     assert set(first.made).isdisjoint(second.made)
     assert not journal.exists()
+
+
+def test_a_journal_alone_makes_nothing_healthy(tmp_path):
+    model, inputs, journal = *mlp(), tmp_path / "j"
+    assert ettap.ablate(model, inputs, journal=journal).verdict == "healthy"
+
+    with planted(Fault("first", size=0.5)):
+        assert ettap.ablate(model, inputs, journal=journal).verdict == "faulty"
 
 
 @pytest.mark.parametrize(
