@@ -7,7 +7,7 @@ from typing import Any
 
 from executorch.exir.backend.partitioner import Partitioner
 
-from ettap.backends.base import Arithmetic, Backend, Payload, Step
+from ettap.backends.base import Arithmetic, Backend, Converter, Interior, Payload, Simulation, Step
 from ettap.backends.coreml import CORE_ML
 from ettap.backends.generic import generic_backend
 from ettap.backends.openvino import OPENVINO
@@ -20,9 +20,12 @@ from ettap.passes.graph.fusion import Fusion, FusionRules
 __all__ = [
     "Arithmetic",
     "Backend",
+    "Converter",
     "Fusion",
     "FusionRules",
+    "Interior",
     "Payload",
+    "Simulation",
     "Step",
     "backend_for",
     "backend_named",

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from executorch.exir import EdgeProgramManager, to_edge_transform_and_lower
 from executorch.exir.backend.partitioner import Partitioner
+from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import Node
 
@@ -42,6 +43,8 @@ class Arithmetic:
     """The float type to which it rounds the scales of weights that are quantized in groups."""
     is_known: bool = True
     """If False, `dtype` is measured on the run, or else the user is asked for it."""
+    state_dtype: str | None = None
+    """The float type in which it keeps the mutable buffers that it takes over."""
 
 
 PORTABLE = Arithmetic(
@@ -82,6 +85,45 @@ class Payload:
         if step is None or not step.moves:
             return step.name if step else None
         return self.writer(step.inputs[0])
+
+
+@dataclass(frozen=True)
+class Interior:
+    """What a simulator has seen between one output of a delegate and the outputs before it."""
+
+    operators: tuple[str, ...] = ()
+    overflow: str = ""
+    """The first inner value that its type cannot hold, and its range, in words."""
+    underflow: str = ""
+    peak: float = 0.0
+    """The largest magnitude of an inner fp16 value."""
+
+
+class Simulation(Protocol):
+    """A loaded payload. Each operator is computed in fp32, and then rounded to its own type."""
+
+    input_count: int
+
+    def reset(self) -> None:
+        """Forget the state, as a new load does."""
+
+    def run(self, inputs: Sequence[Tensor], *, watch: bool) -> list[tuple[Tensor, Interior | None]]:
+        """Raises `NotSimulatedError`, as loading does, for anything that it would have to guess."""
+
+
+CompileSpecs = Sequence[Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Converter:
+    """How compile specs steer a backend's converter. Each function is given the present ones."""
+
+    passes: Callable[[CompileSpecs], list[str]]
+    with_passes: Callable[[CompileSpecs, Sequence[str]], CompileSpecs]
+    narrowing_pass: str
+    """The pass that brings in fp16. What it spoils is a matter of precision."""
+    in_fp32: Callable[[CompileSpecs], CompileSpecs]
+    cpu_only: Callable[[CompileSpecs], CompileSpecs]
 
 
 def standard_lowering(
@@ -141,3 +183,15 @@ class Backend:
     """With `folded_grid`: the second Q/DQ pair, if any, that a value passes for this reader."""
     group_sizes: Mapping[str, int] = field(default_factory=dict)
     """The recipes that give a module's linear layers int4 weights, in groups of this size."""
+    partitioner_for: Callable[[Sequence[ExportedProgram]], Partitioner] | None = None
+    """In place of `partitioner`, if the default depends on more: it is given each method."""
+    simulator: Callable[[bytes, Callable[[str], bytes]], Simulation] | None = None
+    """Loads a payload, given that and a reader of the program's named data."""
+    converter: Converter | None = None
+    """With a simulator, this lets a search name the pass at fault."""
+    merges_outputs: bool = False
+    """Whether taps that hold one value can become one output of the payload."""
+    has_etdump: bool = True
+    """False if its runtime runs another model when it is asked to log tensors."""
+    lost_state_hint: str | None = None
+    """If the buffers that it takes over start as zeros: how to keep their initial values."""

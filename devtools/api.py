@@ -11,6 +11,7 @@ from ettap.devtools.diagnose.overlay import check_overlay, write_overlay
 from ettap.devtools.reduce.ablate import ablation, trials_of
 from ettap.devtools.reduce.fallback import diagnosis_of
 from ettap.devtools.reduce.fix import fixed
+from ettap.devtools.reduce.origin import with_origins
 from ettap.devtools.reduce.parts import Cutter
 from ettap.devtools.reduce.repro import Repro, check_folder, write_repro
 from ettap.devtools.reduce.schedule import scheduled
@@ -58,6 +59,8 @@ def diagnose(
         calibration: A list of input tuples for `quantize`. The default is `inputs`.
         reference: The float model, for one that came quantized; or any rewritten graph of it.
         runner: A command template that runs each program, as for `run`; so is `timeout`.
+        simulate: Whether to evaluate the converted program in place of the backend's runtime. By
+            default that is done where there is a simulator, and neither the runtime nor a runner.
         repeat: How often each program is run, to catch a fault that comes and goes. 2 by default.
         precision: What the delegates compute in: "fp32", "fp16" or "bf16". The default is what the
             backend's file says, or else what is measured.
@@ -73,7 +76,7 @@ def diagnose(
     if overlay is not None:
         check_overlay(overlay)
     with opened_job(model, inputs, options) as job:
-        diagnosis = diagnosis_of(job)
+        diagnosis = with_origins(job, diagnosis_of(job))
     if overlay is not None:
         for method, measured in diagnosis.measured.items():
             write_overlay(measured, method, overlay)

@@ -81,6 +81,10 @@ class TappingPartitioner(Wrapper):
         """What the backend fuses. A subclass may know better than its file in `ettap.backends`."""
         return backend_for(backend_id).fusion
 
+    def twins_in(self, snapshot: Snapshot, taps: list[Node]) -> dict[str, str]:
+        """For `Snapshot.twins`. Only a subclass that has seen an earlier lowering knows any."""
+        return {}
+
     def _survey(self, program: ExportedProgram) -> tuple[Snapshot, Selection | None]:
         resolve_handles(program.graph_module)
         snapshot = take_snapshot(program)
@@ -120,7 +124,8 @@ class TappingPartitioner(Wrapper):
         if snapshot.branch_specs:
             _tell(IN_BRANCHES)
 
-        add_sinks(program.graph_module, [live[twin] for twin in taps])
+        snapshot.twins |= self.twins_in(snapshot, taps)
+        add_sinks(program.graph_module, [live[n] for n in taps if n.name not in snapshot.twins])
         # The runtime logs a split's pieces as one list, for which the Inspector has no rows.
         for twin in (*filter(_is_piece, outside), *filter(_is_never_logged, live)):
             if twin in live and twin not in tags and not _has_copy(live[twin]):

@@ -21,6 +21,8 @@ def extract(
     value_of: Callable[[Node], Any],
     constants: Set[Node],
     outputs: Sequence[Node] | None = None,
+    *,
+    shielded: bool = False,
 ) -> tuple[ExportedProgram, list[Node]]:
     """The operators as an ATen program with static shapes, and the nodes that are its inputs.
 
@@ -30,6 +32,7 @@ def extract(
             inputs; sizes and other numbers are baked in.
         constants: The nodes of the graph that depend on weights only.
         outputs: The default is each tensor that the rest of the graph reads.
+        shielded: Put a flip behind each output. A converter spares outputs some of its rewrites.
     """
     members = _with_companions(chosen, constants)
     order = [node for node in next(iter(chosen)).graph.nodes if node in members]
@@ -69,6 +72,9 @@ def extract(
             args, kwargs = map_arg(node.args, twins.get), map_arg(node.kwargs, twins.get)
             twins[node] = graph.call_function(_upstream.aten_of(node.target), args, kwargs)
             twins[node].meta = {key: node.meta[key] for key in _KEPT_META if key in node.meta}
+    for node in outputs if shielded else ():
+        if axes := [axis for axis, size in enumerate(value_of(node).shape) if size > 1]:
+            twins[node] = graph.call_function(torch.ops.aten.flip.default, (twins[node], axes[:1]))
     graph.output(tuple(twins[node] for node in outputs))
     examples = tuple(values[node].detach().clone() for node in inputs)
     try:

@@ -56,6 +56,8 @@ class Snapshot(_Shared):
     """The nodes inside the partitions of a wrapped partitioner, tapped or not."""
     spared: set[str] = field(default_factory=set)
     """The nodes that would be observed, but for the memory budget."""
+    twins: dict[str, str] = field(default_factory=dict)
+    """The taps that were left out, and for each the output that its backend makes one with it."""
     branch_specs: dict[str, DelegationSpec] = field(default_factory=dict)
     """The delegates inside control flow, by the tag that their nodes carry under `BRANCH_TAG`."""
     by_wrapper: bool = False

@@ -12,16 +12,22 @@ _TAG = "delegation_tag"
 
 
 def untag(
-    graph: Graph, tags: Mapping[Node, str], off: Set[Node], constants: Set[Node]
+    graph: Graph,
+    tags: Mapping[Node, str],
+    off: Set[Node],
+    constants: Set[Node],
+    apart: Set[Node] = frozenset(),
 ) -> dict[str, str]:
     """Rewrite the tags of `graph`, and return the old tag of each new one.
 
     A partition must not wait for a node that waits for it, so it is split by how many of the nodes
-    in `off` lie on the longest path to each of its nodes. Weights follow their readers.
+    in `off` lie on the longest path to each of its nodes. Weights follow their readers. The
+    nodes in `apart` stay delegated, in partitions of their own.
     """
     depth: dict[Node, int] = {}
     for node in graph.nodes:
-        depth[node] = max((depth[n] for n in node.all_input_nodes), default=0) + (node in off)
+        steps = (depth[n] + ((n in apart) != (node in apart)) for n in node.all_input_nodes)
+        depth[node] = max(steps, default=0) + (node in off)
     place: dict[Node, tuple[str, int]] = {}
     for node in filter(tags.__contains__, reversed(graph.nodes)):
         readers = [place[user] for user in node.users if user in place]

@@ -1,12 +1,13 @@
 """Lowering and running a job, as often as a diagnosis needs."""
 
 import warnings
-from collections.abc import Sequence, Set
+from collections.abc import Hashable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from executorch.exir import ExecutorchProgramManager
 from executorch.exir.backend.partitioner import Partitioner
+from torch.fx import Node
 
 from ettap.devtools.build.job import Job
 from ettap.devtools.build.lowering import Lowering, Programs
@@ -14,7 +15,9 @@ from ettap.devtools.build.planning import without_reuse
 from ettap.devtools.record.describe import describe, snapshot_of
 from ettap.devtools.record.inputs import Call
 from ettap.devtools.record.manifest import Record
-from ettap.devtools.run.session import Session, Target
+from ettap.devtools.record.twins import merged_taps
+from ettap.devtools.run.session import Session
+from ettap.devtools.run.target import Target
 from ettap.devtools.run.trace import Trace
 from ettap.errors import EttapWarning
 from ettap.partitioner_wrappers.tapping import IN_BRANCHES, TappingPartitioner
@@ -39,8 +42,8 @@ class Build:
         manifest, graph = self.record.manifest, self.record.reference
         with Session(self.program, manifest.method, self.target, graph=graph) as session:
             session.expose(manifest)
-            on_host = self.target.runner is None
-            return [Trace.of(calls, session.call(calls), on_host=on_host) for _ in range(repeat)]
+            facts = {"on_host": self.target.runner is None, "simulated": self.target.simulated}
+            return [Trace.of(calls, session.call(calls), **facts) for _ in range(repeat)]
 
 
 class Builder:
@@ -57,6 +60,7 @@ class Builder:
         self.job = job
         self._programs = programs or {name: m.subject.exported for name, m in job.methods.items()}
         self._edges: dict[str, Snapshot] = {}
+        self._twins: dict[Hashable, str] = {}
 
     def tapped(
         self,
@@ -64,9 +68,25 @@ class Builder:
         only: str | None = None,
         spared: Set[str] = frozenset(),
     ) -> dict[str, Build]:
-        """All the methods in one program, or `only` one."""
+        """All the methods in one program, or `only` one.
+
+        If the backend has made one output of several taps, it is lowered again without them.
+        """
+        while True:
+            builds, known = self._tapped(taps, only, spared), len(self._twins)
+            for build in builds.values():
+                merged = merged_taps(build.program, build.record)
+                nodes = (node for node in build.snapshot.graph.nodes if node.name in merged)
+                self._twins |= {_identity(node): merged[node.name] for node in nodes}
+            if len(self._twins) == known:
+                return builds
+            self.job.progress("Lowering without the taps that have become one")
+
+    def _tapped(
+        self, taps: Selector | Predicate | None, only: str | None, spared: Set[str]
+    ) -> dict[str, Build]:
         methods, inners = [only] if only else list(self._programs), self.job.lowering.partitioners
-        wrappers = [TappingPartitioner(p, taps, tap_budget=self.job.tap_budget) for p in inners]
+        wrappers = [_WithoutTwins(p, taps, self.job.tap_budget, self._twins) for p in inners]
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", EttapWarning)
             program = self._lower(replace(self.job.lowering, partitioners=wrappers), methods)
@@ -101,6 +121,37 @@ class Builder:
         if self._edges:
             return lowering.from_edge({name: self._edges[name].program() for name in methods})
         return lowering.program({name: self._programs[name] for name in methods})
+
+
+class _WithoutTwins(TappingPartitioner):
+    def __init__(
+        self,
+        inner: Partitioner,
+        taps: Selector | Predicate | None,
+        tap_budget: int,
+        twins: Mapping[Hashable, str],
+    ) -> None:
+        super().__init__(inner, taps, tap_budget=tap_budget)
+        self._twins = twins
+
+    def twins_in(self, snapshot: Snapshot, taps: list[Node]) -> dict[str, str]:
+        """Of each set of taps that are one, the first stays; or none, if one leaves anyway."""
+        nodes = {node.name: node for node in snapshot.graph.nodes}
+        chosen, keepers, found = set(taps), dict[Node, Node](), {}
+        for tap in taps:
+            root = tap
+            while name := self._twins.get(_identity(root)):
+                root = nodes[name]
+            leaves = any(user.name not in snapshot.settled for user in root.users)
+            keeper = keepers.setdefault(root, root if leaves or root in chosen else tap)
+            if keeper is not tap:
+                found[tap.name] = keeper.name
+        return found
+
+
+def _identity(node: Node) -> Hashable:
+    """A partitioner is not told which method it is given, and methods share their nodes' names."""
+    return node.name, str(getattr(node.meta.get("val"), "shape", "")), len(node.graph.nodes)
 
 
 def _sees_the_whole_graph(partitioners: Sequence[Partitioner]) -> bool:

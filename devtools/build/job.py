@@ -25,9 +25,9 @@ from ettap.devtools.build.model import (
 )
 from ettap.devtools.build.quantize import Recipe, quantized
 from ettap.devtools.record.inputs import Inputs
-from ettap.devtools.run.command import Command, Template
-from ettap.devtools.run.host import require_runtime, warm_up
-from ettap.devtools.run.session import Target
+from ettap.devtools.run.command import Template
+from ettap.devtools.run.host import warm_up
+from ettap.devtools.run.target import Target
 from ettap.errors import EttapError
 from ettap.partitioner_wrappers.tapping import TappingPartitioner
 from ettap.passes.selectors import Predicate, Selector
@@ -60,6 +60,7 @@ class Options(TypedDict, total=False):
     calibration: Any
     reference: Model | None
     runner: Template | None
+    simulate: bool | None
     timeout: float | None
     repeat: int
     precision: str | None
@@ -91,6 +92,10 @@ class Job:
     precision: str | None
     options: Options
     notes: list[str]
+
+    @property
+    def is_simulated(self) -> bool:
+        return self.lowering.is_simulated_on(self.target)
 
     def progress(self, step: str) -> None:
         if tell := self.options.get("progress"):
@@ -126,16 +131,15 @@ def opened_job(
     dtype = checked_precision(get("precision"))
     backend = backend_named(name) if (name := get("backend")) else backend_of(get("partitioner"))
     backend.set_up()
-    target = Target(Command(runner) if (runner := get("runner")) else None, timeout)
-    if runs and not runner:
+    target = Target.of(get("runner"), timeout, get("simulate"))
+    if runs and not target.runner:
         if name or backend in known_backends():  # Of another, its partitions will tell the id.
-            require_runtime(backend)
+            target.require(backend)
         warm_up()
 
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         methods = _methods(model, inputs, options, backend)
-        is_quantized = any(method.subject.is_quantized for method in methods.values())
-        wrappers = _wrappers(backend, options, is_quantized)
+        wrappers = _wrappers(backend, options, [method.subject for method in methods.values()])
         lowering = Lowering(
             backend,
             [wrapper.inner for wrapper in wrappers],
@@ -143,6 +147,8 @@ def opened_job(
             get("compile_config"),
             get("backend_config"),
         )
+        if get("simulate") and not lowering.is_simulated_on(target):
+            raise EttapError(f"{backend.title} has no simulator. Leave out simulate= (--simulate).")
         is_training = (
             isinstance(model, nn.Module) and not isinstance(model, GraphModule) and model.training
         )
@@ -210,13 +216,17 @@ def _method(
     return Method(given, subject, recipe, reference)
 
 
-def _wrappers(backend: Backend, options: Options, is_quantized: bool) -> list[TappingPartitioner]:
+def _wrappers(
+    backend: Backend, options: Options, subjects: list[Subject]
+) -> list[TappingPartitioner]:
     """The partitioner of a lowering script can be given as it is, tapped or not."""
     given = options.get("partitioner")
-    if given is None:
+    if given is None and backend.partitioner_for:
+        given = backend.partitioner_for([subject.exported for subject in subjects])
+    elif given is None:
         if backend.partitioner is None:
             raise EttapError(f"{backend.title} has no default partitioner. Pass partitioner=.")
-        given = backend.partitioner(is_quantized)
+        given = backend.partitioner(any(subject.is_quantized for subject in subjects))
     listed = list(given) if isinstance(given, list | tuple) else [given]
     if not listed:
         raise EttapError("partitioner= is an empty list. Give at least one.")

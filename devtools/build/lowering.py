@@ -16,7 +16,8 @@ from executorch.exir.backend.partitioner import Partitioner
 from torch.export import ExportedProgram
 
 from ettap import _upstream
-from ettap.backends import Backend
+from ettap.backends import Backend, backend_of
+from ettap.devtools.run.target import Target
 from ettap.errors import EttapError, StageError, first_line, innermost
 
 Programs = Mapping[str, ExportedProgram]
@@ -43,6 +44,9 @@ class Lowering:
         for each in passes.values() if isinstance(passes, Mapping) else [passes or ()]:
             if not (all(map(callable, each)) if isinstance(each, Sequence) else callable(each)):
                 raise EttapError(f"transform_passes= is a list of graph passes; got {passes!r}.")
+
+    def is_simulated_on(self, target: Target) -> bool:
+        return any(backend_of(each).backend_id in target.simulated for each in self.partitioners)
 
     def edge(self, programs: Programs) -> EdgeProgramManager:
         with _lowering():

@@ -47,6 +47,7 @@ def diagnose(
     rtol: o.Rtol = None,
     precision: o.Precision = None,
     runner: o.Runner = None,
+    simulate: o.Simulate = None,
     timeout: o.Timeout = None,
     repeat: Annotated[
         int | None, Option(help="How often each program is run. Twice by default.")
@@ -87,6 +88,7 @@ def diagnose(
             rtol=rtol,
             precision=precision,
             runner=runner,
+            simulate=simulate,
             timeout=timeout,
             repeat=repeat,
             shipped=shipped,
@@ -106,7 +108,9 @@ def _with_commands(report: "Report", context: typer.Context) -> "Report":
         words = ["ettap", found[1], context.params["model"]]
         for option in commands[found[1]].params:
             value = context.params.get(option.name)
-            if option.name in _ABOUT_THE_MODEL and value is not None:
+            if option.name == "simulate" and value is not None:
+                words.append((option.opts if value else option.secondary_opts)[0])
+            elif option.name in _ABOUT_THE_MODEL and value is not None:
                 values = value if isinstance(value, list | tuple) else [value]
                 words += (word for each in values for word in (option.opts[0], str(each)))
         return shlex.join(words)

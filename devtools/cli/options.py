@@ -27,6 +27,10 @@ Reference = Annotated[
 Runner = Annotated[
     str | None, Option(help="A command that runs {pte} on {inputs}, and writes {output}-N.bin.")
 ]
+Simulate = Annotated[
+    bool | None,
+    Option(help="Evaluate the converted program. The default, where its runtime is missing."),
+]
 Timeout = Annotated[float | None, Option(help="The most seconds for one run, or one trial.")]
 Precision = Annotated[
     str | None,

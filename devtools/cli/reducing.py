@@ -29,6 +29,7 @@ def fix(
     rtol: o.Rtol = None,
     precision: o.Precision = None,
     runner: o.Runner = None,
+    simulate: o.Simulate = None,
     timeout: o.Timeout = None,
     verbose: o.Verbose = False,
 ) -> None:
@@ -59,6 +60,7 @@ def ablate(
     rtol: o.Rtol = None,
     precision: o.Precision = None,
     runner: o.Runner = None,
+    simulate: o.Simulate = None,
     timeout: o.Timeout = None,
     verbose: o.Verbose = False,
 ) -> None:
@@ -86,6 +88,7 @@ def repro(
     calibration: o.Calibration = None,
     precision: o.Precision = None,
     runner: o.Runner = None,
+    simulate: o.Simulate = None,
     timeout: o.Timeout = None,
     verbose: o.Verbose = False,
 ) -> None:

@@ -27,9 +27,10 @@ from ettap.devtools.conformance.probes import (
 from ettap.devtools.eager.interpreter import Interpreter
 from ettap.devtools.eager.metrics import compare, same_bits
 from ettap.devtools.record.describe import describe
-from ettap.devtools.run.api import run
 from ettap.devtools.run.command import Template
 from ettap.devtools.run.raw import to_bytes
+from ettap.devtools.run.session import Session
+from ettap.devtools.run.target import Target
 from ettap.errors import EttapError, NoRuntimeError, first_line
 from ettap.partitioner_wrappers.tapping import TappingPartitioner
 from ettap.passes.graph.fusion import FusionRules
@@ -44,6 +45,7 @@ CHECKS = {
     "operators": "Taps leave the payload's operators alone",
     "fusions": "The rules know every fusion",
 }
+_WITHOUT_A_RUN = ("arrival", "operators")
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,7 @@ def check_backend(
     backend: str | Backend,
     *,
     runner: Template | None = None,
+    simulate: bool | None = None,
     progress: Callable[[str], None] | None = None,
 ) -> list[CheckResult]:
     """Lower small probes with and without taps, run them where that is possible, and compare.
@@ -69,9 +72,10 @@ def check_backend(
     Args:
         backend: A backend's name, or a `Backend` that need not be registered yet.
         runner: A command template, for a backend that the installed runtime does not have.
+        simulate: As for `diagnose`.
         progress: Is told of each check.
     """
-    kit, results = Kit(backend, runner), []
+    kit, results = Kit(backend, runner, simulate), []
     for name, title in CHECKS.items():
         if progress:
             progress(title)
@@ -119,7 +123,12 @@ class _Probe:
 
     def run(self, program: ExecutorchProgramManager, *, taps: bool = False) -> Any:
         try:
-            return run(program, self.inputs, taps_as_outputs=taps, runner=self._kit.runner)
+            record = describe(program, "forward") if taps else None
+            graph = record.reference if record else None
+            with Session(program, "forward", self._kit.target, graph=graph) as session:
+                if record:
+                    session.expose(record.manifest)
+                return session.call([list(self.inputs)])[0]
         except NoRuntimeError as error:
             raise _CannotTellError("it does not run here; pass a runner") from error
 
@@ -144,9 +153,13 @@ class _Probe:
 class Kit:
     """The checks of one backend. They share their lowerings."""
 
-    def __init__(self, backend: str | Backend, runner: Template | None = None) -> None:
+    def __init__(
+        self, backend: str | Backend, runner: Template | None = None, simulate: bool | None = None
+    ) -> None:
         self.backend = backend if isinstance(backend, Backend) else backend_named(backend)
-        self.runner = runner
+        self.target = Target.of(runner, None, simulate)
+        if simulate and self.backend.backend_id not in self.target.simulated:
+            raise EttapError(f"{self.backend.title} has no simulator. Leave out --simulate.")
         if self.backend.partitioner is None:
             raise EttapError(f"{self.backend.title} has no partitioner. Give its Backend one.")
         self.backend.set_up()
@@ -160,7 +173,9 @@ class Kit:
             problems = [
                 " ".join(str(error).split()) if isinstance(error, EttapError) else first_line(error)
             ]
-        return CheckResult(name, "failed" if problems else "passed", "; ".join(problems))
+        runs = self.backend.backend_id in self.target.simulated and name not in _WITHOUT_A_RUN
+        detail = "; ".join(problems + ["in simulation"] * runs)
+        return CheckResult(name, "failed" if problems else "passed", detail)
 
     @cached_property
     def _probes(self) -> dict[str, _Probe]:

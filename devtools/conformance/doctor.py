@@ -9,7 +9,7 @@ from ettap.devtools.build.lowering import Lowering
 from ettap.devtools.conformance.probes import RIGHT_DB, Siblings, probe_input
 from ettap.devtools.eager.metrics import compare
 from ettap.devtools.run.api import run
-from ettap.errors import EttapError, first_line
+from ettap.errors import EttapError, NoRuntimeError, first_line
 from ettap.partitioner_wrappers.tapping import TappingPartitioner
 
 
@@ -34,7 +34,11 @@ def examine_backend(backend: Backend) -> Health:
         (actual,) = run(program, inputs)
         sqnr = compare(reference=model(*inputs).detach(), actual=actual).sqnr
     except EttapError as error:
-        return Health(backend.name, lowers, False, " ".join(str(error).split()))
+        also = " Without it, ettap simulates the converted program."
+        is_simulated = backend.simulator is not None and isinstance(error, NoRuntimeError)
+        return Health(
+            backend.name, lowers, False, " ".join(str(error).split()) + also * is_simulated
+        )
     except Exception as error:
         advice = f"{first_line(error)}. Check that its SDK fits this version of executorch."
         return Health(backend.name, lowers, False, advice)

@@ -15,6 +15,7 @@ from ettap.devtools.diagnose.memory_plan import overlap
 from ettap.devtools.diagnose.probe import Probe, Prober
 from ettap.devtools.diagnose.refine import refined
 from ettap.devtools.diagnose.shipped import with_shipped
+from ettap.devtools.diagnose.simulator import with_the_simulator
 from ettap.devtools.eager.interpreter import Interpreter
 from ettap.devtools.judge.verdict import combined, judge
 from ettap.devtools.measure.evidence import Check, Comparison, Evidence
@@ -98,6 +99,7 @@ def _of_the_program(
     if not any(item.spoiled_by_taps or item.check == "memory" for item in found):
         closest, more = refined(prober, probe, has_own_taps=job.taps is not None)
         closest, notes = with_branches(prober, closest, notes), notes + more
+        closest = with_the_simulator(prober, closest, notes)
     evidence = Evidence(
         planned,
         tuple((closest if each is probe else each).measured.run for each in probes),
@@ -106,6 +108,8 @@ def _of_the_program(
         calls=len(prober.calls),
         made_up_inputs=method.given.made_up,
         tapped_on_device=bool(job.target.runner),
+        simulated=job.is_simulated
+        or any(i.name in job.target.simulated for i in build.record.manifest.instructions),
         notes=tuple(notes),
     )
     expected = probe.measured.expected.values

@@ -14,8 +14,9 @@ from ettap.devtools.measure.outputs import Results, all_problems, worst_sqnr
 from ettap.devtools.measure.run import Measured
 from ettap.devtools.record.inputs import flat_calls, slots_of_plan
 from ettap.devtools.run.raw import from_bytes
-from ettap.devtools.run.session import Session, Target
-from ettap.errors import EttapError, NoRuntimeError
+from ettap.devtools.run.session import Session
+from ettap.devtools.run.target import Target
+from ettap.errors import EttapError, NoRuntimeError, NotSimulatedError
 
 
 def with_shipped(evidence: Evidence, prober: Prober, measured: Measured) -> Evidence:
@@ -29,8 +30,13 @@ def with_shipped(evidence: Evidence, prober: Prober, measured: Measured) -> Evid
     device = [] if given is None else _as_runs(given, expected.values)
     if pte is not None:
         try:
-            host = _run(pte, Target(timeout=job.target.timeout), prober, measured)
-        except NoRuntimeError:
+            host = _run(
+                pte,
+                Target.of(None, job.target.timeout, False) if job.target.runner else job.target,
+                prober,
+                measured,
+            )
+        except (NoRuntimeError, NotSimulatedError):
             host = []
         if job.target.runner:
             device += _run(pte, job.target, prober, measured)

@@ -15,6 +15,17 @@ _PROBLEMS = {
 }
 
 
+_IN_SIMULATION = {
+    "host": "of the shipped file are wrong in simulation",
+    "device": "are wrong on the device and right in simulation, so the converter does not explain "
+    "what the device gave",
+    "both": "are wrong on the device as they are in simulation, so the converter explains what "
+    "the device gave",
+    "both, differently": "are wrong in simulation, and otherwise on the device, so the converter "
+    "explains at most a part of what the device gave",
+}
+
+
 def shipped_of(evidence: Evidence) -> Shipped | None:
     def tally(on_device: bool) -> Runs | None:
         runs = [c for c in evidence.comparisons if (c.check, c.on_device) == ("shipped", on_device)]
@@ -32,7 +43,9 @@ def shipped_of(evidence: Evidence) -> Shipped | None:
     return Shipped("both" if is_same else "both, differently", host, device)
 
 
-def problem(shipped: Shipped) -> str:
+def problem(shipped: Shipped, is_simulated: bool) -> str:
+    if is_simulated and shipped.host:
+        return _IN_SIMULATION[shipped.wrong_on]
     return _PROBLEMS[shipped.wrong_on if shipped.host else "unknown"]
 
 

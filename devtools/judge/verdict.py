@@ -49,7 +49,7 @@ def judge(evidence: Evidence) -> Report:
 
     notes = [*evidence.notes, *(wording.notes(run, proof) if run else ())]
     if (tally := shipped.shipped_of(evidence)) and tally.wrong_on != "neither":
-        problems.append(shipped.problem(tally))
+        problems.append(shipped.problem(tally, evidence.simulated))
         where = {
             "is_explained": bool(culprits or causes),
             "tapped_on_device": evidence.tapped_on_device,
@@ -88,6 +88,7 @@ def judge(evidence: Evidence) -> Report:
         unmatched=[*(evidence.unmatched_by_passes * has_pass_fault), *evidence.unmatched],
         shipped=tally,
         calls=len(run.calls) if run else 0,
+        simulated=evidence.simulated,
     )
 
 
@@ -189,6 +190,7 @@ def combined(reports: dict[str, Report]) -> Report:
         shipped=max(shipped, key=lambda item: item.wrong_on != "neither", default=None),
         failure=next((r.failure for _, r in each if r.failure), None),
         calls=max(r.calls for _, r in each),
+        simulated=any(r.simulated for _, r in each),
     )
 
 

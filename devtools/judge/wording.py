@@ -7,18 +7,21 @@ from dataclasses import replace
 from ettap.devtools.judge.status import Finding, Proof
 from ettap.devtools.measure.evidence import Check, Comparison, Measurement, Run
 from ettap.devtools.report.types import Culprit
-from ettap.devtools.report.words import OR_ANOTHER, decibels
+from ettap.devtools.report.words import MOST_LISTED, OR_ANOTHER, decibels
 
 MADE_UP = "The inputs were made up, and many faults show only on real data. Give real inputs."
 _KEEP_OFF = "`ettap fix MODEL` keeps it off the delegate and checks the result"
 _AGAIN = "and run `ettap diagnose MODEL` again."
 _ADVICE = {
     "backend": f"{_KEEP_OFF}; `ettap repro MODEL` writes a bug report.",
+    "converter": "`ettap fix MODEL` leaves that pass out and checks the result; "
+    "`ettap repro MODEL` writes a bug report.",
     "kernel": "`ettap repro MODEL` writes a bug report for ExecuTorch.",
     "pass": f"Leave out your graph passes one by one, or write the layer otherwise, {_AGAIN}",
     "export": f"Write the layer otherwise, {_AGAIN}",
     "quantization": "`ettap fix MODEL` keeps it in float and checks the result.",
-    "precision": f"Give it a wider float type, or scale its inputs. If delegated, {_KEEP_OFF}.",
+    "precision": "Give it a wider float type, or scale its inputs. If it is delegated, "
+    "`ettap fix MODEL` keeps it in fp32 or off the delegate, and checks the result.",
 }
 _CHECKS: dict[Check, str] = {
     "run": "a run of the tapped program",
@@ -34,7 +37,15 @@ _CHECKS: dict[Check, str] = {
 
 
 def with_advice(culprit: Culprit) -> Culprit:
-    return culprit if culprit.advice else replace(culprit, advice=_ADVICE[culprit.kind])
+    advice = _ADVICE["converter" if culprit.introduced_by else culprit.kind]
+    return culprit if culprit.advice else replace(culprit, advice=advice)
+
+
+def in_narrow_floats(culprit: Culprit, who: str) -> str:
+    """The problem of a layer that is right in fp32."""
+    if culprit.kind == "precision":
+        return culprit.problem.removeprefix(OR_ANOTHER)
+    return f"is too inexact in the fp16 operators that {who} makes of it; in fp32 it is right"
 
 
 def blamed(finding: Finding, calls: int) -> tuple[Culprit, ...]:
@@ -50,15 +61,19 @@ def blamed(finding: Finding, calls: int) -> tuple[Culprit, ...]:
         problem = f"has a buffer, {name}, that {what} what {writer} wrote"
         return (replace(suspect, problem=problem, call=call),)
     kind, who = suspect.kind, suspect.computed_by
+    backend = who.removesuffix("'s converter")  # It only chose the type.
     if finding.status == "imprecise":
         kind, problem = (
             "precision",
-            f"loses {_share(item)} to rounding in {who}: the outputs' main error",
+            f"loses {_share(item)} to rounding in {backend}: the outputs' main error",
         )
     elif kind == "pass":
         problem = f"is changed by {who}"
     elif item.overflows:
-        kind, problem = "precision", f"has an fp16 overflow in {who}: it needs values past 65504"
+        kind, problem = (
+            "precision",
+            f"has an fp16 overflow in {backend}: it needs values past 65504",
+        )
     else:
         problem = f"is computed wrongly by {who}"
         if item.makes:
@@ -177,10 +192,12 @@ def notes(run: Run, proof: Proof) -> Iterator[str]:
             "can hide a small fault in their fusion."
         )
     if near := [(m.row.headroom, _place(m)) for m in found if m.row and m.row.headroom]:
+        first, *others = dict.fromkeys(place for _, place in sorted(near))
+        more = f" and {len(others) - MOST_LISTED} more" * (len(others) > MOST_LISTED)
         yield (
-            f"{min(near)[1]} is near an fp16 overflow: its headroom is a factor of "
-            f"{min(near)[0]:.2f}. Larger inputs would make Inf."
-        )
+            f"{first} is near an fp16 overflow: its headroom is a factor of {min(near)[0]:.2f}. "
+            "Larger inputs would make Inf."
+        ) + f" Also near: {', '.join(others[:MOST_LISTED])}{more}." * bool(others)
 
 
 def _place(item: Measurement) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -10,15 +11,27 @@ from ettap.backends import Arithmetic
 from ettap.devtools.eager.forced import ForcedCall
 from ettap.devtools.eager.metrics import compare, same_bits
 from ettap.devtools.measure.layers import Authors
-from ettap.devtools.noise.constants import FP32_DB
+from ettap.devtools.noise.constants import FP32_DB, SIMULATED_SLACK
 from ettap.devtools.noise.operators import is_exact
 from ettap.devtools.noise.rounding import Rounding
+from ettap.devtools.run.trace import Trace
 from ettap.passes.graph.nodes import is_quantization
 from ettap.passes.graph.stretches import is_layer, is_product
 
+_SIMULATED: dict[str, Any] = {
+    "wide_products": True,
+    "narrow_sums": (),
+    "approximation": 0.0,
+    "requantize_slack": SIMULATED_SLACK,
+}
 
-def on_target(arithmetic: Arithmetic, *, on_host: bool, precision: str | None) -> Arithmetic:
+
+def on_target(
+    arithmetic: Arithmetic, *, on_host: bool, precision: str | None, simulated: bool
+) -> Arithmetic:
     """If it stays unknown it is the coarsest, so that no layer is blamed for its float type."""
+    if simulated:
+        arithmetic = replace(arithmetic, **_SIMULATED)
     if arithmetic.varies_by_processor and not on_host:
         arithmetic = replace(arithmetic, wide_products=False)
     if precision:
@@ -28,7 +41,7 @@ def on_target(arithmetic: Arithmetic, *, on_host: bool, precision: str | None) -
 
 
 def rounding_of(
-    authors: Authors, calls: Sequence[ForcedCall], *, on_host: bool, precision: str | None
+    authors: Authors, calls: Sequence[ForcedCall], trace: Trace, precision: str | None
 ) -> tuple[Rounding, tuple[str, ...]]:
     """Also returns the backends whose float type is still unknown."""
     items = set(authors.instructions.values())
@@ -38,7 +51,10 @@ def rounding_of(
     }
     chosen = {
         item.id: on_target(
-            item.arithmetic, on_host=on_host, precision=measured.get(item.name, precision)
+            item.arithmetic,
+            on_host=trace.on_host,
+            precision=measured.get(item.name, precision),
+            simulated=item.name in trace.simulated,
         )
         for item in items
         if item.kind == "delegate"
@@ -46,6 +62,10 @@ def rounding_of(
     each = {
         node: chosen.get(item.id, item.arithmetic) for node, item in authors.instructions.items()
     }
+    for buffer, update in authors.graph.mutable.values():
+        for node in (update, *buffer.users):
+            if node in each and authors.holds(buffer) and each[node].state_dtype:
+                each[node] = replace(each[node], dtype=each[node].state_dtype)
     unknown = sorted(name for name, dtype in measured.items() if dtype is None)
     return Rounding(each, authors.graph.constants), tuple(unknown)
 

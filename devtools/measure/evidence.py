@@ -121,6 +121,7 @@ class Evidence:
     calls: int = 1
     """How many calls each run should have."""
     tapped_on_device: bool = False
+    simulated: bool = False
     shipped_gap: float | None = None
     """The SQNR between the shipped file's worst outputs on the host and on the device."""
     losses: tuple[Culprit, ...] = ()

@@ -48,12 +48,18 @@ class Authors:
     instructions: Mapping[Node, Instruction] = field(default_factory=dict)
     late_reads: Mapping[str, str] | None = None
     """The operator that each is taken from. None for a graph that has not been partitioned."""
+    held: Set[str] = frozenset()
+    """The mutable buffers that a delegate has taken over."""
 
     @staticmethod
     def of(graph: Interpreter, manifest: Manifest) -> "Authors":
         by_name = {name: item for item in manifest.instructions for name in item.nodes}
         instructions = {n: by_name[n.name] for n in graph.operators if n.name in by_name}
-        return Authors(graph, instructions, {r.node: r.origin for r in manifest.late_reads})
+        late = {read.node: read.origin for read in manifest.late_reads}
+        return Authors(graph, instructions, late, manifest.held.keys())
+
+    def holds(self, buffer: Node) -> bool:
+        return any(self.graph.mutable[name][0] is buffer for name in self.held)
 
     @cached_property
     def ignored(self) -> Set[Node]:

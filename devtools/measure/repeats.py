@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
+from ettap.backends import backend_for
 from ettap.devtools.eager.interpreter import Interpreter
 from ettap.devtools.eager.metrics import same_bits
 from ettap.devtools.measure.evidence import Comparison
@@ -47,7 +48,12 @@ def initial_state(record: Record, from_zeros: Expected) -> tuple[Comparison, Res
         f"The initial value of the mutable buffer {', '.join(map(repr, names))} is not in the "
         "program, so the runtime starts without it."
     )
-    advice = (
+    hints = (
+        backend_for(record.manifest.held[n]).lost_state_hint
+        for n in names
+        if n in record.manifest.held
+    )
+    advice = "".join(f"{hint} " for hint in dict.fromkeys(hints)) + (
         f"Add InitializedMutableBufferPass({names!r}) to the passes of ExecutorchBackendConfig, "
         "and run `ettap diagnose MODEL` again."
     )

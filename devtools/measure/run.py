@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node
 
+from ettap.backends import Interior
 from ettap.devtools.build.criteria import Tolerance
 from ettap.devtools.eager.forced import ForcedCall, forced_calls
 from ettap.devtools.eager.interpreter import Interpreter, evaluate
@@ -25,7 +26,7 @@ from ettap.devtools.record.manifest import Record
 from ettap.devtools.run.stored import LazyTensors
 from ettap.devtools.run.trace import Trace
 from ettap.passes.graph.fusion import is_no_op, same_dequantizations
-from ettap.passes.graph.nodes import first_input, is_dequantize
+from ettap.passes.graph.nodes import first_input, is_call, is_dequantize
 from ettap.passes.graph.stretches import Stretch
 
 
@@ -74,7 +75,9 @@ def measure(
     graph = Interpreter(record.reference, zeroed=manifest.uninitialized)
     authors = Authors.of(graph, manifest)
     names = {node: node.name for node in graph.operators if node.name in traced[0].taps}
-    twins = {t: n.name for n in names for t in _same_value(n, authors) if t not in names}
+    merged = {n: manifest.twins[n.name] for n in graph.operators if n.name in manifest.twins}
+    names |= {node: name for node, name in merged.items() if name in traced[0].taps}
+    twins = {t: names[n] for n in names for t in _same_value(n, authors) if t not in names}
     buffers = {node: name for name, (node, _) in graph.mutable.items() if name in traced[0].state}
     calls = forced_calls(
         graph,
@@ -82,7 +85,7 @@ def measure(
         [_by_node(call.taps, names | twins) for call in traced],
         [_by_node(call.state, buffers) for call in traced],
     )
-    rounding, unknown = rounding_of(authors, calls, on_host=trace.on_host, precision=precision)
+    rounding, unknown = rounding_of(authors, calls, trace, precision)
     measured = measure_calls(
         authors,
         rounding,
@@ -93,6 +96,7 @@ def measure(
         aliases={twin: name for twin, name in twins.items() if is_dequantize(twin)},
         unverified={graph.inputs[position] for position in trace.unverified},
         tolerance=tolerance,
+        interiors=[call.interiors for call in traced],
         skipped_taps=set(manifest.skipped or ()),
     )
     run = replace(measured.run, has_delegates=authors.has_delegates, unknown_precision=unknown)
@@ -107,12 +111,16 @@ def measure_calls(
     written: Sequence[Mapping[str, Tensor]],
     *,
     unverified: Set[Node] = frozenset(),
+    interiors: Sequence[Mapping[str, Interior]] = (),
     **settings: Any,
 ) -> Measured:
     """`settings` are those of each call's `Meter`."""
     graph = authors.graph
     drifts, values = _drifts(graph, calls, [{}, *written])
-    meters = [Meter(authors, rounding, c, i, drifts[i], **settings) for i, c in enumerate(calls)]
+    meters = [
+        Meter(authors, rounding, call, i, drifts[i], interiors[i] if interiors else {}, **settings)
+        for i, call in enumerate(calls)
+    ]
     taps = [
         node
         for node in graph.operators
@@ -202,4 +210,11 @@ def _same_value(node: Node, authors: Authors) -> list[Node]:
 
 
 def _by_node(values: Mapping[str, Tensor], names: Mapping[Node, str]) -> LazyTensors[Node]:
-    return LazyTensors({node: partial(values.__getitem__, name) for node, name in names.items()})
+    def read(node: Node) -> Tensor:
+        """A backend may make one value of two that differ in their type, or in being a scalar."""
+        value, like = values[names[node]], node.meta["val"]
+        if names[node] == node.name or not is_call(node):
+            return value
+        return (value.reshape([1] * like.dim()) if value.numel() == 1 else value).to(like.dtype)
+
+    return LazyTensors({node: partial(read, node) for node in names})

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from ettap.backends import Interior
 from ettap.devtools.build.criteria import Tolerance
 from ettap.devtools.eager.detail import detail_of
 from ettap.devtools.eager.forced import ForcedCall
@@ -65,6 +66,7 @@ class Meter:
     call: ForcedCall
     index: int
     drifts: Mapping[Node, Drift]
+    interiors: Mapping[str, Interior]
     tolerance: Tolerance | None = None
     skipped_taps: Set[str] = frozenset()
     aliases: Mapping[Node, str] = field(default_factory=dict)
@@ -86,7 +88,9 @@ class Meter:
 
     def measure(self, stretch: Stretch, actual: Tensor) -> tuple[Measurement, Tensor | None]:
         """Also returns the value that `actual` was held against."""
-        end, suspect = stretch.end, replace(self.authors.suspect(stretch), call=self.index)
+        end, inner = stretch.end, self.interiors.get(stretch.end.name, Interior())
+        seen = {"lowered_to": inner.operators, "hazard": inner.overflow or inner.underflow}
+        suspect = replace(self.authors.suspect(stretch), call=self.index, **seen)  # type: ignore[arg-type]
         drift = self.drifts.get(end, Drift(_NOT_COMPARED, True, False))
         fused, float_type = self.fused(stretch, actual), torch.float32
         item = Measurement(
@@ -120,13 +124,14 @@ class Meter:
             local=in_steps(local, step),
             accumulated=in_steps(drift.error, step),
             noise_floor=floor,
-            headroom=_headroom(actual) if is_half and actual.is_floating_point() else None,
+            headroom=_headroom(actual, inner) if is_half else None,
             detail=detail_of(
                 reference=reference, actual=actual, channel_axis=1 if is_image else -1
             ),
         )
         if is_half and (item.makes or where is not None or _peak(actual) > FP16_MAX):
-            item = replace(item, overflows=self._reach(stretch, values, item) > FP16_MAX)
+            overflows = bool(inner.overflow) or self._reach(stretch, values, item) > FP16_MAX
+            item = replace(item, overflows=overflows)
         if where is None and item.loss > constants.MOST_FLOAT_LOSS:
             where = ~torch.isclose(actual, reference, constants.MOST_FLOAT_LOSS, 0, True)
         suspect = replace(
@@ -194,7 +199,7 @@ class Meter:
             item, where = replace(item, excess=found.excess, loss=loss), ~reference.isfinite()
             if not (where := where & unequal(reference, actual)).any():
                 return item, found.noise_floor, None
-        elif not _is_undefined(fed, reference[where], actual[where]):
+        elif not _is_undefined(fed, reference[where], actual[where], float_type):
             loss = 10 ** (-local.sqnr / 20)
             return replace(item, excess=found.excess, loss=loss), found.noise_floor, where
         lacks_nan = bool((reference.isnan() & actual.isfinite()).any())
@@ -226,13 +231,16 @@ class Meter:
         return reach
 
 
-def _is_undefined(fed: list[Tensor], reference: Tensor, actual: Tensor) -> bool:
+def _is_undefined(
+    fed: list[Tensor], reference: Tensor, actual: Tensor, float_type: torch.dtype
+) -> bool:
     """Kernels differ on NaN, on Inf less Inf, and on where exactly a type overflows."""
     if any(x.isnan().any() for x in fed) or (fed and not is_finite(actual)):
         return True
     if not reference.is_floating_point():
         return False
-    return bool((actual.isinf() & (reference.abs() > torch.finfo(reference.dtype).max / 2)).all())
+    largest = min(torch.finfo(reference.dtype).max, torch.finfo(float_type).max)
+    return bool((actual.isinf() & (reference.abs() > largest / 2)).all())
 
 
 def _loss(reference: Tensor, actual: Tensor, step: float | None) -> float:
@@ -252,10 +260,11 @@ def _peak(value: Any) -> float:
     return float(as_real(value).nan_to_num(0, 0, 0).abs().max()) if is_float else 0.0
 
 
-def _headroom(value: Tensor) -> float | None:
+def _headroom(value: Tensor, inner: Interior) -> float | None:
     """Only where an overflow is near. A mask is filled with the lowest finite value on purpose."""
-    peak = _peak(value)
-    return FP16_MAX / peak if FP16_MAX / constants.NEAR_OVERFLOW < peak < FP16_MAX * 0.999 else None
+    peaks = (_peak(value), constants.NEAR_OVERFLOW), (inner.peak, constants.NEAR_INNER_OVERFLOW)
+    near = (peak for peak, factor in peaks if FP16_MAX / factor < peak < FP16_MAX * 0.999)
+    return min((FP16_MAX / peak for peak in near), default=None)
 
 
 def _draws_random_numbers(node: Node, values: Values) -> bool:

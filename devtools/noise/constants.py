@@ -61,6 +61,8 @@ NARROW_SUM_DRIFT = 1 / 4
 # Quantization.
 OWN_SCALE_STEPS = 0.6
 """Rounding to a step errs by 0.29 steps (RMS). A backend with a scale of its own does so afresh."""
+SIMULATED_SLACK = 0.25
+"""In steps: at the end of 8 bits, fp16 moves a value and its scale by an eighth each."""
 DYNAMIC_SLACK = 1 / 128
 """In steps: how far from a tie a value may be rounded the other way, where the scale is known."""
 BINS_IN_A_STEP = 64
@@ -92,5 +94,7 @@ MOST_HIDING_TAPS = 4
 # Remarks.
 FP16_MAX, NEAR_OVERFLOW = 65504.0, 4.0
 """A value within that factor of the largest fp16 number is pointed out."""
+NEAR_INNER_OVERFLOW = 2.0
+"""The same for a value inside a layer, which only a simulator sees."""
 SUSPICIOUSLY_MANY = 3
 """If all of this many products are wrong, a mix-up of files is likelier than a fault."""

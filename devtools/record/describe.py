@@ -73,18 +73,22 @@ def describe(program: ExecutorchProgramManager, method: str) -> Record:
     if not snapshot.by_wrapper:
         _refuse_spoiled(list(describer.spoiled(graph, instructions)))
     reference = snapshot.program()
-    skipped = skipped_taps(reference, instructions)
+    skipped = tuple(n for n in skipped_taps(reference, instructions) if n not in snapshot.twins)
+    held = _held(graph)
     late = tuple(late_reads(graph, instructions, describer.twin, plan, reference))
     instructions = tuple(_with_quantization(item, reference) for item in instructions)
     manifest = Manifest(
         method=method,
         program_sha256=fingerprint(program),
         instructions=instructions,
-        uninitialized=_uninitialized(program.exported_program(method), snapshot),
+        uninitialized=_uninitialized(program.exported_program(method), snapshot)
+        + tuple(name for name in held if backend_for(held[name]).lost_state_hint),
         handles={node.name: node.meta["debug_handle"] for node in computing_nodes(reference.graph)},
         state=_state(program.exported_program(method), snapshot, plan),
         late_reads=late,
         skipped=skipped,
+        twins=dict(snapshot.twins),
+        held=held,
     )
     _check_arrival(snapshot, manifest)
     return Record(manifest, reference)
@@ -105,6 +109,14 @@ def _mutable_buffers(emitted: ExportedProgram, snapshot: Snapshot) -> dict[str, 
     buffers = emitted.graph_signature.inputs_to_buffers
     placeholders = emitted.graph.find_nodes(op="placeholder")
     return {buffers[n.name]: n for n in placeholders if buffers.get(n.name) in mutable}
+
+
+def _held(emitted: Any) -> dict[str, str]:
+    return {
+        name: module.backend_id
+        for module in map(lowered_module, filter(is_delegate_call, emitted.nodes))
+        for name in module.original_module.graph_signature.buffers_to_mutate.values()
+    }
 
 
 def _uninitialized(emitted: ExportedProgram, snapshot: Snapshot) -> tuple[str, ...]:
@@ -259,7 +271,7 @@ def _refuse_spoiled(findings: list[str]) -> None:
 
 
 def _check_arrival(snapshot: Snapshot, manifest: Manifest) -> None:
-    observed = {name for _, _, name in manifest.observed()}
+    observed = {name for _, _, name in manifest.observed()} | manifest.twins.keys()
     delegated = {
         name: instruction.name
         for instruction in manifest.instructions

@@ -18,6 +18,7 @@ from ettap.devtools.record.describe import describe
 from ettap.devtools.record.inputs import Inputs, flat_calls, laid_out, slots_of_graph
 from ettap.devtools.record.limits import inspector_limits
 from ettap.devtools.record.manifest import Instruction, Manifest, Record, skipped_taps
+from ettap.devtools.record.twins import merged_taps
 from ettap.errors import EttapError, EttapWarning, first_line
 from ettap.passes.graph.nodes import first_input, is_getitem, is_tensor, op_name
 from ettap.passes.insert_taps import add_alias
@@ -48,6 +49,14 @@ def save_etrecord(
     manifest, reference = record.manifest, record.reference
     slots = slots_of_graph(reference)
     calls = [laid_out(call, slots) for call in flat_calls(inputs, slots)]
+    if merged := merged_taps(program, record):
+        warnings.warn(
+            f"The taps {', '.join(merged)} have become one output with another, and the runtime "
+            "may refuse the program or bind its outputs wrongly. Leave them out with taps=, or use "
+            "`ettap lower`, which does that.",
+            EttapWarning,
+            stacklevel=2,
+        )
     for limit in inspector_limits(manifest, reference, len(calls)):
         warnings.warn(limit, EttapWarning, stacklevel=2)
 

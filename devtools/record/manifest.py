@@ -15,7 +15,7 @@ from ettap.passes.graph.fusion import Groups
 from ettap.passes.graph.nodes import constant_nodes
 from ettap.passes.place_taps import default_placement
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _ARITHMETIC_OF_VERSION_1 = ("dtype", "wide_products", "requantize_slack", "approximation")
 
 
@@ -71,6 +71,10 @@ class Manifest:
     late_reads: tuple[LateRead, ...] = ()
     skipped: tuple[str, ...] | None = None
     """The values that default taps would show, and these do not. None in version 1."""
+    twins: dict[str, str] = field(default_factory=dict)
+    """The values that the backend has made one with an observed value, and the name of that."""
+    held: dict[str, str] = field(default_factory=dict)
+    """The mutable buffers that a delegate has taken over, and its backend's id."""
 
     def observed(self) -> Iterator[tuple[Instruction, int, str]]:
         """Each observed value in the order of the run: its instruction, output index and node."""
@@ -95,7 +99,7 @@ class Manifest:
 
     @staticmethod
     def from_dict(data: dict[str, Any]) -> "Manifest":
-        if (version := data.get("version")) not in (1, FORMAT_VERSION):
+        if (version := data.get("version")) not in range(1, FORMAT_VERSION + 1):
             raise EttapError(
                 f"This record has format version {version!r}, and this ettap reads up to "
                 f"version {FORMAT_VERSION}. Upgrade ettap."

@@ -70,3 +70,25 @@ def _opened(program: Any) -> BinaryIO:
     raise EttapError(
         f"Cannot run a {type(program).__name__}. Give a .pte, or what to_executorch returns."
     )
+
+
+class Payloads:
+    """What the delegates of a .pte are loaded from."""
+
+    def __init__(self, pte: Path) -> None:
+        with pte.open("rb") as file:
+            self._pte, self.program, self._base = pte, _upstream.read_pte_head(file), file.tell()
+
+    def of(self, delegate: schema.BackendDelegate) -> bytes:
+        if delegate.processed.location == schema.DataLocation.INLINE:
+            return bytes(self.program.backend_delegate_data[delegate.processed.index].data)
+        return self._segment(delegate.processed.index)
+
+    def named(self, key: str) -> bytes:
+        entries = (item for item in self.program.named_data or () if item.key == key)
+        return self._segment(next(entries).segment_index)
+
+    def _segment(self, index: int) -> bytes:
+        with self._pte.open("rb") as file:
+            file.seek(self._base + self.program.segments[index].offset)
+            return file.read(self.program.segments[index].size)

@@ -97,7 +97,7 @@ def ablation(schedule: Schedule, *, made_up_inputs: bool = False) -> Ablation:
             failing = search.smallest(left, whole)
             # A unit may be needed only because portable kernels fail on it in another way.
             others = ([other for other in failing if other is not unit] for unit in failing[::-1])
-            rest = next((s for s in others if search.outcomes([s])[0].kind == "passed"), None)
+            rest = next((s for s in others if search.passes(s, whole)), None)
             if rest is None:
                 doubts.append(
                     "No layer can be named, since portable kernels cannot stand in for the "
@@ -117,6 +117,7 @@ def ablation(schedule: Schedule, *, made_up_inputs: bool = False) -> Ablation:
         doubts=doubts,
         trials=len(schedule.journal),
         resumed=schedule.journal.resumed,
+        simulated=trials.is_simulated,
     )
 
 
@@ -129,6 +130,11 @@ class _Search:
 
     def fail(self, sets: Sequence[Sequence[Unit]], like: Outcome) -> list[bool]:
         return [outcome.kind == like.kind for outcome in self.outcomes(sets)]
+
+    def passes(self, units: Sequence[Unit], whole: Outcome) -> bool:
+        """What could not be simulated has lowered, but need not be right."""
+        (outcome,) = self.outcomes([units])
+        return outcome.kind == "passed" and (whole.kind == "lowering" or not outcome.is_unknown)
 
     def smallest(self, units: list[Unit], like: Outcome) -> list[Unit]:
         """First over the types of operator, then over the units of those that are left."""

@@ -5,6 +5,7 @@ import gc
 import json
 import logging
 import os
+import re
 import signal
 import sys
 import tempfile
@@ -18,7 +19,7 @@ from typing import Literal, NoReturn
 import torch
 
 from ettap.devtools.run.host import ending, failure, last_lines
-from ettap.errors import EttapError, Stage, StageError
+from ettap.errors import EttapError, NotSimulatedError, Stage, StageError
 
 _TRIES = 3
 _FROM_OUTSIDE = {-signal.SIGKILL, -signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP}
@@ -30,6 +31,16 @@ class Outcome:
     message: str = ""
     time_limit: float | None = None
     """Set if that ran out."""
+
+    @property
+    def is_unknown(self) -> bool:
+        """Whether it has passed only as far as a simulator could go."""
+        return self.message.startswith(NotSimulatedError.PREFIX)
+
+    @property
+    def gist(self) -> str:
+        """The message without the names and numbers that change from one lowering to the next."""
+        return re.sub(r"\S*\d\S*", "", self.message.partition("\n")[0])
 
 
 def in_child(work: Callable[[Path], Outcome], timeout: float) -> Outcome:
@@ -73,6 +84,8 @@ def _be_the_child(work: Callable[[Path], Outcome], folder: Path, timeout: float)
                 answer = asdict(work(folder))
         except StageError as error:
             answer = asdict(Outcome(error.stage, error.said))
+        except NotSimulatedError as error:
+            answer = asdict(Outcome("passed", str(error)))
         except Exception as error:
             answer = {
                 "error": str(error) if isinstance(error, EttapError) else traceback.format_exc()

@@ -16,7 +16,7 @@ from ettap.devtools.reduce.schedule import scheduled
 from ettap.devtools.report.report import Report
 from ettap.devtools.report.types import Culprit, Failure, OutputCheck
 from ettap.devtools.run.session import Session
-from ettap.errors import RunError, StageError
+from ettap.errors import NotSimulatedError, RunError, StageError
 from ettap.passes.graph.stretches import Stretch
 
 # A trial's time limit is that of a run, and this many times what the edge graph took to make.
@@ -28,13 +28,16 @@ def diagnosis_of(job: Job) -> Diagnosis:
     """Raises the `StageError` after all if the fault may be the runner's, or that of the taps."""
     try:
         return examine(job)
+    except NotSimulatedError as error:
+        unknown = replace(Report.of_failure(None), verdict="inconclusive", doubts=[str(error)])
+        return Diagnosis(replace(unknown, simulated=True), {})
     except StageError as error:
         failed = error
     for method in job.methods:
         job.progress(f"The program fails at {failed.stage}; searching for the layer")
         if report := _searched(job, method, failed):
             named = [with_advice(replace(culprit, method=method)) for culprit in report.culprits]
-            return Diagnosis(replace(report, culprits=named), {})
+            return Diagnosis(replace(report, culprits=named, simulated=job.is_simulated), {})
     advice = "Without taps it runs: choose fewer with taps=, or use ettap.ablate, which needs none."
     raise _with(failed, advice) from failed
 

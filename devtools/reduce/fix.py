@@ -12,6 +12,7 @@ from ettap.devtools.diagnose.procedure import Diagnosis
 from ettap.devtools.record.plans import plan_of
 from ettap.devtools.reduce.ablate import delegable_units, trials_of
 from ettap.devtools.reduce.fallback import diagnosis_of
+from ettap.devtools.reduce.origin import with_origins
 from ettap.devtools.reduce.parts import smallest_failing_part
 from ettap.devtools.reduce.remedies import Plan, Remedy, is_delegated, narrower, remedies_for
 from ettap.devtools.report.fix import Cost, Fix
@@ -19,10 +20,11 @@ from ettap.devtools.report.report import Report
 from ettap.devtools.report.types import Failure
 from ettap.devtools.run.session import Session
 from ettap.errors import StageError
+from ettap.partitioner_wrappers.configuring import converter_of
 from ettap.passes.graph.nodes import all_operators, module_of
 from ettap.passes.graph.units import Unit
 
-_MOST_ROUNDS = 6
+_MOST_ROUNDS = 8
 _TIMED_CALLS = 10
 
 
@@ -36,7 +38,7 @@ def fixed(job: Job) -> Fix:
     options: Any = {**job.options, "check_fidelity": True, "shipped": None, "device_outputs": None}
     job = replace(job, options=options)
     name, method = job.only_method("fix")
-    diagnosis = diagnosis_of(job)
+    diagnosis = with_origins(job, diagnosis_of(job))
     search = _Search(job, name, _Attempt(diagnosis.report, _cost(job, name, diagnosis)))
     chosen = search.pared_down(search.enough())
     before, after, plan = search.attempt([]), search.attempt(chosen), search.plan(chosen)
@@ -44,6 +46,9 @@ def fixed(job: Job) -> Fix:
     kept_off = tuple(dict.fromkeys(map(module_of, plan.nodes)))
     needs: list[str] = []
     for culprit in (r.culprit for r in chosen if r.culprit in diagnosis.report.culprits):
+        if search.has_settings:  # The search of the converter has found them.
+            needs += culprit.needs * bool(kept_off)
+            continue
         if is_delegated(culprit) and diagnosis.report.failure is None:
             part = smallest_failing_part(job, diagnosis, culprit)
             needs += part.modules if part else ()
@@ -56,7 +61,7 @@ def fixed(job: Job) -> Fix:
         nodes=tuple(node.name for node in plan.nodes),
         modules=kept_off,
         in_float=tuple(
-            dict.fromkeys(n for remedy in chosen if remedy.in_float for n in remedy.names)
+            dict.fromkeys(n for remedy in chosen if remedy.how == "float" for n in remedy.names)
         ),
         needs=tuple(module for module in dict.fromkeys(needs) if module not in kept_off),
         ranking=tuple(search.ranking),
@@ -65,6 +70,9 @@ def fixed(job: Job) -> Fix:
         after=after.report,
         cost_before=before.cost,
         cost_after=after.cost,
+        in_fp32=tuple(dict.fromkeys(map(module_of, plan.in_fp32))),
+        without_passes=tuple(plan.settings.get("without_passes", ())),
+        cpu_only="cpu_only" in plan.settings,
     )
 
 
@@ -74,6 +82,7 @@ class _Search:
     def __init__(self, job: Job, method: str, first: _Attempt) -> None:
         self.ranking: list[tuple[str, float]] = []
         self._job, self._method = job, method
+        self.has_settings = any(map(converter_of, job.lowering.partitioners))
         self._attempts = {frozenset[Remedy](): first}
 
     @cached_property
@@ -82,14 +91,14 @@ class _Search:
         return all_operators(trials.edge.graph_module), delegable_units(trials)
 
     def plan(self, remedies: list[Remedy]) -> Plan:
-        needs_graph = any(not remedy.in_float for remedy in remedies)
+        needs_graph = any(remedy.is_by_node for remedy in remedies)
         return Plan.of(remedies, *(self._graph if needs_graph else ([], [])))
 
     def attempt(self, remedies: list[Remedy]) -> _Attempt:
         if (key := frozenset(remedies)) not in self._attempts:
             job = self.plan(remedies).applied_to(self._job)
             try:
-                diagnosis = diagnosis_of(job)
+                diagnosis = with_origins(job, diagnosis_of(job))
                 found = _Attempt(diagnosis.report, _cost(job, self._method, diagnosis))
             except StageError as error:  # Portable kernels may lack what was kept off.
                 found = _Attempt(Report.of_failure(Failure(error.stage, error.said)), None)
@@ -115,10 +124,13 @@ class _Search:
         can_requantize = self._job.methods[self._method].recipe is not None
         for _ in range(_MOST_ROUNDS):
             report = self.attempt(chosen).report
+            if not self._is_enough(chosen) and (dearer := self._dearer(chosen, report)) != chosen:
+                chosen = dearer
+                continue
             new = [
                 r
-                for r in remedies_for(report)
-                if r not in chosen and (can_requantize or not r.in_float)
+                for r in remedies_for(report, has_settings=self.has_settings)
+                if r not in chosen and (can_requantize or r.how != "float")
             ]
             if self._is_enough(chosen) or not new:
                 break
@@ -133,12 +145,20 @@ class _Search:
                 chosen.append(new.pop(0))
         return chosen
 
+    def _dearer(self, chosen: list[Remedy], report: Report) -> list[Remedy]:
+        """A remedy gives way to its fallback if its layer is still at fault, or nothing runs."""
+        wrong = {module for culprit in report.culprits for module in culprit.modules}
+        fails = report.failure is not None and not report.culprits
+        stays = (not (fails or remedy.culprit.module in wrong) for remedy in chosen)
+        pairs = zip(chosen, stays, strict=True)
+        return list(dict.fromkeys(r if kept else r.fallback or r for r, kept in pairs))
+
     def pared_down(self, chosen: list[Remedy]) -> list[Remedy]:
         if not self._is_enough(chosen):
             return chosen
         for remedy in list(chosen):
             others = [other for other in chosen if other is not remedy]
-            units = [] if remedy.in_float else self._graph[1]
+            units = self._graph[1] if remedy.is_by_node else []
             tries = [others] * bool(self.ranking) + [[*others, r] for r in narrower(remedy, units)]
             chosen = next(filter(self._is_enough, tries), chosen)
         return chosen
@@ -149,7 +169,7 @@ def _cost(job: Job, method: str, diagnosis: Diagnosis) -> Cost | None:
     if (program := diagnosis.untapped) is None:
         return None
     delegates = len(plan_of(program.executorch_program, method).delegates)
-    if job.target.runner:
+    if job.target.runner or job.is_simulated:
         return Cost(delegates, None)
     with Session(program, method, job.target) as session:
         runs = session.call(job.methods[method].subject.calls[:1] * _TIMED_CALLS)

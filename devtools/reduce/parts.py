@@ -1,5 +1,6 @@
 """Parts of a model, fed with the tensors of its run; and the smallest part that still fails."""
 
+import math
 from collections.abc import Callable, Collection, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,6 +15,7 @@ from ettap.devtools.diagnose.procedure import Diagnosis
 from ettap.devtools.diagnose.search import smallest_failing
 from ettap.devtools.eager.interpreter import Interpreter
 from ettap.devtools.reduce.ablate import trials_of
+from ettap.devtools.reduce.child import Outcome
 from ettap.devtools.reduce.trial import Trials
 from ettap.devtools.report.types import Culprit
 from ettap.errors import EttapError
@@ -48,15 +50,24 @@ class Cutter:
         units = units_of(computed, lambda node: job.lowering.backend.fusion)
         return [unit for unit in units if any(map(is_tensor, unit))]
 
-    def cut(self, nodes: Collection[Node]) -> ExportedProgram:
-        return extract(nodes, self.value_of, self.graph.constants)[0]
+    def cut(self, nodes: Collection[Node], *, shielded: bool = False) -> ExportedProgram:
+        return extract(nodes, self.value_of, self.graph.constants, shielded=shielded)[0]
 
 
 @dataclass(frozen=True)
 class Part:
     trials: Trials
     """Of the part as a model of its own."""
-    modules: tuple[str, ...]
+    outcome: Outcome
+    nodes: list[Node]
+    last: Unit
+    """The last of its units that is the culprit's."""
+    tried: int
+    """How many parts were tried on the way."""
+
+    @property
+    def modules(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(map(module_of, layers_in(self.nodes))))
 
 
 def trials_of_part(job: Job, program: ExportedProgram) -> Trials:
@@ -78,40 +89,50 @@ def trials_of_part(job: Job, program: ExportedProgram) -> Trials:
     )
 
 
-def smallest_failing_part(job: Job, diagnosis: Diagnosis, culprit: Culprit) -> Part | None:
-    """The culprit's surroundings grow until they fail by themselves, and are then pared down."""
+def smallest_failing_part(
+    job: Job,
+    diagnosis: Diagnosis,
+    culprit: Culprit,
+    *,
+    shielded: bool = False,
+    reach: float = math.inf,
+) -> Part | None:
+    """The culprit's surroundings grow until they fail by themselves, and are then pared down.
+
+    They grow by at most `reach` units at a time. `shielded` is as for `extract`.
+    """
     cutter = Cutter.of(job, diagnosis, culprit.method, culprit.call)
     failure, units = diagnosis.report.failure, cutter.units(job)
-    tried: dict[frozenset[Node], Trials | None] = {}
+    tried: dict[frozenset[Node], tuple[Trials, Outcome] | None] = {}
 
-    def failing(chosen: Sequence[Unit]) -> Trials | None:
+    def failing(chosen: Sequence[Unit]) -> tuple[Trials, Outcome] | None:
         nodes = frozenset(node for unit in chosen for node in unit)
         if nodes not in tried:
             job.progress(f"Reducing the graph (trial {len(tried) + 1})")
             try:
-                trials = trials_of_part(job, cutter.cut(nodes))
-                fails = trials().kind == (failure.stage if failure else "wrong")
+                trials = trials_of_part(job, cutter.cut(nodes, shielded=shielded))
+                fails = (outcome := trials()).kind == (failure.stage if failure else "wrong")
             except EttapError:  # This part does not export, or PyTorch cannot run it.
                 fails = False
-            tried[nodes] = trials if fails else None
+            tried[nodes] = (trials, outcome) if fails else None
         return tried[nodes]
 
     own = [unit for unit in units if any(edge_name(n) in culprit.nodes for n in layers_in(unit))]
-    around, reach = own, 1
+    around, step = own, 1
     while around and not failing(around):
-        wider = _widened(around, units, reach)
-        if len(wider) == len(around):
+        wider = _widened(around, units, step)
+        if len(wider) == len(around) or step > reach:
             return None
-        around, reach = wider, reach * 2
+        around, step = wider, step * 2
     if not around:
         return None
     # Another fault may lie in the surroundings, so a part counts only with some of the culprit.
     least = smallest_failing(
         around, lambda sets: [any(u in own for u in s) and bool(failing(s)) for s in sets]
     )
-    trials = failing(least)
-    assert trials is not None
-    return Part(trials, tuple(dict.fromkeys(module_of(n) for u in least for n in layers_in(u))))
+    found, last = failing(least), [unit for unit in least if unit in own][-1]
+    assert found is not None
+    return Part(*found, [node for unit in least for node in unit], last, len(tried))
 
 
 def _widened(chosen: Sequence[Unit], units: Sequence[Unit], reach: int) -> list[Unit]:

@@ -4,6 +4,7 @@ import functools
 import operator
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 from executorch.exir.backend.partitioner import Partitioner
 from torch.fx import Node
@@ -12,6 +13,7 @@ from ettap.devtools.build.job import Job, Method
 from ettap.devtools.build.quantize import modules_in, quantized
 from ettap.devtools.report.report import Report
 from ettap.devtools.report.types import Culprit
+from ettap.partitioner_wrappers.configuring import configured, converter_of
 from ettap.partitioner_wrappers.restricting import ExcludingPartitioner
 from ettap.passes import selectors
 from ettap.passes.excluding_quantizer import ExcludingQuantizer
@@ -23,13 +25,23 @@ from ettap.passes.selectors import Selector
 _LOSSIEST = 3
 
 
+How = Literal["off", "float", "fp32", "pass", "cpu"]
+
+
 @dataclass(frozen=True)
 class Remedy:
-    """Nodes of the edge graph to keep off the delegate, or modules to keep in float."""
+    """Nodes to keep off the delegate or in fp32, modules to keep in float, or a setting."""
 
+    how: How
     names: tuple[str, ...]
-    in_float: bool
+    """Nodes of the edge graph, modules, or passes of the converter."""
     culprit: Culprit = field(compare=False)
+    fallback: "Remedy | None" = field(default=None, compare=False)
+    """The next cheapest."""
+
+    @property
+    def is_by_node(self) -> bool:
+        return self.how in ("off", "fp32")
 
 
 def is_delegated(culprit: Culprit) -> bool:
@@ -37,19 +49,34 @@ def is_delegated(culprit: Culprit) -> bool:
     return culprit.kind == "backend" or (culprit.kind == "precision" and not is_portable)
 
 
-def remedies_for(report: Report) -> list[Remedy]:
-    found = [Remedy(c.nodes, False, c) for c in report.culprits if is_delegated(c) and c.nodes]
+def remedies_for(report: Report, *, has_settings: bool) -> list[Remedy]:
+    found = [_cheapest(c, has_settings) for c in report.culprits if is_delegated(c) and c.nodes]
     if lossy := [culprit for culprit in report.culprits if culprit.kind == "quantization"]:
         candidates = (*lossy, *report.quantization[:_LOSSIEST])
         found += [
-            Remedy(tuple(filter(None, c.modules)), True, c) for c in candidates if any(c.modules)
+            Remedy("float", tuple(filter(None, c.modules)), c) for c in candidates if any(c.modules)
         ]
     return list(dict.fromkeys(found))
 
 
+def _cheapest(culprit: Culprit, has_settings: bool) -> Remedy:
+    """What leaves most on the accelerator comes first. To use only the CPU leaves nothing there."""
+    ways: list[tuple[How, tuple[str, ...]]] = [("off", culprit.nodes)]
+    if has_settings and (culprit.kind == "precision" or culprit.introduced_in == "runtime"):
+        ways.insert(0, ("fp32", culprit.nodes))
+    if has_settings and culprit.introduced_by:
+        ways.insert(0, ("pass", (culprit.introduced_by, *culprit.also_introduced_by)))
+    if has_settings and culprit.introduced_in == "runtime":
+        ways.append(("cpu", ()))
+    remedy = Remedy(*ways.pop(), culprit)
+    while ways:
+        remedy = Remedy(*ways.pop(), culprit, remedy)
+    return remedy
+
+
 def narrower(remedy: Remedy, units: Sequence[Unit]) -> Iterator[Remedy]:
     """Each of its units alone. The last is where a fused group went wrong; products cost most."""
-    own = [] if remedy.in_float else [u for u in units if any(n.name in remedy.names for n in u)]
+    own = [u for u in units if remedy.is_by_node and any(n.name in remedy.names for n in u)]
     if len(own) > 1:
         for unit in sorted(own, key=lambda unit: not any(map(is_product, unit)))[::-1]:
             yield replace(remedy, names=tuple(node.name for node in layers_in(unit)))
@@ -63,18 +90,34 @@ class Plan:
     in_float: Selector | None
     nodes: tuple[Node, ...]
     """The layers that `off` takes from the delegate."""
+    settings: dict[str, Any]
+    """For `configured`."""
+    in_fp32: tuple[Node, ...]
 
     @staticmethod
     def of(
         remedies: Collection[Remedy], operators: Sequence[Node], units: Sequence[Unit]
     ) -> "Plan":
-        names = {name for remedy in remedies if not remedy.in_float for name in remedy.names}
-        modules = [name for remedy in remedies if remedy.in_float for name in remedy.names]
-        off = units_with(units, {node for node in operators if node.name in names}) if names else []
+        def names(how: How) -> list[str]:
+            return sorted({name for r in remedies if r.how == how for name in r.names})
+
+        def chosen(how: How) -> list[Unit]:
+            wanted = set(names(how))
+            return units_with(units, {node for node in operators if node.name in wanted})
+
+        off = chosen("off")
+        wide = [unit for unit in chosen("fp32") if unit not in off]
+        settings = {
+            "without_passes": names("pass"),
+            "fp32": wide and _plainest(wide, operators, units),
+            "cpu_only": any(remedy.how == "cpu" for remedy in remedies),
+        }
         return Plan(
             _plainest(off, operators, units) if off else None,
-            selectors.modules(*sorted(set(modules))) if modules else None,
+            selectors.modules(*names("float")) if names("float") else None,
             tuple(node for unit in off for node in layers_in(unit)),
+            {name: value for name, value in settings.items() if value},
+            tuple(node for unit in wide for node in layers_in(unit)),
         )
 
     def applied_to(self, job: Job) -> Job:
@@ -86,7 +129,10 @@ class Plan:
         return replace(job, lowering=replace(job.lowering, partitioners=self.partitioners(job)))
 
     def partitioners(self, job: Job) -> list[Partitioner]:
-        inners = job.lowering.partitioners
+        inners = [
+            configured(p, **self.settings) if self.settings and converter_of(p) else p
+            for p in job.lowering.partitioners
+        ]
         return [ExcludingPartitioner(p, self.off) if self.off else p for p in inners]
 
     def quantizer(self, method: Method) -> ExcludingQuantizer | None:
@@ -106,6 +152,11 @@ class Plan:
             ]
         elif self.in_float:
             lines += [f"quantizer = ettap.ExcludingQuantizer(quantizer, {self.in_float})"]
+        if settings := ", ".join(f"{name}={value!r}" for name, value in self.settings.items()):
+            own = job.lowering.partitioners
+            places = [f"partitioners[{i}]" for i, each in enumerate(own) if converter_of(each)]
+            for name in places if len(own) > 1 else ["partitioner"]:
+                lines += [f"{name} = ettap.configured({name}, {settings})"]
         if self.off and len(job.lowering.partitioners) > 1:
             lines += [
                 f"partitioners = [ettap.ExcludingPartitioner(p, {self.off}) for p in partitioners]"
@@ -113,7 +164,8 @@ class Plan:
         elif self.off:
             lines += [f"partitioner = ettap.ExcludingPartitioner(partitioner, {self.off})"]
         used = [name for name in ("modules", "nodes", "ops") if f"{name}(" in "".join(lines)]
-        imports = ["import ettap", f"from ettap.taps import {', '.join(used)}", ""] if used else []
+        imports = [f"from ettap.taps import {', '.join(used)}"] if used else []
+        imports = ["import ettap", *imports, ""] if used or settings else []
         return "\n".join(imports + lines)
 
 

@@ -1,5 +1,6 @@
 """A folder that shows a fault to someone who has neither the model nor ettap."""
 
+import contextlib
 import re
 import shutil
 import subprocess
@@ -23,9 +24,11 @@ from ettap.devtools.measure.layers import call_text
 from ettap.devtools.reduce import repro_script
 from ettap.devtools.reduce.child import Outcome, in_child
 from ettap.devtools.reduce.fallback import diagnosis_of
+from ettap.devtools.reduce.origin import with_origins
 from ettap.devtools.reduce.parts import smallest_failing_part
 from ettap.devtools.reduce.trial import Trials
-from ettap.devtools.report.words import listed, printable, reasons
+from ettap.devtools.report.types import Culprit
+from ettap.devtools.report.words import SIMULATED, listed, origin, printable, reasons
 from ettap.errors import EttapError, first_line
 from ettap.passes.graph.nodes import all_operators, is_quantization, op_name
 from ettap.passes.graph.stretches import is_layer
@@ -60,6 +63,8 @@ class Repro:
     """Where in the model those are."""
     verified: bool
     """Whether its script was run here, without ettap, and failed in the same way."""
+    simulated: bool = False
+    """If so, the script was run as far as lowering, and the program that it made was simulated."""
 
     def __repr__(self) -> str:
         checked = (
@@ -68,6 +73,11 @@ class Repro:
             else "NOT VERIFIED: its script was not seen to fail here. The fault may need a device, "
             "or something that this process has loaded; try `python repro.py model.pte`."
         )
+        if self.verified and self.simulated:
+            checked = (
+                "Its script was run without ettap as far as lowering, and that program fails in "
+                "the same way in simulation. The rest of the script needs the backend's runtime."
+            )
         wrote = f"Wrote {self.folder}: {', '.join(self.ops)}, from {listed(self.modules)}."
         return f"{printable(wrote)}\n{checked}"
 
@@ -86,7 +96,7 @@ def check_folder(folder: StrPath, *, force: bool) -> Path:
 
 
 def write_repro(job: Job, folder: Path, *, random_weights: bool) -> Repro:
-    diagnosis = diagnosis_of(job)
+    diagnosis = with_origins(job, diagnosis_of(job))
     report = diagnosis.report
     culprit = next(
         (c for c in report.culprits if c.kind in ("backend", "kernel", "precision")), None
@@ -95,7 +105,8 @@ def write_repro(job: Job, folder: Path, *, random_weights: bool) -> Repro:
         raise EttapError(
             f"No delegate or kernel is at fault, so there is no repro. {reasons(report)[0]}"
         )
-    if (part := smallest_failing_part(job, diagnosis, culprit)) is None:
+    parts = (smallest_failing_part(job, diagnosis, culprit, shielded=s) for s in (False, True))
+    if (part := next(filter(None, parts), None)) is None:
         raise EttapError(
             "No part of the graph fails by itself, with static shapes and in one call, so there is "
             f"no repro. Report the diagnosis with the whole model: {reasons(report)[0]}"
@@ -115,8 +126,12 @@ def write_repro(job: Job, folder: Path, *, random_weights: bool) -> Repro:
     job.progress("Writing the repro, and running it")
     with tempfile.TemporaryDirectory(prefix="ettap-") as name:
         scratch = Path(name)
-        _write(job, trials, scratch)
-        verified = not job.target.runner and _script_fails(scratch, kind, trials.timeout)
+        _write(job, trials, scratch, culprit)
+        simulated = job.is_simulated and kind != "lowering"
+        if simulated:
+            verified = _lowers_what_fails(scratch, kind, trials)
+        else:
+            verified = not job.target.runner and _script_fails(scratch, kind, trials.timeout)
         try:
             folder.mkdir(exist_ok=True)
         except OSError as error:
@@ -127,10 +142,12 @@ def write_repro(job: Job, folder: Path, *, random_weights: bool) -> Repro:
                     shutil.copyfile(scratch / file, new)
             else:  # One from an earlier repro would now mislead.
                 (folder / file).unlink(missing_ok=True)
-    return Repro(folder, tuple(map(op_name, _layers(trials.exported))), part.modules, verified)
+    return Repro(
+        folder, tuple(map(op_name, _layers(trials.exported))), part.modules, verified, simulated
+    )
 
 
-def _write(job: Job, trials: Trials, folder: Path) -> None:
+def _write(job: Job, trials: Trials, folder: Path, culprit: Culprit) -> None:
     program, (inputs,), (expected,) = trials.exported, trials.calls, trials.expected.values
     torch.export.save(program, folder / "model.pt2")
     torch.save(inputs, folder / "inputs.pt")
@@ -164,8 +181,14 @@ def _write(job: Job, trials: Trials, folder: Path) -> None:
             list(map(call_text, layers)),
             outcome,
             files,
+            _findings(culprit, job.is_simulated and outcome.kind != "lowering"),
         )
     )
+
+
+def _findings(culprit: Culprit, is_simulated: bool) -> list[str]:
+    became = f"The layer became: {', '.join(culprit.lowered_to)}." * bool(culprit.lowered_to)
+    return list(filter(None, [SIMULATED * is_simulated, origin(culprit).strip(), became]))
 
 
 def _lower_and_run(trials: Trials, folder: Path, scratch: Path) -> Outcome:
@@ -190,6 +213,9 @@ def _lowering_code(job: Job, trials: Trials, folder: Path) -> str:
     is_own = any(
         job.options.get(key) for key in ("partitioner", "compile_config", "backend_config")
     )
+    if backend.partitioner_for and backend.partitioner:
+        default = backend.partitioner(False).delegation_spec
+        is_own = is_own or lowering.partitioners[0].delegation_spec != default
     if backend.script and (not is_own or backend.lower is not standard_lowering):
         return backend.script
     settings = {
@@ -205,6 +231,16 @@ def _lowering_code(job: Job, trials: Trials, folder: Path) -> str:
             "script can use it. Try the backend's default."
         ) from error
     return repro_script.WITH_PICKLED_SETTINGS
+
+
+def _lowers_what_fails(folder: Path, kind: str, trials: Trials) -> bool:
+    command = [sys.executable, "-c", _WITHOUT_ETTAP, "--save", str(pte := folder / "again.pte")]
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        subprocess.run(command, cwd=folder, capture_output=True, timeout=trials.timeout + _START_UP)
+    return pte.exists() and (
+        in_child(lambda scratch: trials.judged(trials.run(pte, scratch)), trials.timeout).kind
+        == kind
+    )
 
 
 def _script_fails(folder: Path, kind: str, timeout: float) -> bool:

@@ -23,7 +23,7 @@ def lower(program, quantized):
 _SCRIPT = '''\
 """Lowers model.pt2, runs it, and compares with PyTorch. It exits with 0 only if they agree.
 
-Give the path of a .pte to run that in place of a new lowering.
+Give the path of a .pte to run that in place of a new lowering, or --save PATH to only lower.
 """
 
 import os  # noqa: F401
@@ -50,6 +50,9 @@ def main():
         import executorch.kernels.quantized  # noqa: F401
 
     print("stage: lowering", flush=True)
+    if sys.argv[1:2] == ["--save"]:
+        Path(sys.argv[2]).write_bytes(lower(program, QUANTIZED).buffer)
+        return
     pte = Path(sys.argv[1]).read_bytes() if sys.argv[1:] else lower(program, QUANTIZED).buffer
     print("stage: load", flush=True)
     method = Runtime.get().load_program(pte).load_method("forward")
@@ -80,7 +83,12 @@ def script(set_up: str, lower: str, atol: list[float], *, quantized: bool) -> st
 
 
 def bug_report(
-    backend: str, ops: list[str], calls: list[str], outcome: Outcome, files: Mapping[str, str]
+    backend: str,
+    ops: list[str],
+    calls: list[str],
+    outcome: Outcome,
+    files: Mapping[str, str],
+    findings: list[str],
 ) -> str:
     versions = [f"- {name} {version(name)}" for name in ("executorch", "torch", "torchao", "ettap")]
     machine = (
@@ -92,6 +100,7 @@ def bug_report(
         fenced("\n".join(calls)),
         f"Lowered to {backend}, it {_WHAT[outcome.kind]}:",
         fenced(outcome.message),
+        *findings,
         "## To reproduce",
         fenced("python repro.py"),
         "\n".join(

@@ -99,7 +99,7 @@ def _fingerprint(trials: Trials) -> str:
         [(type(p).__qualname__, getattr(p, "delegation_spec", None)) for p in inners],
         (criteria.tolerance, criteria.min_score, getattr(criteria.metric, "__qualname__", None)),
         trials.target.runner,
-        *filter(None, [trials.precision]),
+        *filter(None, [trials.precision, trials.is_simulated]),
         edge.graph_module.code,
     )
     digest = hashlib.sha256(repr(settings).encode())

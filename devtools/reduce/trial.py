@@ -24,9 +24,11 @@ from ettap.devtools.measure.outputs import Expected, Results, all_problems
 from ettap.devtools.noise.constants import FP32_DB
 from ettap.devtools.noise.rounding import Rounding
 from ettap.devtools.record.inputs import Call
+from ettap.devtools.record.pte import Program
 from ettap.devtools.reduce.child import Outcome, in_child
 from ettap.devtools.report.words import decibels
-from ettap.devtools.run.session import Session, Target
+from ettap.devtools.run.session import Session
+from ettap.devtools.run.target import Target
 from ettap.errors import EttapError, first_line
 from ettap.partitioner_wrappers.restricting import Restricting
 from ettap.partitioner_wrappers.wrapper import Wrapper, unwrapped
@@ -58,12 +60,19 @@ class Trials:
         program: ExportedProgram = edge.exported_program(self.method)
         return program
 
+    @property
+    def is_simulated(self) -> bool:
+        return self.lowering.is_simulated_on(self.target)
+
     @cached_property
     def arithmetic(self) -> Arithmetic:
         spec = getattr(unwrapped(self.lowering.partitioners[0]), "delegation_spec", None)
         backend = backend_for(spec.backend_id) if spec else self.lowering.backend
         own = backend.arithmetic(spec.compile_specs if spec else [])
-        return on_target(own, on_host=not self.target.runner, precision=self.precision)
+        simulated = backend.backend_id in self.target.simulated
+        return on_target(
+            own, on_host=not self.target.runner, precision=self.precision, simulated=simulated
+        )
 
     @cached_property
     def expected(self) -> Expected:
@@ -87,7 +96,7 @@ class Trials:
         only = [_Only(partitioner, delegated) for partitioner in self.lowering.partitioners]
         return replace(self.lowering, partitioners=only).from_edge({self.method: self.edge})
 
-    def run(self, program: ExecutorchProgramManager, folder: Path) -> Results:
+    def run(self, program: Program, folder: Path) -> Results:
         """In this very process, so only for a child."""
         target = replace(self.target, trial_folder=folder)
         with Session(program, self.method, target, graph=self.exported) as session:

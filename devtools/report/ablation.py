@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ettap.devtools.report.types import Culprit, Failure, Verdict
-from ettap.devtools.report.words import headline, printable
+from ettap.devtools.report.words import headline, printable, qualified
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class Ablation:
     trials: int
     resumed: int
     """How many of the trials came from a journal."""
+    simulated: bool = False
 
     def __repr__(self) -> str:
         reasons = [*map(headline, self.culprits), *self.doubts]
@@ -35,7 +36,7 @@ class Ablation:
         resumed = f", {self.resumed} of them from the journal" if self.resumed else ""
         width = max(map(len, ["operator", *self.counts]))
         lines = [
-            f"{self.verdict.upper()}: {first}",
+            f"{self.verdict.upper()}: {qualified(first, self.simulated)}",
             *(f"  also: {reason}" for reason in rest),
             *(f"  | {line}" for line in self.message.splitlines()),
             f"Trials: {self.trials}{resumed}.",

@@ -39,7 +39,11 @@ def grouped_rows(rows: Sequence[Row]) -> list[Group[Row]]:
 
 def grouped_culprits(culprits: Sequence[Culprit]) -> list[Group[Culprit]]:
     """They come worst first, and stay so."""
-    return _grouped(culprits, lambda c: (c.problem, c.ops, c.source, len(c.needs)), lambda c: 0)
+    return _grouped(
+        culprits,
+        lambda c: (c.problem, c.ops, c.source, len(c.needs), c.introduced_in, c.introduced_by),
+        lambda c: 0,
+    )
 
 
 def _grouped(

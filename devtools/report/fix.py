@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from ettap.devtools.report.report import Report
-from ettap.devtools.report.words import decibels, listed, name_of, printable, reasons
+from ettap.devtools.report.words import decibels, listed, name_of, printable, qualified, reasons
 
 
 @dataclass(frozen=True)
 class Cost:
     delegates: int
     seconds: float | None
-    """The least of several calls on this machine. None through a runner."""
+    """The least of several calls on this machine. None through a runner, or in simulation."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -41,15 +41,25 @@ class Fix:
     cost_before: Cost | None
     """None for a program that does not run."""
     cost_after: Cost | None
+    in_fp32: tuple[str, ...] = ()
+    """The modules that stay delegated, and are computed in fp32."""
+    without_passes: tuple[str, ...] = ()
+    """The converter's passes that are left out."""
+    cpu_only: bool = False
 
     def __repr__(self) -> str:
         return "\n".join(map(printable, self._lines()))
 
     def _lines(self) -> Iterator[str]:
+        kept = {
+            "off the delegate": self.modules,
+            "in float": self.in_float,
+            "in fp32": self.in_fp32,
+        }
         steps = " and ".join(
-            f"keeping {listed(names)} {where}"
-            for names, where in ((self.modules, "off the delegate"), (self.in_float, "in float"))
-            if names
+            [f"leaving out the converter's pass {name}" for name in self.without_passes]
+            + [f"keeping {listed(names)} {where}" for where, names in kept.items() if names]
+            + ["using the CPU alone"] * self.cpu_only
         )
         if not steps:
             reason = reasons(self.before)[0]
@@ -61,7 +71,8 @@ class Fix:
                 yield f"NOTHING TO FIX: the metric is met as it is. But: {reason}"
             return
         if self.verified:
-            yield f"FIXED: by {steps}. It was lowered again, run and checked."
+            fixed = f"FIXED: by {steps}. It was lowered again, run and checked."
+            yield qualified(fixed, self.after.simulated)
         elif self.after.verdict == "inconclusive":
             yield f"NOT VERIFIED: after {steps}: {reasons(self.after)[0]}"
         else:

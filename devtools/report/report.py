@@ -27,8 +27,8 @@ from ettap.devtools.report.types import (
 from ettap.errors import EttapError
 
 FORMAT = "ettap-report"
-FORMAT_VERSION = 2
-"""Version 1 lacks only fields that have defaults, and some kinds and statuses."""
+FORMAT_VERSION = 3
+"""Earlier versions lack only fields that have defaults, and some kinds and statuses."""
 _LISTS = ("culprits", "causes", "doubts", "notes", "rows", "quantization", "unmatched")
 _ERRORS = ("local", "accumulated")
 _COLUMNS = [
@@ -62,6 +62,10 @@ class Report:
     failure: Failure | None = None
     """Set if the program does not lower, load or run. Then there are no rows."""
     calls: int = 1
+    simulated: bool = False
+    """Whether the converted program was evaluated, and the backend's runtime was not run."""
+    trials: int = 0
+    """How many lowerings of single culprits the search of the converter's passes took."""
 
     @staticmethod
     def of_failure(failure: Failure | None) -> "Report":
@@ -110,7 +114,7 @@ class Report:
             data = json.loads(existing(path, "report", REPORT_FILE).read_bytes())
             if not isinstance(data, dict) or data.get("format") != FORMAT:
                 raise ValueError("it is JSON of another kind")
-            if data.get("version") not in (1, FORMAT_VERSION):
+            if data.get("version") not in range(1, FORMAT_VERSION + 1):
                 raise EttapError(
                     f"{str(path)!r} has format version {data.get('version')!r}, and this ettap "
                     f"reads up to version {FORMAT_VERSION}. Upgrade ettap."

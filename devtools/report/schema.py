@@ -19,7 +19,7 @@ class _WithNonFinite(GenerateJsonSchema):
 
 def report_schema() -> dict[str, Any]:
     schema = pydantic.TypeAdapter(Report).json_schema(schema_generator=_WithNonFinite)
-    stamp = {"format": {"const": FORMAT}, "version": {"enum": [1, FORMAT_VERSION]}}
+    stamp = {"format": {"const": FORMAT}, "version": {"enum": list(range(1, FORMAT_VERSION + 1))}}
     return {
         "$schema": GenerateJsonSchema.schema_dialect,
         **schema,

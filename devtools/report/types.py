@@ -140,6 +140,16 @@ class Culprit:
     """Who computes it: "XNNPACK", or "the portable kernel aten::erf"."""
     advice: str = ""
     """What to do next. MODEL stands for the arguments of the command line."""
+    lowered_to: tuple[str, ...] = ()
+    """The operators of the converted program that it became, if that was simulated."""
+    hazard: str = ""
+    """An inner value that overflows or underflows fp16, with its range."""
+    introduced_in: Literal["translation", "pass", "runtime"] | None = None
+    """Where the backend goes wrong, if a simulation has told."""
+    introduced_by: str | None = None
+    """The converter's pass that makes it wrong, such as "common::fuse_conv_scale"."""
+    also_introduced_by: tuple[str, ...] = ()
+    """Later passes that do the same once that one is left out."""
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,10 @@ LEGEND = (
     "SQNR, higher is better. local: this layer's own error; floor: what rounding explains; "
     "accumulated: all so far."
 )
+SIMULATED = (
+    "Simulated: the converted program was checked, and not the backend's compiler, its kernels "
+    "or any device."
+)
 OR_ANOTHER = "(or another layer of its stretch) "
 _FIDELITY = {
     "bitwise": "the outputs are bitwise equal to the untapped program's",
@@ -29,7 +33,7 @@ _FIDELITY = {
 def reasons(report: "Report") -> list[str]:
     """Why the verdict is what it is. There is at least one."""
     unexplained = [] if report.culprits else report.outputs.problems
-    return [
+    first, *others = [
         *(headline(culprit, in_calls=report.calls > 1) for culprit in distinct_culprits(report)),
         *(cause.message for cause in report.causes),
         *(f"The outputs {problem}." for problem in unexplained),
@@ -40,6 +44,11 @@ def reasons(report: "Report") -> list[str]:
         ),
         *report.doubts,
     ] or [_proved(report)]
+    return [qualified(first, report.simulated), *others]
+
+
+def qualified(sentence: str, is_simulated: bool) -> str:
+    return f"{sentence} {SIMULATED}" if is_simulated else sentence
 
 
 def _proved(report: "Report") -> str:
@@ -61,7 +70,20 @@ def headline(culprit: Culprit, *, in_calls: bool = False) -> str:
     place = f", {os.path.basename(file)} line {line}," if file else ""
     needs = f" together with {listed(culprit.needs)}" if culprit.needs else ""
     call = f" (call {culprit.call})" if in_calls and not math.isnan(culprit.local_sqnr) else ""
-    return f"{place_of(culprit.method, culprit.module)}{place} {culprit.problem}{needs}{call}."
+    name = place_of(culprit.method, culprit.module)
+    return f"{name}{place} {culprit.problem}{needs}{call}.{origin(culprit)}"
+
+
+def origin(culprit: Culprit) -> str:
+    passes = " and ".join((culprit.introduced_by or "", *culprit.also_introduced_by))
+    return {
+        None: f" Inside it, {culprit.hazard}."
+        if culprit.hazard and culprit.kind == "precision"
+        else "",
+        "translation": " The fault is in the translation of the operator itself, and in no pass.",
+        "pass": f" It is right without the converter's {passes}.",
+        "runtime": " In simulation it is right, so the converter did not do this.",
+    }[culprit.introduced_in]
 
 
 def _users_line(culprit: Culprit) -> str | None:
@@ -83,6 +105,8 @@ def evidence(culprit: Culprit) -> list[str]:
     lines = [_users_line(culprit) or module, *culprit.arguments[: 2 * MOST_LISTED]]
     if len(culprit.modules) > 1:
         lines.insert(1, f"its stretch: {', '.join(map(name_of, culprit.modules))}")
+    if culprit.lowered_to:
+        lines.append(f"it became: {', '.join(culprit.lowered_to)}")
     if culprit.mismatches:
         lines.append(f"{culprit.mismatched_share:.2%} of the elements mismatch; the first are:")
         lines += [
@@ -110,7 +134,8 @@ def facts(report: "Report", *, in_full: bool = False) -> Iterator[str]:
         )
     if report.shipped:
         host, device = _tally(report.shipped.host), _tally(report.shipped.device)
-        yield f"The shipped file: on the host {host}; on the device {device}."
+        where = "in simulation" if report.simulated else "on the host"
+        yield f"The shipped file: {where} {host}; on the device {device}."
     yield from (f"Note: {note}" for note in report.notes)
     if report.quantization:
         yield "Largest quantization losses, against the float model:"

@@ -22,8 +22,9 @@ from ettap.devtools.record.inputs import (
 from ettap.devtools.record.plans import plan_of
 from ettap.devtools.record.pte import Program, emitted, fingerprint
 from ettap.devtools.run import results
-from ettap.devtools.run.command import Command, Template
-from ettap.devtools.run.session import Session, Target
+from ettap.devtools.run.command import Template
+from ettap.devtools.run.session import Session
+from ettap.devtools.run.target import Target
 from ettap.errors import EttapError, EttapWarning
 from ettap.passes.snapshot import find_snapshot
 
@@ -85,7 +86,7 @@ def run(
             )
         inputs = list(map(tuple, record.calls))
 
-    target = Target(Command(runner) if runner else None, timeout)
+    target = Target.of(runner, timeout, simulate=False)
     plan, graph = plan_of(emitted(program), method), _graph_of(program, method)
     manifest, reference = None, None
     if record:

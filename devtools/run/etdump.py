@@ -15,6 +15,7 @@ from executorch.exir.tensor import get_scalar_type
 from ettap._files import StrPath, existing
 from ettap._limits import SMALL_FILE
 from ettap.devtools.record.inputs import Call
+from ettap.devtools.record.limits import etdump_limits
 from ettap.devtools.record.manifest import Manifest
 from ettap.devtools.record.plans import byte_size, expand
 from ettap.devtools.run.raw import digest_of
@@ -32,6 +33,8 @@ _INPUTS_HASH = 32  # From version 2 on, these bytes come before it.
 
 def debug_buffer_size(plan: schema.ExecutionPlan, calls: int) -> int:
     """Enough for all that the runtime logs, if no instruction runs twice in a call."""
+    for limit in etdump_limits(delegate.id for delegate in plan.delegates):
+        raise EttapError(limit)
     logged = list(plan.outputs)
     for instruction in plan.chains[0].instructions:
         call = instruction.instr_args
@@ -71,6 +74,8 @@ def read_etdump(etdump: StrPath, debug_buffer: StrPath, manifest: Manifest) -> l
     """The values of each call. Unlike the Inspector, this honours strides and invents no zeros."""
     from executorch.devtools.etdump.serialize import deserialize_from_etdump_flatcc
 
+    for limit in etdump_limits(i.name for i in manifest.instructions if i.kind == "delegate"):
+        raise EttapError(limit)
     data = existing(etdump, "ETDump", SMALL_FILE).read_bytes()
     buffer = TensorFile(existing(debug_buffer, "debug buffer"))
     try:

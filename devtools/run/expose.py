@@ -24,7 +24,8 @@ def expose_taps(pte: Path, manifest: Manifest) -> schema.ExecutionPlan:
     then the late reads; then the buffers as the call found them, and as it left them. The memory
     plan stays as it is, and so does a fault in it.
     """
-    with _edited(pte, manifest.method) as plan:
+    with edited(pte) as program:
+        plan = plan_of(program, manifest.method)
         copied = [
             (item.id + 1, results_of(plan, item.id, len(item.outputs))[index])
             for item, index, _ in manifest.observed()
@@ -39,7 +40,8 @@ def move_values(
     pte: Path, method: str, places: Mapping[int, int], size: int
 ) -> schema.ExecutionPlan:
     """Add `size` bytes to the main arena, and put each of these values at its offset in them."""
-    with _edited(pte, method) as plan:
+    with edited(pte) as program:
+        plan = plan_of(program, method)
         start = _allocate(plan, size)
         for index, offset in places.items():
             plan.values[index].val.allocation_info = _place(start + offset)
@@ -47,10 +49,10 @@ def move_values(
 
 
 @contextlib.contextmanager
-def _edited(pte: Path, method: str) -> Iterator[schema.ExecutionPlan]:
+def edited(pte: Path) -> Iterator[schema.Program]:
     with pte.open("rb") as source:
         program = _upstream.read_pte_head(source)
-        yield plan_of(program, method)
+        yield program
         segment_bytes = os.fstat(source.fileno()).st_size - source.tell()
         pte.unlink()  # Renaming a file over it would wait for the disk.
         with pte.open("wb") as target:

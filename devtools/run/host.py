@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from ettap.backends import Backend
+from ettap.backends import Backend, Interior
 from ettap.devtools.record.inputs import Call
 from ettap.devtools.run.stored import TensorFile
 from ettap.errors import NoRuntimeError, RunError, Stage
@@ -44,6 +44,8 @@ class Result:
     values: Sequence[Callable[[], Any]]
     """Each output, read when it is asked for."""
     seconds: float | None = None
+    interiors: Sequence[Interior | None] = ()
+    """Of each output, from a simulator."""
 
 
 def run_job(job: Request, folder: Path, *, in_process: bool = False) -> list[Result]:
@@ -96,10 +98,14 @@ def failure(folder: Path, status: int | None, timeout: float | None) -> RunError
     return RunError(message, stage, "\n".join(said))
 
 
-def require_runtime(backend: Backend) -> None:
+def has_runtime(backend: Backend) -> bool:
     from executorch.runtime import Runtime
 
-    if backend.backend_id not in Runtime.get().backend_registry.registered_backend_names:
+    return backend.backend_id in Runtime.get().backend_registry.registered_backend_names
+
+
+def require_runtime(backend: Backend) -> None:
+    if not has_runtime(backend):
         raise NoRuntimeError(
             f"The installed runtime does not have {backend.title}. {backend.runtime_hint}"
         )
@@ -154,7 +160,12 @@ class _Worker:
                         bufsize=0,
                         pass_fds=[their_end],
                         start_new_session=True,
-                        env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+                        env={
+                            **os.environ,
+                            "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
+                            # Or Core ML would keep each program of a search in the user's cache.
+                            "CFFIXED_USER_HOME": self._scratch.name,
+                        },
                     )
                 os.close(their_end)
             return self._process

@@ -10,6 +10,7 @@ import safetensors.torch
 import torch
 
 from ettap._files import StrPath, existing, replacing
+from ettap.backends import Interior
 from ettap.devtools.run.stored import LazyTensors
 from ettap.errors import EttapError, first_line
 
@@ -46,6 +47,7 @@ class Outputs(list[Any]):
         self.seconds = seconds
         self.written = written or {}
         self.inputs_sha256 = inputs_sha256
+        self.interiors: Mapping[str, Interior] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         known = list(self), dict(self.taps), self.program_sha256, dict(self.state), self.seconds

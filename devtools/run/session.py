@@ -3,7 +3,7 @@
 import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -24,27 +24,18 @@ from ettap.devtools.record.pte import (
     write_pte,
     written_data,
 )
-from ettap.devtools.run.command import Command
 from ettap.devtools.run.etdump import debug_buffer_size, read_etdump, seal
 from ettap.devtools.run.expose import expose_taps, move_values
-from ettap.devtools.run.host import Request, Result, require_runtime, run_job
+from ettap.devtools.run.host import Request, Result, run_job
 from ettap.devtools.run.raw import digest_of
 from ettap.devtools.run.results import Outputs
+from ettap.devtools.run.simulated import Simulated
 from ettap.devtools.run.stored import LazyTensors
+from ettap.devtools.run.target import Target
 from ettap.errors import EttapError, RunError
 
 _BUFFER_FULL = "debug buffer"
 _LARGEST_DEBUG_BUFFER = 2**32
-
-
-@dataclass(frozen=True)
-class Target:
-    """Where programs run: through a runner, or else on the installed runtime."""
-
-    runner: Command | None = None
-    timeout: float | None = None
-    trial_folder: Path | None = None
-    """Set in a process that is expendable: it hosts the runtime itself, and leaves its log here."""
 
 
 class Session:
@@ -65,9 +56,11 @@ class Session:
         self._taps: list[str] = []
         self._buffers: list[str] = []
         self._sha256 = ""
-        if target.runner is None:
-            for backend_id in {delegate.id for delegate in self.plan.delegates}:
-                require_runtime(backend_for(backend_id))
+        self._simulated: Simulated | None = None
+        backends = {delegate.id for delegate in self.plan.delegates}
+        for backend_id in backends:
+            target.require(backend_for(backend_id))
+        self.is_simulated = not backends.isdisjoint(target.simulated)
 
         self._scratch = tempfile.TemporaryDirectory(prefix="ettap-", dir=target.trial_folder)
         self._folder = Path(self._scratch.name)
@@ -98,16 +91,20 @@ class Session:
         self._taps = [name for _, _, name in manifest.observed()]
         self._taps += [read.node for read in manifest.late_reads]
         self._buffers = list(manifest.state)
-        self.plan = expose_taps(self._job.program, manifest)
+        self.plan, self._simulated = expose_taps(self._job.program, manifest), None
 
     def move_values(self, places: Mapping[int, int], size: int) -> None:
         """From now on, these values of the plan are at these offsets in memory of their own."""
         self.plan = move_values(self._job.program, self._job.method, places, size)
+        self._simulated = None
 
     def call(self, calls: list[Call], debug_buffer_size: int = 0) -> list[Outputs]:
         job = replace(self._job, calls=calls, debug_buffer_size=debug_buffer_size)
         runner, trial = self._target.runner, self._target.trial_folder
-        if runner is None:
+        if self.is_simulated:
+            self._simulated = self._simulated or Simulated(job, self._target.simulated, trial)
+            results = self._simulated.run(calls, watch=bool(self._taps))
+        elif runner is None:
             results = run_job(job, trial or self._folder, in_process=trial is not None)
         else:
             if len(calls) > 1 and self._graph and self._graph.graph_signature.buffers_to_mutate:
@@ -121,7 +118,7 @@ class Session:
     def _sorted_out(self, result: Result, call: Call) -> Outputs:
         own = len(result.values) - len(self._taps) - 2 * len(self._buffers)
         rest = iter(result.values[own:])
-        return Outputs(
+        outputs = Outputs(
             (read() for read in result.values[:own]),
             LazyTensors({name: next(rest) for name in self._taps}),
             self._sha256,
@@ -130,6 +127,9 @@ class Session:
             LazyTensors({name: next(rest) for name in self._buffers}),
             digest_of(call),
         )
+        pairs = zip(self._taps, result.interiors[own:], strict=False)
+        outputs.interiors = {name: interior for name, interior in pairs if interior}
+        return outputs
 
     def dump(
         self, calls: list[Call], etdump: Path, debug_buffer: Path, manifest: Manifest | None

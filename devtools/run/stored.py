@@ -5,7 +5,7 @@ import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import torch
 from torch import Tensor
@@ -43,6 +43,15 @@ class TensorFile:
 
     def last_bytes(self, count: int) -> bytes:
         return os.pread(self._descriptor, count, max(0, self.size - count))
+
+    def appended(self, value: Any, sink: BinaryIO) -> Callable[[], Any]:
+        """Write a dense tensor to `sink`, which is this file. Any other value is kept as it is."""
+        if not isinstance(value, Tensor):
+            return lambda: value
+        offset = sink.tell()
+        sink.write(value.as_strided([value.numel()], [1]).view(torch.uint8).numpy().data)
+        sink.flush()
+        return self.reader(offset, value.dtype, value.shape, value.stride())
 
     def reader(
         self, offset: int, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]

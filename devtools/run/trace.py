@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ettap.backends import Interior
 from ettap.devtools.record.inputs import Call
 from ettap.devtools.run.results import Outputs
 
@@ -20,6 +21,8 @@ class TracedCall:
     """The mutable buffers that were observed, as the call found them."""
     written: Mapping[str, Tensor] = field(default_factory=dict)
     """And as it left them."""
+    interiors: Mapping[str, Interior] = field(default_factory=dict)
+    """What a simulator has seen on the way to each tap."""
 
 
 @dataclass(frozen=True)
@@ -31,10 +34,13 @@ class Trace:
     """Whether the processor that lowered the program is known to have run it."""
     unverified: frozenset[int] = frozenset()
     """The positions of the inputs that the run may have had other values for."""
+    simulated: frozenset[str] = frozenset()
+    """The ids of the backends whose simulators stood in for them."""
 
     @staticmethod
     def of(inputs: Sequence[Call], results: Sequence[Outputs], **facts: Any) -> "Trace":
         pairs = zip(inputs, results, strict=True)
         return Trace(
-            [TracedCall(c, r.taps, list(r), r.state, r.written) for c, r in pairs], **facts
+            [TracedCall(c, r.taps, list(r), r.state, r.written, r.interiors) for c, r in pairs],
+            **facts,
         )

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from ettap.devtools.report.diff import diff
     from ettap.devtools.report.report import Report
     from ettap.devtools.run.api import run
+    from ettap.partitioner_wrappers.configuring import configured
     from ettap.partitioner_wrappers.relowering import tap
     from ettap.partitioner_wrappers.restricting import ExcludingPartitioner, FlagBasedPartitioner
     from ettap.partitioner_wrappers.tapping import TappingPartitioner
@@ -39,6 +40,7 @@ __all__ = [
     "ablate",
     "analyze",
     "comparator",
+    "configured",
     "diagnose",
     "diff",
     "extract",
@@ -62,6 +64,7 @@ _HOMES = {
     "ablate": "devtools.api",
     "analyze": "devtools.diagnose.analyze",
     "comparator": "devtools.record.comparator",
+    "configured": "partitioner_wrappers.configuring",
     "diagnose": "devtools.api",
     "diff": "devtools.report.diff",
     "extract": "devtools.api",

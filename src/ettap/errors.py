@@ -2,7 +2,14 @@
 
 from typing import Literal
 
-__all__ = ["EttapError", "EttapWarning", "MissingTapError", "NoRuntimeError", "RunError"]
+__all__ = [
+    "EttapError",
+    "EttapWarning",
+    "MissingTapError",
+    "NoRuntimeError",
+    "NotSimulatedError",
+    "RunError",
+]
 
 Stage = Literal["lowering", "load", "execute"]
 
@@ -45,6 +52,15 @@ class NoRuntimeError(EttapError):
 
     It can still be run elsewhere, through a runner: see docs/devices.md.
     """
+
+
+class NotSimulatedError(EttapError):
+    """A simulator has met something that it does not know. It is given the name of that."""
+
+    PREFIX = "The simulator does not cover"
+
+    def __str__(self) -> str:
+        return f"{self.PREFIX} {self.args[0]}. Run the program on the backend's own runtime."
 
 
 class EttapWarning(UserWarning):

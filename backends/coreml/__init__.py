@@ -1,22 +1,24 @@
-"""Apple's Core ML. It lowers on Linux too, and runs only on Apple's systems."""
+"""Apple's Core ML. It lowers on Linux too, where what its converter writes is simulated."""
 
-import json
-import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import torch
 from executorch.exir.backend.partitioner import Partitioner
+from torch.export import ExportedProgram
 
-from ettap.backends.base import Arithmetic, Backend, Payload, Step, standard_script
+from ettap.backends.base import Backend, Simulation, standard_script
+from ettap.backends.coreml import settings
+from ettap.backends.coreml.payload import read_function, read_payload
+from ettap.backends.coreml.simulator import Simulator
 from ettap.backends.generic import ARITHMETIC, BATCH_NORMS, GENERIC_FUSION, RESHAPES
 from ettap.errors import EttapError
 from ettap.passes.graph.fusion import Fusion, FusionRules
+from ettap.passes.graph.nodes import mutates_buffers, op_name
 from ettap.passes.graph.stretches import PRODUCTS
 
-_MOVES = {"cast", "identity", "quantize", "dequantize"}
+_FROM_IOS_18 = {"dequantize_affine", "dequantize_codebook"}
 
 # What coremltools' graph passes merge. Apple's compiler may fuse more, out of sight.
 _FUSION = FusionRules(
@@ -34,14 +36,23 @@ def _set_up() -> None:
         raise EttapError("Core ML needs coremltools. Install ettap's `coreml` extra.")
 
 
-def _partitioner(quantized: bool) -> Partitioner:
+def _partitioner(target: str = "iOS17") -> Partitioner:
+    """iOS 17 is the first target with quantized activations."""
     import coremltools
     from executorch.backends.apple.coreml.compiler import CoreMLBackend
     from executorch.backends.apple.coreml.partition import CoreMLPartitioner
 
-    # iOS 17 is the first target with quantized activations.
-    specs = CoreMLBackend.generate_compile_specs(minimum_deployment_target=coremltools.target.iOS17)
+    specs = CoreMLBackend.generate_compile_specs(
+        minimum_deployment_target=coremltools.target[target]
+    )
     return CoreMLPartitioner(compile_specs=specs)
+
+
+def _partitioner_for(programs: Sequence[ExportedProgram]) -> Partitioner:
+    """State, and weights that are compressed in groups, need iOS 18."""
+    used = {op_name(node) for program in programs for node in program.graph.nodes}
+    is_new = any(map(mutates_buffers, programs)) or not used.isdisjoint(_FROM_IOS_18)
+    return _partitioner("iOS18") if is_new else _partitioner()
 
 
 def _quantizer() -> Any:
@@ -53,39 +64,8 @@ def _quantizer() -> Any:
     return CoreMLQuantizer(LinearQuantizerConfig.from_dict({"global_config": settings}))
 
 
-def _arithmetic(compile_specs: Sequence[Any]) -> Arithmetic:
-    options = {spec.key: spec.value for spec in compile_specs}
-    return Arithmetic(None if options.get("model_compute_precision") == b"float32" else "float16")
-
-
-def mil_function(lowered: Any) -> tuple[Any, dict[str, Any]]:
-    """The payload's MIL function, and its metadata with the order of inputs and outputs."""
-    import coremltools
-    from coremltools.converters.mil.frontend.milproto.load import load
-    from executorch.backends.apple.coreml import executorchcoreml
-
-    with tempfile.TemporaryDirectory() as name:
-        executorchcoreml.unflatten_directory_contents(lowered.processed_bytes, name)
-        folder = Path(name, "lowered_module")
-        model = coremltools.models.MLModel(str(folder / "model.mlpackage"), skip_model_load=True)
-        spec = model.get_spec()
-        program = load(spec, spec.specificationVersion, model.weights_dir)
-        return program.functions["main"], json.loads((folder / "metadata.json").read_text())
-
-
-def _read_payload(lowered: Any) -> Payload:
-    function, metadata = mil_function(lowered)
-    steps = [
-        Step(
-            op.op_type,
-            [getattr(op.inputs.get("x", op.inputs.get("input")), "name", None)],
-            [value.name for value in op.outputs],
-            op.op_type in _MOVES,
-        )
-        for op in function.operations
-        if op.op_type != "const"
-    ]
-    return Payload(steps, metadata["outputNames"])
+def _simulator(payload: bytes, named: Callable[[str], bytes]) -> Simulation:
+    return Simulator(read_function(payload, named))
 
 
 CORE_ML = Backend(
@@ -94,7 +74,8 @@ CORE_ML = Backend(
     backend_id="CoreMLBackend",
     fusion=_FUSION,
     set_up=_set_up,
-    partitioner=_partitioner,
+    partitioner=lambda quantized: _partitioner(),
+    partitioner_for=_partitioner_for,
     script=standard_script(
         "from coremltools import target",
         "from executorch.backends.apple.coreml.compiler import CoreMLBackend",
@@ -103,7 +84,13 @@ CORE_ML = Backend(
         "partitioner = CoreMLPartitioner(compile_specs=specs)",
     ),
     quantizers={"int8": _quantizer},
-    arithmetic=_arithmetic,
-    read_payload=_read_payload,
+    arithmetic=settings.arithmetic,
+    read_payload=read_payload,
+    simulator=_simulator,
+    converter=settings.CONVERTER,
+    merges_outputs=True,
+    has_etdump=False,
+    lost_state_hint="Core ML starts its states as zeros. "
+    "Pass take_over_mutable_buffer=False to its partitioner.",
     runtime_hint="Run on macOS, or pass a runner that reaches a Mac or an iPhone.",
 )

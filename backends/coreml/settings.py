@@ -1,0 +1,57 @@
+"""Core ML's compile specs: what they mean for a verdict, and how a search changes them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from executorch.exir.backend.compile_spec_schema import CompileSpec
+
+from ettap.backends.base import Arithmetic, Converter
+
+_NARROWING = "common::add_fp16_cast"
+# Allowed to the Neural Engine, which takes sigmoid and the like from tables. It was not measured.
+_TABLE_ERROR = 2**-8
+
+
+def arithmetic(compile_specs: Sequence[Any]) -> Arithmetic:
+    """The Neural Engine has only fp16, so a program in fp32 never runs there."""
+    options = {spec.key: spec.value for spec in reversed(compile_specs)}
+    is_half = options.get("model_compute_precision") != b"float32"
+    has_engine = is_half and options.get("compute_units", b"all") in (b"all", b"cpu_and_ne")
+    return Arithmetic(
+        "float16" if is_half else None,
+        approximation=_TABLE_ERROR * has_engine,
+        state_dtype="float16",
+    )
+
+
+def _upstream() -> Any:
+    from executorch.backends.apple.coreml.compiler import CoreMLBackend
+
+    return CoreMLBackend
+
+
+def _with(specs: Sequence[CompileSpec], new: CompileSpec) -> list[CompileSpec]:
+    return [*(spec for spec in specs if spec.key != new.key), new]
+
+
+def _in_fp32(specs: Sequence[CompileSpec]) -> list[CompileSpec]:
+    from coremltools import precision
+
+    return _with(specs, _upstream().generate_compute_precision_compile_spec(precision.FLOAT32))
+
+
+def _cpu_only(specs: Sequence[CompileSpec]) -> list[CompileSpec]:
+    from coremltools import ComputeUnit
+
+    return _with(specs, _upstream().generate_compute_unit_compile_spec(ComputeUnit.CPU_ONLY))
+
+
+CONVERTER = Converter(
+    passes=lambda specs: list(_upstream().pass_pipeline_from_compile_specs(specs).passes),
+    with_passes=lambda specs, names: _with(
+        specs, _upstream().generate_pass_pipeline_compile_spec(list(names))
+    ),
+    narrowing_pass=_NARROWING,
+    in_fp32=_in_fp32,
+    cpu_only=_cpu_only,
+)

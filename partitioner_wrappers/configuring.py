@@ -1,0 +1,98 @@
+"""A partitioner with other settings for its backend's converter."""
+
+import copy
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, PartitionResult
+from torch.export import ExportedProgram
+
+from ettap.backends import Converter, backend_for
+from ettap.errors import EttapError
+from ettap.partitioner_wrappers.restricting import delegated_units
+from ettap.partitioner_wrappers.tapping import TappingPartitioner
+from ettap.partitioner_wrappers.wrapper import DeferredResult, Specs, Wrapper, unwrapped
+from ettap.passes.graph.nodes import all_operators, constant_nodes
+from ettap.passes.graph.units import units_with
+from ettap.passes.selectors import Predicate, Selector, as_selector
+from ettap.passes.untag import untag
+
+__all__ = ["configured"]
+
+
+def configured(
+    partitioner: Partitioner,
+    *,
+    without_passes: Collection[str] = (),
+    fp32: Selector | Predicate | bool = False,
+    cpu_only: bool = False,
+) -> Partitioner:
+    """A copy of Core ML's partitioner, or of a wrapper around it, with other compile specs.
+
+    Args:
+        without_passes: Passes of the converter to leave out, such as "common::fuse_conv_scale".
+        fp32: True to compute all in fp32; or a selector, whose nodes then get delegates of their
+            own in fp32, while the rest stays as it is.
+        cpu_only: Use neither the GPU nor the Neural Engine.
+    """
+    if isinstance(partitioner, TappingPartitioner):
+        raise EttapError("TappingPartitioner must be outermost. Put it around configured(...).")
+    if (converter := converter_of(partitioner)) is None:
+        raise EttapError(f"ettap knows no settings of {type(unwrapped(partitioner)).__name__}.")
+    left_out = [without_passes] if isinstance(without_passes, str) else list(without_passes)
+
+    def changed(specs: Sequence[Any]) -> Sequence[Any]:
+        if left_out:
+            passes = converter.passes(specs)
+            if unknown := set(left_out).difference(passes):
+                raise EttapError(
+                    f"The converter runs no pass {min(unknown)!r}. Give its whole name, such as "
+                    f"{passes[0]!r}."
+                )
+            specs = converter.with_passes(specs, [name for name in passes if name not in left_out])
+        specs = converter.in_fp32(specs) if fp32 is True else specs
+        return converter.cpu_only(specs) if cpu_only else specs
+
+    result = with_specs(partitioner, changed)
+    return result if isinstance(fp32, bool) else _InFp32(result, as_selector(fp32))
+
+
+def converter_of(partitioner: Partitioner) -> Converter | None:
+    spec = getattr(unwrapped(partitioner), "delegation_spec", None)
+    return backend_for(spec.backend_id).converter if spec else None
+
+
+def with_specs(partitioner: Any, change: Callable[[Sequence[Any]], Sequence[Any]]) -> Partitioner:
+    result = copy.copy(partitioner)
+    if isinstance(partitioner, Wrapper):
+        result.inner = with_specs(partitioner.inner, change)
+    else:
+        backend_id, specs = partitioner.delegation_spec
+        result.delegation_spec = DelegationSpec(backend_id, list(change(specs)))
+    return result
+
+
+class _InFp32(Wrapper):
+    def __init__(self, inner: Partitioner, selector: Selector) -> None:
+        super().__init__(inner)
+        self.selector = selector
+
+    def partition(self, exported_program: ExportedProgram) -> PartitionResult:
+        result = self.inner(exported_program)
+        program = result.tagged_exported_program
+        return DeferredResult(program, lambda: self._split(program, result.partition_tags))
+
+    def _split(self, program: ExportedProgram, specs: Specs) -> Specs:
+        chosen = self.selector.select(all_operators(program.graph_module)).nodes
+        apart = {n for unit in units_with(delegated_units(program, specs), chosen) for n in unit}
+        nodes, converter = program.graph.nodes, converter_of(self.inner)
+        tags = {node: tag for node in nodes if (tag := node.meta.get("delegation_tag")) in specs}
+        constants = constant_nodes(program.graph, program.graph_signature)
+        origins = untag(program.graph, tags, set(), constants, apart)
+        found = {tag: spec for tag, spec in specs.items() if tag not in tags.values()}
+        found |= {tag: specs[origin] for tag, origin in origins.items()}
+        for tag in {node.meta.get("delegation_tag") for node in apart} & origins.keys():
+            assert converter is not None
+            backend_id, own = found[tag]
+            found[tag] = DelegationSpec(backend_id, list(converter.in_fp32(own)))
+        return found
