@@ -45,6 +45,8 @@ class Arithmetic:
     """If False, `dtype` is measured on the run, or else the user is asked for it."""
     state_dtype: str | None = None
     """The float type in which it keeps the mutable buffers that it takes over."""
+    weight_bits: int | None = None
+    """If its converter is asked to compress float weights: to how many bits."""
 
 
 PORTABLE = Arithmetic(

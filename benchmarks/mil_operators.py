@@ -1,7 +1,8 @@
 """Does the Core ML simulator give what coremltools' own operator tests expect of a Mac?
 
-The tests are run from the installed wheel, with the simulator in place of `MLModel.predict`, in fp16
-and in fp32. A case counts only if it predicts, and counts for each operator of its program.
+The tests are run from the installed wheel, with the simulator in place of `MLModel.predict`.
+Upstream runs them in fp16, at a loose tolerance. Those that hold no fp16 value are also run in
+fp32, at a tight one. A case counts if it predicts, and then for each operator of its program.
 """
 
 import argparse
@@ -32,12 +33,16 @@ class Oracle:
         self.most, self.collected = most, 0
         self.outcomes: dict[str, tuple[str, set[str]]] = {}
         self._operators: set[str] = set()
+        self._name = ""
 
     def predict(self, model: Any, data: dict[str, Any], state: Any = None) -> dict[str, Any]:
         spec = model.get_spec()
         if not spec.HasField("mlProgram"):
             pytest.skip("It is no ML program.")
         function = function_of(spec, model.weights_dir or "")
+        types = {item.dtype for op in function.operations for item in op.outputs}
+        if "precision='fp32'" in self._name and ("FLOAT16" in types or "16'>" in self._name):
+            pytest.skip("No fp16 value meets the tolerance of fp32.")
         self._operators |= {op.kind for op in function.operations}
         loaded = {} if state is None else state
         simulator = loaded.get("model") or loaded.setdefault("model", Simulator(function))
@@ -51,16 +56,28 @@ class Oracle:
         for item in items:
             by_test[item.nodeid.partition("[")[0]].append(item)
         self.collected = len(items)
-        items[:] = [
-            item
-            for name, cases in by_test.items()
-            for item in random.Random(name).sample(cases, min(self.most, len(cases)))
-        ]
+        items[:] = [item for name, cases in by_test.items() for item in self._some(name, cases)]
+
+    def _some(self, name: str, cases: list[Any]) -> Iterator[pytest.Item]:
+        """A seeded sample, and enough more that each parameter has each value in each precision."""
+        seen = set[Any]()
+        for index, case in enumerate(random.Random(name).sample(cases, len(cases))):
+            given = getattr(getattr(case, "callspec", None), "params", {})
+            precision = getattr(given.get("backend"), "precision", None)
+            values = {(precision, key, repr(value)) for key, value in given.items()}
+            if index < self.most or not values <= seen:
+                seen |= values
+                yield case
+
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        self._name = item.nodeid
+        if "precision='fp32'" in item.nodeid and "expected_cast_ops" in item.nodeid:
+            pytest.skip("It counts the casts to fp16.")
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item, call: Any) -> Iterator[Any]:
         report: Any = yield
-        if call.when == "call" and self._operators:
+        if call.when == "call" and self._operators and not report.skipped:
             is_refused = call.excinfo is not None and call.excinfo.errisinstance(NotSimulatedError)
             outcome = "refused" if is_refused else report.outcome
             self.outcomes[item.nodeid] = outcome, self._operators
@@ -95,7 +112,7 @@ def main() -> None:
     from coremltools.converters.mil.mil.ops.registry import SSAOpRegistry
 
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--most", type=int, default=64, help="seeded cases of each test function")
+    parser.add_argument("--most", type=int, default=16, help="seeded cases of each test function")
     parser.add_argument("--match", default="", help="as pytest's -k")
     options = parser.parse_args()
     be_quiet()

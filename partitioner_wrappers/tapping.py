@@ -21,7 +21,7 @@ from ettap.passes.graph.nodes import (
     producer,
     writes_in_place,
 )
-from ettap.passes.insert_taps import add_alias, add_sinks
+from ettap.passes.insert_taps import add_alias, add_sinks, showing
 from ettap.passes.place_taps import default_placement, selected_placement, values_of
 from ettap.passes.resolve_debug_handle import resolve_handles
 from ettap.passes.selectors import Predicate, Selection, Selector, as_selector
@@ -125,7 +125,8 @@ class TappingPartitioner(Wrapper):
             _tell(IN_BRANCHES)
 
         snapshot.twins |= self.twins_in(snapshot, taps)
-        add_sinks(program.graph_module, [live[n] for n in taps if n.name not in snapshot.twins])
+        own = (live[twin] for twin in taps if twin.name not in snapshot.twins)
+        add_sinks(program.graph_module, [showing(program, node) for node in own])
         # The runtime logs a split's pieces as one list, for which the Inspector has no rows.
         for twin in (*filter(_is_piece, outside), *filter(_is_never_logged, live)):
             if twin in live and twin not in tags and not _has_copy(live[twin]):

@@ -38,6 +38,23 @@ def add_sinks(module: GraphModule, tapped: Iterable[Node]) -> None:
     stop = _upstream.on_erase(module, erase_sink)
 
 
+def showing(program: ExportedProgram, node: Node) -> Node:
+    """The node itself; or a copy, if it updates a buffer that its delegate takes over.
+
+    Such an update stays inside the delegate, whoever else reads it.
+    """
+    signature = program.graph_signature
+    if (buffer := signature.buffers_to_mutate.get(node.name)) is None:
+        return node
+    holders = program.graph.find_nodes(op="placeholder")
+    held = (n for n in holders if signature.inputs_to_buffers.get(n.name) == buffer)
+    if next(held).meta.get("delegation_tag") != node.meta["delegation_tag"]:
+        return node
+    copy = _alias(node, f"{node.name}_tap")
+    copy.meta = dict(node.meta)
+    return copy
+
+
 def add_alias(program: ExportedProgram, node: Node, name: str) -> Node:
     """Put a copy of `node` between it and all its users, and return the copy."""
     alias = _alias(node, name)

@@ -10,12 +10,19 @@ from torch import Tensor
 from torch.nn import functional as f
 
 from ettap.backends.coreml.weights import along
-from ettap.errors import NotSimulatedError
 
 Ints = list[int]
 Pads = list[tuple[int, int]]
 
-_ACTIVATIONS = {"sigmoid": torch.sigmoid, "tanh": torch.tanh, "relu": torch.relu}
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+    "relu": torch.relu,
+    "scaled_tanh": torch.tanh,
+    "linear": lambda x: x,
+    "hard_sigmoid": lambda x: (0.2 * x + 0.5).clamp(0, 1),
+}
+_ACTIVATIONS["sigmoid_hard"] = _ACTIVATIONS["hard_sigmoid"]
 
 
 def _matmul(x: Tensor, y: Tensor, transpose_x: bool = False, transpose_y: bool = False) -> Tensor:
@@ -183,7 +190,8 @@ def _l2_norm(x: Tensor, epsilon: float) -> Tensor:
 
 
 def _local_response_norm(x: Tensor, size: int, alpha: float, beta: float, k: float) -> Tensor:
-    return f.local_response_norm(x, size, alpha, beta, k)
+    window = size - 1 | 1  # An even one is narrowed.
+    return f.local_response_norm(x, window, alpha * window / size, beta, k)
 
 
 def _upsample(
@@ -220,15 +228,17 @@ def _resample(
     coordinates_mode: str,
     align_corners: bool,
 ) -> Tensor:
-    if padding_mode == "symmetric":
-        raise NotSimulatedError("the MIL operator resample with symmetric padding")
-    grid = coordinates.float()
+    grid, sizes = coordinates.float(), torch.tensor(x.shape[:-3:-1])
     if coordinates_mode == "unnormalized":
-        grid, align_corners = grid / (torch.tensor(x.shape[:-3:-1]) - 1).clamp(min=1), True
+        grid, align_corners = grid / (sizes - 1).clamp(min=1), True
     grid = grid if coordinates_mode == "normalized_minus_one_to_one" else 2 * grid - 1
-    padding = "zeros" if padding_mode == "constant" else padding_mode
-    sampled = f.grid_sample(x - padding_value, grid, sampling_mode, padding, align_corners)
-    return sampled + padding_value
+    places = (grid + 1) / 2 * (sizes - 1) if align_corners else ((grid + 1) * sizes - 1) / 2
+    if padding_mode == "reflection":  # PyTorch's is symmetric, unless it aligns the corners.
+        period = (2 * sizes - 2).clamp(min=1)
+        places = (places % period).minimum(period - places % period)
+    padding = {"constant": "zeros", "symmetric": "reflection"}.get(padding_mode, "border")
+    grid = (2 * places + 1) / sizes - 1
+    return f.grid_sample(x - padding_value, grid, sampling_mode, padding, False) + padding_value
 
 
 def _unrolled(
@@ -255,7 +265,9 @@ def _rnn(
     def cell(step: Tensor, h: Tensor) -> list[Tensor]:
         return [_ACTIVATIONS[activation](f.linear(step, weight_ih, bias) + f.linear(h, weight_hh))]
 
-    return _unrolled(cell, x, [initial_h], direction, output_sequence)
+    # Unlike an LSTM's, its outputs stay in the order in which they were made.
+    x = x.flip(0) if direction == "reverse" else x
+    return _unrolled(cell, x, [initial_h], "forward", output_sequence)
 
 
 def _lstm(
@@ -278,8 +290,6 @@ def _lstm(
     clip: float = math.inf,
 ) -> list[Tensor]:
     names = recurrent_activation, cell_activation, activation
-    if lacking := set(names) - _ACTIVATIONS.keys():
-        raise NotSimulatedError(f"the MIL operator lstm with the activation {min(lacking)}")
     gate, squash, out = map(_ACTIVATIONS.__getitem__, names)
 
     def cell(own: Any, step: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:

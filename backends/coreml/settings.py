@@ -1,5 +1,6 @@
 """Core ML's compile specs: what they mean for a verdict, and how a search changes them."""
 
+import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ from executorch.exir.backend.compile_spec_schema import CompileSpec
 
 from ettap.backends.base import Arithmetic, Converter
 
+_COMPRESSION = "op_linear_quantizer_config"
 _NARROWING = "common::add_fp16_cast"
 # Allowed to the Neural Engine, which takes sigmoid and the like from tables. It was not measured.
 _TABLE_ERROR = 2**-8
@@ -21,7 +23,12 @@ def arithmetic(compile_specs: Sequence[Any]) -> Arithmetic:
         "float16" if is_half else None,
         approximation=_TABLE_ERROR * has_engine,
         state_dtype="float16",
+        weight_bits=_bits(json.loads(options[_COMPRESSION])) if _COMPRESSION in options else None,
     )
+
+
+def _bits(compression: dict[str, Any]) -> int:
+    return 4 if str(compression.get("dtype")).endswith("4") else 8
 
 
 def _upstream() -> Any:
@@ -37,7 +44,8 @@ def _with(specs: Sequence[CompileSpec], new: CompileSpec) -> list[CompileSpec]:
 def _in_fp32(specs: Sequence[CompileSpec]) -> list[CompileSpec]:
     from coremltools import precision
 
-    return _with(specs, _upstream().generate_compute_precision_compile_spec(precision.FLOAT32))
+    plain = [spec for spec in specs if spec.key != _COMPRESSION]
+    return _with(plain, _upstream().generate_compute_precision_compile_spec(precision.FLOAT32))
 
 
 def _cpu_only(specs: Sequence[CompileSpec]) -> list[CompileSpec]:

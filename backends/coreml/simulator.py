@@ -115,10 +115,11 @@ class Simulator:
             names = sorted(inside, key=lambda name: (position.get(id(writers.get(name)), -1), name))
             ops = {id(op): op.kind for op in map(writers.get, names) if op}
             found = [seen[name] for name in names if name in seen]
+            tiny = (item for item in found if item.underflow)
             yield Interior(
                 tuple(kind for kind in ops.values() if kind not in MOVES) or tuple(ops.values()),
                 next((item.overflow for item in found if item.overflow), ""),
-                next((item.underflow for item in found if item.underflow), ""),
+                min(tiny, key=lambda item: item.peak, default=Interior()).underflow,
                 max((item.peak for item in found), default=0.0),
             )
 

@@ -124,7 +124,7 @@ class Meter:
             local=in_steps(local, step),
             accumulated=in_steps(drift.error, step),
             noise_floor=floor,
-            headroom=_headroom(actual, inner) if is_half else None,
+            headroom=_headroom(actual, inner) if is_half and not inner.overflow else None,
             detail=detail_of(
                 reference=reference, actual=actual, channel_axis=1 if is_image else -1
             ),

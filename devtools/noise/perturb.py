@@ -57,6 +57,10 @@ class Perturbation:
         rounding, arithmetic = self._rounding, self._rounding.of(node)
         if is_getitem(node) or chooses_qparams(node):
             return evaluate(node, values)
+        if arithmetic.weight_bits:
+            weights = (n for n in node.all_input_nodes if n in rounding.constants)
+            moved = {n: self._compressed(values[n], arithmetic.weight_bits) for n in weights}
+            values = ChainMap(moved, values)  # type: ignore[arg-type]
         if is_exact(node):  # But it is cast, if the backend has another type than the graph.
             result = evaluate(node, values)
             return self._rounded(node, result, units=1) if arithmetic.dtype else result
@@ -91,6 +95,13 @@ class Perturbation:
             slack = self._rounding.of(node).requantize_slack
             value = self._across_ties(value, values[source], step_of(node, values), slack)
         return value
+
+    def _compressed(self, weight: Any, bits: int) -> Any:
+        """The scales are the converter's own. At most, one spans the whole tensor."""
+        if not (isinstance(weight, Tensor) and weight.is_floating_point() and weight.dim() > 1):
+            return weight
+        step = 2 * float(weight.abs().max()) / (2**bits - 1) if weight.numel() else 0.0
+        return self._moved(weight, step * constants.OWN_SCALE_STEPS)
 
     def _flushed(self, node: Node, result: Tensor, axis: int) -> Tensor:
         """How far a softmax moves if its sum lacks the terms that underflow: many, in fp16."""

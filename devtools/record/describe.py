@@ -156,12 +156,9 @@ class _Describer:
         if mark is None or mark.snapshot is not self.snapshot:
             return None
         twin = self.twins[mark.name]
-        is_piece_copy = is_getitem(twin) and op_name(node) == "alias_copy"
-        return (
-            twin
-            if is_piece_copy or op_name(node).rstrip("_") == op_name(twin).rstrip("_")
-            else None
-        )
+        is_copied = is_getitem(twin) or twin.name in self.snapshot.signature.buffers_to_mutate
+        is_copy = is_copied and op_name(node) == "alias_copy"
+        return twin if is_copy or op_name(node).rstrip("_") == op_name(twin).rstrip("_") else None
 
     def instructions(self, graph: Any) -> Iterator[Instruction]:
         """The emitter has replaced each emitted node's handle with its instruction's id."""
@@ -199,7 +196,7 @@ class _Describer:
             id=index,
             kind="delegate",
             name=lowered.backend_id,
-            nodes=tuple(twin.name for twin in map(self.twin, original.graph.nodes) if twin),
+            nodes=tuple({twin.name: None for twin in map(self.twin, original.graph.nodes) if twin}),
             inputs=tuple(map(positions.get, args[: len(args) - len(results)])),
             outputs=self._outputs(index, results),
             arithmetic=backend_for(lowered.backend_id).arithmetic(lowered.compile_specs),

@@ -61,9 +61,7 @@ def with_origins(job: Job, diagnosis: Diagnosis) -> Diagnosis:
             return culprit
         if kind not in known:
             search = _Search(job, part, converter)
-            known[kind] = search.origin(
-                has_hazard=bool(culprit.hazard and culprit.kind == "precision")
-            )
+            known[kind] = search.origin(is_imprecise=culprit.kind == "precision")
             trials += search.trials
         trials += part.tried
         return _described(_narrowed(culprit, part), known[kind], job, report.failure is not None)
@@ -125,7 +123,7 @@ class _Search:
         is_same = outcome.kind == own.kind and (own.kind == "wrong" or outcome.gist == own.gist)
         return "wrong" if is_same else "unknown"
 
-    def origin(self, *, has_hazard: bool) -> _Origin | None:
+    def origin(self, *, is_imprecise: bool) -> _Origin | None:
         """A pass is named only if the whole pipeline without it is seen to be right."""
         converter = self._converter
 
@@ -137,7 +135,7 @@ class _Search:
             lengths = range(1, len(passes))
             return bisect.bisect_left(lengths, True, key=lambda n: state(passes[:n]) == "wrong")
 
-        if has_hazard and self._state(converter.in_fp32) == "right":
+        if is_imprecise and self._state(converter.in_fp32) == "right":
             return _Origin()
         if state(()) == "wrong":
             return _Origin(is_translation=True)
