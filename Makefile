@@ -43,6 +43,8 @@ benchmarks: $(VENV)/.models
 	$(VENV)/bin/python -m benchmarks.accuracy
 	$(VENV)/bin/python -m benchmarks.detection build/detection.jsonl
 	$(VENV)/bin/python -m benchmarks.operators build/operators.jsonl
+	$(VENV)/bin/python -m benchmarks.coreml
+	$(VENV)/bin/python -m benchmarks.mil_operators
 
 $(VENV)/bin/uv:
 	$(PYTHON) -m venv $(VENV)

@@ -36,6 +36,8 @@ _QUANTIZE = ops.edge.quantized_decomposed.quantize_per_tensor.default
 # The positions of the weight and the bias.
 _WEIGHTED = {
     aten.convolution.default: (1, 2),
+    aten.conv1d.default: (1, 2),
+    aten.conv2d.default: (1, 2),
     aten.linear.default: (1, 2),
     aten.addmm.default: (2, 0),
 }

@@ -35,7 +35,8 @@ def _tokens(name: str) -> torch.Tensor:
     return AutoTokenizer.from_pretrained(name)(SENTENCE, return_tensors="pt")["input_ids"]
 
 
-def _distilgpt2() -> Setting:
+def distilgpt2(*, is_dynamic: bool = True) -> Setting:
+    """With static shapes it takes one token at a time."""
     from transformers import AutoModelForCausalLM
     from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
 
@@ -44,13 +45,18 @@ def _distilgpt2() -> Setting:
     model.generation_config.update(use_cache=True, cache_implementation="static")
     cached = TorchExportableModuleWithStaticCache(model, 1, llama.CONTEXT).eval()
     calls = llama.steps(_tokens(name))
+    if not is_dynamic:
+        calls = [
+            (token.view(1, 1), torch.tensor([i])) for i, token in enumerate(_tokens(name)[0, :4])
+        ]
     length = torch.export.Dim("tokens", max=llama.CONTEXT - 1)
+    shapes = {"input_ids": {1: length}, "cache_position": {0: length}}
     with torch.no_grad():
         exported = torch.export.export(
             cached,
             (),
             {"input_ids": calls[0][0], "cache_position": calls[0][1]},
-            dynamic_shapes={"input_ids": {1: length}, "cache_position": {0: length}},
+            dynamic_shapes=shapes if is_dynamic else None,
             strict=True,
         )
     return Setting(exported, calls, Fault("model.transformer.h.3.mlp.c_fc"))
@@ -105,7 +111,7 @@ def _dinov2() -> Setting:
 
 
 SETTINGS: dict[str, Callable[[], Setting]] = {
-    "distilgpt2": _distilgpt2,
+    "distilgpt2": distilgpt2,
     "smollm2": _smollm2,
     "whisper": _whisper,
     "dinov2": _dinov2,

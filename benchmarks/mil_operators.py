@@ -11,7 +11,7 @@ import os
 import random
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -24,6 +24,16 @@ from benchmarks.quiet import be_quiet
 from ettap.backends.coreml.payload import function_of
 from ettap.backends.coreml.simulator import OPERATORS, Simulator
 from ettap.errors import NotSimulatedError
+
+# No test of the MIL operators runs `ceil` or the logical ones; those of the PyTorch frontend do.
+PLACES = (
+    "mil/ops/tests",
+    *(
+        f"frontend/torch/test/test_torch_ops.py::Test{name}"
+        for name in ("LogicalAnd", "LogicalOr", "LogicalXor", "LogicalNot")
+    ),
+    "frontend/torch/test/test_torch_ops.py::TestElementWiseUnary::test_elementwise_no_params",
+)
 
 
 class Oracle:
@@ -71,7 +81,10 @@ class Oracle:
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         self._name = item.nodeid
-        if "precision='fp32'" in item.nodeid and "expected_cast_ops" in item.nodeid:
+        if (
+            "precision='fp32'" in item.nodeid
+            and "TestResample::test_builder_to_backend_smoke" in item.nodeid
+        ):
             pytest.skip("It counts the casts to fp16.")
 
     @pytest.hookimpl(wrapper=True)
@@ -88,23 +101,26 @@ class Oracle:
         return report
 
 
-def run(most: int, match: str = "") -> Oracle:
+def run(most: int, match: str = "", places: Sequence[str] = PLACES) -> Oracle:
     os.environ.update(PYMIL_TEST_TARGETS="mlprogram", INCLUDE_MIL_FP32_UNIT_TESTS="1")
     import coremltools
     from coremltools.converters.mil import testing_utils
+    from coremltools.converters.mil.frontend.torch.test import testing_utils as torch_utils
 
-    folder, oracle = Path(testing_utils.__file__).parent / "mil/ops/tests", Oracle(most)
+    root, oracle = Path(testing_utils.__file__).parent, Oracle(most)
+    tests = [str(root / place) for place in places]
     model = coremltools.models.MLModel
     with (
         mock.patch.object(testing_utils, "_IS_MACOS", True),
+        mock.patch.object(torch_utils, "_IS_MACOS", True),
         mock.patch.object(coremltools.models.utils, "_macos_version", lambda: (26, 0)),
         mock.patch.object(model, "predict", lambda *args, **named: oracle.predict(*args, **named)),
         mock.patch.object(model, "make_state", lambda self: {}),
         mock.patch.object(gc, "collect", lambda *args: 0),  # Each conversion asks for one.
     ):
-        settings = ["-c", os.devnull, f"--rootdir={folder}", "-p", "no:cacheprovider"]
+        settings = ["-c", os.devnull, f"--rootdir={root}", "-p", "no:cacheprovider"]
         quiet = ["-p", "no:terminal", "-W", "ignore", "--continue-on-collection-errors"]
-        pytest.main([str(folder), *settings, *quiet, "-k", match], [oracle])
+        pytest.main([*tests, *settings, *quiet, "-k", match], [oracle])
     return oracle
 
 

@@ -91,7 +91,7 @@ class _InFp32(Wrapper):
         origins = untag(program.graph, tags, set(), constants, apart)
         found = {tag: spec for tag, spec in specs.items() if tag not in tags.values()}
         found |= {tag: specs[origin] for tag, origin in origins.items()}
-        for tag in {node.meta.get("delegation_tag") for node in apart} & origins.keys():
+        for tag in origins.keys() & {node.meta.get("delegation_tag", "") for node in apart}:
             assert converter is not None
             backend_id, own = found[tag]
             found[tag] = DelegationSpec(backend_id, list(converter.in_fp32(own)))

@@ -10,25 +10,13 @@ from torch.export import ExportedProgram
 
 from ettap.backends.base import Backend, Simulation, standard_script
 from ettap.backends.coreml import settings
+from ettap.backends.coreml.fusion import FUSION
 from ettap.backends.coreml.payload import read_function, read_payload
 from ettap.backends.coreml.simulator import Simulator
-from ettap.backends.generic import ARITHMETIC, BATCH_NORMS, GENERIC_FUSION, RESHAPES
 from ettap.errors import EttapError
-from ettap.passes.graph.fusion import Fusion, FusionRules
 from ettap.passes.graph.nodes import mutates_buffers, op_name
-from ettap.passes.graph.stretches import PRODUCTS
 
 _FROM_IOS_18 = {"dequantize_affine", "dequantize_codebook"}
-
-# What coremltools' graph passes merge. Apple's compiler may fuse more, out of sight.
-_FUSION = FusionRules(
-    pairs=(
-        *GENERIC_FUSION.pairs,
-        Fusion(PRODUCTS | BATCH_NORMS | ARITHMETIC, ARITHMETIC, with_constant=True),
-        Fusion(RESHAPES, RESHAPES | {"bmm", "matmul"}),
-    ),
-    rebuilt=GENERIC_FUSION.rebuilt,
-)
 
 
 def _set_up() -> None:
@@ -72,7 +60,7 @@ CORE_ML = Backend(
     name="coreml",
     title="Core ML",
     backend_id="CoreMLBackend",
-    fusion=_FUSION,
+    fusion=FUSION,
     set_up=_set_up,
     partitioner=lambda quantized: _partitioner(),
     partitioner_for=_partitioner_for,

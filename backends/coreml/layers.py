@@ -189,11 +189,6 @@ def _l2_norm(x: Tensor, epsilon: float) -> Tensor:
     return x * (x.square().sum([-3, -2, -1], keepdim=True) + epsilon).rsqrt()
 
 
-def _local_response_norm(x: Tensor, size: int, alpha: float, beta: float, k: float) -> Tensor:
-    window = size - 1 | 1  # An even one is narrowed.
-    return f.local_response_norm(x, window, alpha * window / size, beta, k)
-
-
 def _upsample(
     mode: str,
     x: Tensor,
@@ -244,11 +239,10 @@ def _resample(
 def _unrolled(
     cell: Callable[..., list[Tensor]], x: Tensor, state: list[Tensor], direction: str, whole: bool
 ) -> list[Tensor]:
-    """The outputs, and then the last state. The first part of a state is the output."""
+    """The outputs as they were made, and then the last state, whose first part is the output."""
     outputs = []
     for step in x.flip(0) if direction == "reverse" else x:
         outputs.append((state := cell(step, *state))[0])
-    outputs = outputs[::-1] if direction == "reverse" else outputs
     return [torch.stack(outputs) if whole else state[0][None], *state]
 
 
@@ -265,9 +259,7 @@ def _rnn(
     def cell(step: Tensor, h: Tensor) -> list[Tensor]:
         return [_ACTIVATIONS[activation](f.linear(step, weight_ih, bias) + f.linear(h, weight_hh))]
 
-    # Unlike an LSTM's, its outputs stay in the order in which they were made.
-    x = x.flip(0) if direction == "reverse" else x
-    return _unrolled(cell, x, [initial_h], "forward", output_sequence)
+    return _unrolled(cell, x, [initial_h], direction, output_sequence)
 
 
 def _lstm(
@@ -309,6 +301,7 @@ def _lstm(
         _unrolled(each, x, list(state), way, output_sequence)
         for each, state, way in zip((forward, back), states, ("forward", "reverse"), strict=True)
     ]
+    halves[1][0] = halves[1][0].flip(0)
     return [torch.cat(pair, -1) for pair in zip(*halves, strict=True)]
 
 
@@ -324,7 +317,6 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "instance_norm": _instance_norm,
     "layer_norm": _layer_norm,
     "l2_norm": _l2_norm,
-    "local_response_norm": _local_response_norm,
     "upsample_bilinear": partial(_upsample, "bilinear"),
     "upsample_nearest_neighbor": partial(_upsample, "nearest"),
     "resample": _resample,

@@ -11,7 +11,7 @@ from ettap.passes.snapshot import lowered_module
 def merged_taps(program: ExecutorchProgramManager, record: Record) -> dict[str, str]:
     """For each tap that shares its name in the payload: the output that can stand for it."""
     manifest, nodes = record.manifest, {n.name: n for n in record.reference.graph.nodes}
-    by_id, found = {item.id: item for item in manifest.instructions}, {}
+    by_id, found = {item.id: item for item in manifest.instructions}, dict[str, str]()
     for call in filter(is_delegate_call, program.exported_program(manifest.method).graph.nodes):
         item = by_id[call.meta["debug_handle"]]
         backend, inside = backend_for(item.name), set(item.nodes)

@@ -1,5 +1,6 @@
 """The smallest set of nodes whose delegation breaks a model, found by lowering alone."""
 
+import copy
 from collections import Counter
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
@@ -55,8 +56,8 @@ def _owners(trials: Trials) -> dict[str, str]:
     """The title of the backend that takes each node."""
     edge, owners = trials.edge, dict[str, str]()
     for partitioner in trials.lowering.partitioners:
-        try:
-            result = unwrapped(partitioner)(_upstream.copy_without_weights(edge))
+        try:  # On a copy: one that fails may keep its SDK open, which no forked trial survives.
+            result = copy.copy(unwrapped(partitioner))(_upstream.copy_without_weights(edge))
         except Exception:  # Every trial will meet this error too, and report it.
             continue
         for unit in delegated_units(result.tagged_exported_program, result.partition_tags):

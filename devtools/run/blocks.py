@@ -35,7 +35,7 @@ def is_stored(value: Any) -> bool:
     if not isinstance(value, schema.Tensor):
         return False
     where = getattr(value.extra_tensor_info, "location", None)
-    return value.data_buffer_idx > 0 or where == schema.TensorDataLocation.EXTERNAL
+    return bool(value.data_buffer_idx > 0 or where == schema.TensorDataLocation.EXTERNAL)
 
 
 def reading(plan: schema.ExecutionPlan, values: Sequence[int]) -> Block:

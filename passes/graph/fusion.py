@@ -1,6 +1,6 @@
 """Where a backend's fused groups end, and so where a tap disturbs nothing."""
 
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass
 from typing import Literal
 
@@ -51,6 +51,8 @@ class FusionRules:
     """Operators that, once quantized, reach into their operands: those must never be taps."""
     quantized_tap: Literal["quantize", "dequantize"] = "dequantize"
     """Which of the two nodes that hold a quantized value can be a delegate's output."""
+    is_inner: Callable[[Node], bool] = lambda node: False
+    """Whether a value lies inside a larger pattern that the backend rewrites as a whole."""
 
     def rebuilds(self, node: Node, other: Node) -> bool:
         """Whether the two are parts of one operator that the backend puts together again."""
@@ -165,6 +167,8 @@ class Groups:
                 return twins
             return [twin for twin in twins if self.leaves_partition(twin)][:1] or None
         if users and all(is_quantize(u) and not is_dynamic_quantization(u) for u in users):
+            return users
+        if self.rules.is_inner(node):
             return users
         if parts := [user for user in users if self.rules.rebuilds(node, user)]:
             return parts

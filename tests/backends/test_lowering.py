@@ -1,17 +1,10 @@
 """Every backend's real partitioner, quantizer and payload."""
 
 import pytest
-import torch
 
 import ettap
 from benchmarks.models import MODELS
-from ettap.devtools.judge.status import prove
-from ettap.devtools.measure.run import measure
-from ettap.devtools.record.describe import describe
-from ettap.devtools.run.trace import Trace, TracedCall
 from tests.support.backends import assert_tapped_truthfully, available, lower_twice, runs_here
-from tests.support.lowering import delegates
-from tests.support.mil import replay_mil
 from tests.support.nets import mlp, residual, transformer_block
 
 pytestmark = pytest.mark.backends
@@ -45,21 +38,6 @@ def test_default_taps_keep_partitions_and_operators(name, model, recipe):
     plain, tapped = lower_twice(backend, module, inputs, recipe)
 
     assert_tapped_truthfully(backend, plain, tapped, inputs)
-    if name == "coreml":
-        assert_mil_carries_each_value(tapped, inputs)
-
-
-@torch.no_grad()
-def assert_mil_carries_each_value(program, inputs):
-    """Each output of the replayed payload is what its stretch makes of the outputs before it."""
-    described, (lowered,) = describe(program, "forward"), delegates(program)
-    names = [name for _, _, name in described.manifest.observed()]
-    taps = dict(zip(names, replay_mil(lowered, inputs), strict=True))
-
-    found = prove(measure(described, Trace([TracedCall(list(inputs), taps)])).run).findings
-
-    assert len(found) == len(names)
-    assert [f for f in found if f.status != "ok" or f.measurement.suspect.local_sqnr < 25] == []
 
 
 @pytest.mark.parametrize("name", ["coreml", "vulkan"])
@@ -68,4 +46,4 @@ def test_without_a_runtime_the_way_out_is_named(name):
         pytest.skip("it runs here")
 
     with pytest.raises(ettap.EttapError, match="runner"):
-        ettap.diagnose(*mlp(), backend=name)
+        ettap.diagnose(*mlp(), backend=name, simulate=False)

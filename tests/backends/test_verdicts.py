@@ -1,4 +1,4 @@
-"""The same verdict on every real runtime. Core ML and Vulkan join in where theirs is present."""
+"""The same verdict on every real runtime, or its simulator. Vulkan joins in where it has one."""
 
 import pytest
 import torch
@@ -20,7 +20,7 @@ SETTINGS = [("qnn", None), ("qnn", "int8"), ("openvino", None), ("coreml", None)
 
 
 def running(name):
-    if not runs_here(available(name)):
+    if not (runs_here(backend := available(name)) or backend.simulator):
         pytest.skip(f"the installed runtime does not have {name}")
     return name
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import ettap
-from benchmarks.faults import Fault, backend_details, planted
+from benchmarks.faults import backend_details
 from ettap.devtools.reduce.child import Outcome, in_child
 from ettap.passes.graph.nodes import op_name
 from tests.support import wrong_cases
@@ -138,7 +138,7 @@ def test_a_journal_alone_makes_nothing_healthy(tmp_path):
     model, inputs, journal = *mlp(), tmp_path / "j"
     assert ettap.ablate(model, inputs, journal=journal).verdict == "healthy"
 
-    with planted(Fault("first", size=0.5)):
+    with lowering_with("tanh", lambda: 1 / 0):
         assert ettap.ablate(model, inputs, journal=journal).verdict == "faulty"
 
 
