@@ -1,29 +1,45 @@
 """The functions that take a model: `diagnose`, `fix`, `ablate`, `extract` and `repro`."""
 
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, Unpack
 
 from torch.export import ExportedProgram
 
 from ettap._files import StrPath
-from ettap.devtools.build.job import AnyInputs, Options, opened_job
+from ettap.devtools.build.job import AnyInputs, Job, Options, Source, opened_job
 from ettap.devtools.build.model import Model
+from ettap.devtools.build.to_files import lower_to_files
+from ettap.devtools.capture.recipe import by_recipe
+from ettap.devtools.diagnose.generate import with_prompt
 from ettap.devtools.diagnose.overlay import check_overlay, write_overlay
 from ettap.devtools.reduce.ablate import ablation, trials_of
 from ettap.devtools.reduce.fallback import diagnosis_of
 from ettap.devtools.reduce.fix import fixed
-from ettap.devtools.reduce.origin import with_origins
+from ettap.devtools.reduce.methods import each_diagnosed, joined
 from ettap.devtools.reduce.parts import Cutter
-from ettap.devtools.reduce.repro import Repro, check_folder, write_repro
 from ettap.devtools.reduce.schedule import scheduled
 from ettap.devtools.report.ablation import Ablation
 from ettap.devtools.report.fix import Fix
 from ettap.devtools.report.report import Report
+from ettap.devtools.repro.folder import Repro, check_folder, write_repro
 from ettap.passes.graph.units import units_with
 from ettap.passes.selectors import Predicate, Selector, as_selector
 
 
+@contextlib.contextmanager
+def _opened(
+    model: Model | Source, inputs: AnyInputs, options: Options, *, runs: bool = True
+) -> Iterator[Job]:
+    if options.get("recipe") is not None and not isinstance(model, Source):
+        model, options = by_recipe(model, inputs, options)
+    with opened_job(model, inputs, options, runs=runs) as job:
+        yield with_prompt(job)
+
+
 def diagnose(
-    model: Model,
+    model: Model | Source,
     inputs: AnyInputs = None,
     *,
     overlay: StrPath | None = None,
@@ -36,10 +52,16 @@ def diagnose(
 
     Args:
         model: An `nn.Module`, an `ExportedProgram`, a dict of those by method, or a .pt2; float,
-            or quantized with PT2E.
-        inputs: A tuple, or a list of tuples for calls in order on one loaded program. A dict of
-            those by method makes one program of several methods. Without inputs a program's own
-            example inputs are used, or else made-up ones.
+            or quantized with PT2E. Or what `ettap.capture` has seen.
+        inputs: A tuple or a dict of keyword arguments, such as a tokenizer's output; or a list of
+            those, for calls in order on one loaded program. A dict of all that by method makes one
+            program of several methods. Without inputs a program's own example inputs are used, or
+            else made-up ones.
+        prompt: In place of inputs, for a language model: a text, which the reference continues.
+        tokenizer: For `prompt`: an object, a file, a folder or a name.
+        new_tokens: How many follow the prompt. 8 by default.
+        recipe: An `ExportRecipe`, which then quantizes and lowers.
+        lowering: Which of a capture's lowerings, counted from 1.
         backend: A backend's name. The default is "xnnpack".
         partitioner: One or a list, in place of the backend's default.
         kwargs: Keyword inputs, the same for every call.
@@ -75,26 +97,26 @@ def diagnose(
     """
     if overlay is not None:
         check_overlay(overlay)
-    with opened_job(model, inputs, options) as job:
-        diagnosis = with_origins(job, diagnosis_of(job))
+    with _opened(model, inputs, options) as job:
+        diagnosis = joined(job, each_diagnosed(job))
     if overlay is not None:
         for method, measured in diagnosis.measured.items():
             write_overlay(measured, method, overlay)
     return diagnosis.report
 
 
-def fix(model: Model, inputs: AnyInputs = None, **options: Unpack[Options]) -> Fix:
+def fix(model: Model | Source, inputs: AnyInputs = None, **options: Unpack[Options]) -> Fix:
     """Keep the fewest nodes off the delegate, or in float, and check that the model is then right.
 
     With a `metric`, culprits are mended in the order of their measured effect on it, until
     `min_score` is met. The arguments are those of `diagnose`.
     """
-    with opened_job(model, inputs, options) as job:
+    with _opened(model, inputs, options) as job:
         return fixed(job)
 
 
 def ablate(
-    model: Model,
+    model: Model | Source,
     inputs: AnyInputs = None,
     *,
     executor: Any = None,
@@ -113,7 +135,7 @@ def ablate(
         journal: A file that keeps the finished trials. Without it they are kept in the user's
             cache until the search ends. Either way, an interrupted search resumes.
     """
-    with opened_job(model, inputs, options) as job:
+    with _opened(model, inputs, options) as job:
         name, method = job.only_method("ablate")
         with scheduled(
             trials_of(job, name),
@@ -122,11 +144,11 @@ def ablate(
             workers=workers,
             journal=journal or True,
         ) as schedule:
-            return ablation(schedule, made_up_inputs=method.given.made_up)
+            return ablation(schedule, method.all_doubts)
 
 
 def extract(
-    model: Model,
+    model: Model | Source,
     inputs: AnyInputs,
     nodes: Selector | Predicate,
     *,
@@ -144,7 +166,7 @@ def extract(
     """
     selector = as_selector(nodes)
     options = {"check_fidelity": False, "repeat": 1, **options}
-    with opened_job(model, inputs, options) as job:
+    with _opened(model, inputs, options) as job:
         cutter = Cutter.of(job, diagnosis_of(job), job.only_method("extract")[0], call)
         chosen = selector.select(cutter.graph.operators).nodes
         units = units_with(cutter.units(job), chosen)
@@ -152,7 +174,7 @@ def extract(
 
 
 def repro(
-    model: Model,
+    model: Model | Source,
     inputs: AnyInputs,
     folder: StrPath,
     *,
@@ -169,5 +191,19 @@ def repro(
         force: Replace the files of an earlier repro in `folder`.
     """
     path = check_folder(folder, force=force)
-    with opened_job(model, inputs, options) as job:
+    with _opened(model, inputs, options) as job:
         return write_repro(job, path, random_weights=random_weights)
+
+
+def lower(
+    model: Model | Source,
+    inputs: AnyInputs,
+    *,
+    pte: StrPath,
+    etrecord: StrPath,
+    force: bool = False,
+    **options: Unpack[Options],
+) -> None:
+    """For `ettap lower`. In Python, a script has `TappingPartitioner` and `save_etrecord`."""
+    with _opened(model, inputs, options, runs=False) as job:
+        lower_to_files(job, Path(pte), Path(etrecord), force=force)

@@ -5,12 +5,17 @@ from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, Par
 from torch.export import ExportedProgram
 
 from ettap import _upstream
-from ettap.errors import EttapError
+from ettap.errors import EttapError, first_line
 from ettap.partitioner_wrappers.tapping import TappingPartitioner
 from ettap.passes.selectors import Predicate, Selector
 from ettap.passes.snapshot import open_delegates
 
 __all__ = ["tap"]
+
+_CAPTURE = (
+    "Let ettap watch the export instead: `ettap diagnose -- python export.py`, or "
+    "`with ettap.capture() as captured:` around it and then ettap.diagnose(captured)."
+)
 
 
 def tap(
@@ -29,16 +34,32 @@ def tap(
     if not isinstance(edge, EdgeProgramManager):
         raise EttapError(
             f"ettap.tap takes an EdgeProgramManager, not {type(edge).__name__}. Call it between "
-            "lowering and to_executorch()."
+            f"lowering and to_executorch(). {_CAPTURE}"
         )
     if method is not None and method not in edge.methods:
         raise EttapError(f"No method {method!r}. There are: {', '.join(sorted(edge.methods))}.")
     programs, partitioners = {}, {}
     for name in _upstream.methods_in_order(edge):
-        programs[name], delegates = open_delegates(edge.exported_program(name))
-        chosen = taps if method in (None, name) else None
-        partitioners[name] = TappingPartitioner(_AsBefore(delegates), chosen)
-    return _upstream.edge_manager(programs, like=edge).to_backend(partitioners)
+        programs[name], as_before = reopened(edge.exported_program(name))
+        partitioners[name] = TappingPartitioner(as_before, taps if method in (None, name) else None)
+    opened = _upstream.edge_manager(programs, _upstream.constant_methods_of(edge))
+    return opened.to_backend(partitioners)
+
+
+def reopened(program: ExportedProgram) -> tuple[ExportedProgram, Partitioner]:
+    """A copy without delegates, and the partitioner that makes the same delegates of it again."""
+    if any("spec" in node.meta for node in program.graph.nodes):
+        raise EttapError(
+            f"to_executorch() has already rewritten this program's graphs in place. {_CAPTURE}"
+        )
+    try:
+        opened, delegates = open_delegates(program)
+    except Exception as error:
+        raise EttapError(
+            f"The delegates of this program cannot be opened again ({first_line(error)}), as "
+            f"happens when its graph was changed after partitioning. {_CAPTURE}"
+        ) from error
+    return opened, _AsBefore(delegates)
 
 
 class _AsBefore(Partitioner):  # type: ignore[misc]
@@ -47,6 +68,7 @@ class _AsBefore(Partitioner):  # type: ignore[misc]
     def __init__(self, delegates: list[tuple[DelegationSpec, set[int]]]) -> None:
         super().__init__()
         self._delegates = delegates
+        self.delegation_spec = delegates[0][0] if delegates else None
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
         nodes, specs = list(exported_program.graph.nodes), {}

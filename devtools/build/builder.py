@@ -108,6 +108,8 @@ class Builder:
 
     @cached_property
     def untapped(self) -> ExecutorchProgramManager:
+        if isinstance(own := self.job.lowering.own_build, ExecutorchProgramManager):
+            return own
         return self._lower(self.job.lowering, list(self._programs))
 
     @cached_property

@@ -2,11 +2,13 @@
 
 import contextlib
 import difflib
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, TypedDict
+from dataclasses import dataclass, replace
+from typing import Any, TypedDict, cast
 
 import torch
+from executorch.exir import ExecutorchProgramManager
 from executorch.exir.backend.partitioner import Partitioner
 from torch import nn
 from torch.export import ExportedProgram
@@ -14,6 +16,7 @@ from torch.fx import GraphModule
 
 from ettap._files import StrPath, existing
 from ettap.backends import Backend, backend_named, backend_of, known_backends
+from ettap.devtools.build.arguments import GivenCalls, is_by_method
 from ettap.devtools.build.criteria import Criteria
 from ettap.devtools.build.lowering import Lowering
 from ettap.devtools.build.model import (
@@ -23,8 +26,8 @@ from ettap.devtools.build.model import (
     prepare_subject,
     reference_program,
 )
+from ettap.devtools.build.prompt import Prompt
 from ettap.devtools.build.quantize import Recipe, quantized
-from ettap.devtools.record.inputs import Inputs
 from ettap.devtools.run.command import Template
 from ettap.devtools.run.host import warm_up
 from ettap.devtools.run.target import Target
@@ -33,7 +36,7 @@ from ettap.partitioner_wrappers.tapping import TappingPartitioner
 from ettap.passes.selectors import Predicate, Selector
 from ettap.passes.thinning import checked_budget
 
-AnyInputs = Inputs | Mapping[str, Inputs | None] | None
+AnyInputs = GivenCalls | Mapping[str, GivenCalls | None] | None
 _PRECISIONS = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
@@ -67,6 +70,11 @@ class Options(TypedDict, total=False):
     shipped: StrPath | bytes | None
     device_outputs: Any
     progress: Callable[[str], None] | None
+    recipe: Any
+    lowering: int | None
+    prompt: str | None
+    tokenizer: Any
+    new_tokens: int | None
 
 
 @dataclass(frozen=True)
@@ -76,6 +84,42 @@ class Method:
     """What is lowered: the given one, or its quantized form."""
     recipe: Recipe | None
     float_model: ExportedProgram | None
+    lowering: Lowering | None = None
+    """If it has its own, and is then built by itself."""
+    prompt: Prompt | None = None
+    context: int | None = None
+    """The most tokens that its cache holds, if the program says so."""
+    doubts: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def all_doubts(self) -> tuple[str, ...]:
+        return tuple(filter(None, (self.given.made_up, *self.doubts)))
+
+
+class Source(ABC):
+    """A model that comes with its own lowering."""
+
+    @abstractmethod
+    def backend(self, options: Options) -> Backend: ...
+
+    @abstractmethod
+    def methods(self, inputs: AnyInputs, options: Options) -> dict[str, Method]:
+        """Each has its `lowering`."""
+
+    @abstractmethod
+    def all_methods(self, options: Options) -> set[str]:
+        """Those that `method=` leaves out too."""
+
+    @abstractmethod
+    def number(self, options: Options) -> int:
+        """By which `ettap apply` finds the lowering again."""
+
+    @abstractmethod
+    def program(
+        self, options: Options, partitioners: Mapping[str, Sequence[Partitioner]]
+    ) -> ExecutorchProgramManager:
+        """With all its methods, and with other partitioners for these."""
 
 
 @dataclass(frozen=True)
@@ -92,6 +136,13 @@ class Job:
     precision: str | None
     options: Options
     notes: list[str]
+    source: Source | None = None
+
+    def apart(self) -> list["Job"]:
+        """One job for each program that has to be built."""
+        own = ((name, m, m.lowering) for name, m in self.methods.items() if m.lowering)
+        jobs = [replace(self, methods={name: m}, lowering=lowering) for name, m, lowering in own]
+        return jobs if len(jobs) > 1 else [self]
 
     @property
     def is_simulated(self) -> bool:
@@ -112,7 +163,7 @@ class Job:
 
 @contextlib.contextmanager
 def opened_job(
-    model: Model, inputs: AnyInputs, options: Options, *, runs: bool = True
+    model: Model | Source, inputs: AnyInputs, options: Options, *, runs: bool = True
 ) -> Iterator[Job]:
     """Inside the block there are no gradients, and the caller's random numbers are left alone."""
     for name in options.keys() - Options.__optional_keys__:
@@ -130,6 +181,10 @@ def opened_job(
         existing(shipped, "shipped program")
     dtype = checked_precision(get("precision"))
     backend = backend_named(name) if (name := get("backend")) else backend_of(get("partitioner"))
+    if isinstance(model, Source):
+        backend = model.backend(options)
+    elif get("lowering") is not None:
+        raise EttapError("lowering= picks one of a command's or a capture's. Leave it out.")
     backend.set_up()
     target = Target.of(get("runner"), timeout, get("simulate"))
     if runs and not target.runner:
@@ -138,15 +193,15 @@ def opened_job(
         warm_up()
 
     with torch.random.fork_rng(devices=[]), torch.no_grad():
-        methods = _methods(model, inputs, options, backend)
-        wrappers = _wrappers(backend, options, [method.subject for method in methods.values()])
-        lowering = Lowering(
-            backend,
-            [wrapper.inner for wrapper in wrappers],
-            get("transform_passes"),
-            get("compile_config"),
-            get("backend_config"),
-        )
+        if source := model if isinstance(model, Source) else None:
+            methods = source.methods(inputs, options)
+            lowering = next(method.lowering for method in methods.values() if method.lowering)
+            wrappers = [TappingPartitioner(lowering.partitioners[0], get("taps"))]
+        else:
+            methods = _methods(cast(Model, model), inputs, options, backend)
+            wrappers = _wrappers(backend, options, [method.subject for method in methods.values()])
+            settings = map(get, ("transform_passes", "compile_config", "backend_config"))
+            lowering = Lowering(backend, [wrapper.inner for wrapper in wrappers], *settings)
         if get("simulate") and not lowering.is_simulated_on(target):
             raise EttapError(f"{backend.title} has no simulator. Leave out simulate= (--simulate).")
         is_training = (
@@ -155,7 +210,9 @@ def opened_job(
         notes = ["The model is in training mode. Call model.eval() if it matters."] * is_training
         taps, budget = get("taps") or wrappers[0].taps, get("tap_budget")
         budget = wrappers[0].tap_budget if budget is None else checked_budget(budget)
-        yield Job(methods, lowering, target, criteria, taps, budget, repeat, dtype, options, notes)
+        yield Job(
+            methods, lowering, target, criteria, taps, budget, repeat, dtype, options, notes, source
+        )
 
 
 def checked_precision(precision: Any) -> str | None:
@@ -173,7 +230,7 @@ def _methods(
     chosen = options.get("method")
     if inputs is None and isinstance(model, Mapping):
         inputs = dict.fromkeys(model)
-    if not isinstance(inputs, Mapping):
+    if not isinstance(inputs, Mapping) or not is_by_method(inputs):
         return {chosen or "forward": _method(model, chosen or "forward", inputs, options, backend)}
     if not inputs or (chosen and chosen not in inputs):
         raise EttapError(f"`inputs` has none for {chosen or 'any method'}. Give them by its name.")
@@ -194,7 +251,7 @@ def _methods(
 
 
 def _method(
-    model: Model, name: str, inputs: Inputs | None, options: Options, backend: Backend
+    model: Model, name: str, inputs: GivenCalls | None, options: Options, backend: Backend
 ) -> Method:
     get: Any = options.get
     tell = get("progress") or (lambda step: None)

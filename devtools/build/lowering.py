@@ -3,7 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from executorch.exir import (
@@ -12,13 +12,14 @@ from executorch.exir import (
     ExecutorchBackendConfig,
     ExecutorchProgramManager,
 )
-from executorch.exir.backend.partitioner import Partitioner
+from executorch.exir.backend.partitioner import Partitioner, PartitionResult
 from torch.export import ExportedProgram
 
 from ettap import _upstream
 from ettap.backends import Backend, backend_of
 from ettap.devtools.run.target import Target
 from ettap.errors import EttapError, StageError, first_line, innermost
+from ettap.partitioner_wrappers.wrapper import Wrapper
 
 Programs = Mapping[str, ExportedProgram]
 """By the name of the method."""
@@ -48,8 +49,23 @@ class Lowering:
     def is_simulated_on(self, target: Target) -> bool:
         return any(backend_of(each).backend_id in target.simulated for each in self.partitioners)
 
+    @property
+    def own_build(self) -> ExecutorchProgramManager | StageError | None:
+        """What the user got from exactly this lowering, if ettap saw that."""
+        return None
+
+    def as_arguments(self) -> "Lowering":
+        """For other graphs than the model's."""
+        return self
+
+    def before_partitioning(self, method: str, program: ExportedProgram) -> ExportedProgram:
+        """The graph that the partitioners are shown."""
+        idle = replace(self, partitioners=list(map(_Idle, self.partitioners)))
+        edge: ExportedProgram = idle.edge({method: program}).exported_program(method)
+        return edge
+
     def edge(self, programs: Programs) -> EdgeProgramManager:
-        with _lowering():
+        with lowering_stage():
             return self.backend.lower(
                 dict(programs),
                 list(self.partitioners),
@@ -58,33 +74,60 @@ class Lowering:
             )
 
     def program(self, programs: Programs) -> ExecutorchProgramManager:
-        return self._emitted(self.edge(programs))
+        return self.emitted(self.edge(programs))
 
     def from_edge(self, graphs: Programs) -> ExecutorchProgramManager:
         """Only the steps from partitioning on."""
-        with _lowering():
+        with lowering_stage():
             edge = _upstream.edge_manager(dict(graphs))
             for partitioner in self.partitioners:
                 edge = edge.to_backend(partitioner)
-        return self._emitted(edge)
+        return self.emitted(edge)
 
-    def _emitted(self, edge: EdgeProgramManager) -> ExecutorchProgramManager:
-        with _lowering():
+    def emitted(self, edge: EdgeProgramManager) -> ExecutorchProgramManager:
+        with lowering_stage():
             return edge.to_executorch(self.backend_config)
 
 
-@contextlib.contextmanager
-def _lowering() -> Iterator[None]:
-    # Portable quantize and dequantize kernels are emitted only if their library is loaded.
+def load_quantized_kernels() -> None:
+    """Portable quantize and dequantize kernels are emitted only if their library is loaded."""
     with contextlib.suppress(ImportError):
         import executorch.kernels.quantized  # noqa: F401
+
+
+def does_not_lower(error: BaseException) -> StageError:
+    cause = innermost(error)
+    said = f"{type(cause).__name__}: {str(cause).strip()[:_LONGEST_MESSAGE]}"
+    return StageError(f"The model does not lower ({first_line(error)}).", "lowering", said)
+
+
+@contextlib.contextmanager
+def lowering_stage() -> Iterator[None]:
+    load_quantized_kernels()
     try:
         yield
     except EttapError:
         raise
     except Exception as error:
-        cause = innermost(error)
-        said = f"{type(cause).__name__}: {str(cause).strip()[:_LONGEST_MESSAGE]}"
-        raise StageError(
-            f"The model does not lower ({first_line(error)}).", "lowering", said
-        ) from error
+        raise does_not_lower(error) from error
+
+
+class _Idle(Wrapper):
+    """Has a graph prepared for `inner`, and delegates none of it."""
+
+    has_partitioned = False
+
+    def ops_to_not_decompose(self, ep: ExportedProgram) -> Any:
+        ops, is_supported = self.inner.ops_to_not_decompose(ep)
+        return ops, (lambda node: False) if self.has_partitioned else is_supported
+
+    def partition(self, exported_program: ExportedProgram) -> PartitionResult:
+        self.has_partitioned = True
+        return PartitionResult(exported_program, {})
+
+
+class NoDelegate(Partitioner):  # type: ignore[misc]
+    """Stands for a lowering to portable kernels alone."""
+
+    def partition(self, exported_program: ExportedProgram) -> PartitionResult:
+        return PartitionResult(exported_program, {})

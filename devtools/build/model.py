@@ -15,19 +15,19 @@ from ettap import _upstream
 from ettap._files import StrPath, existing
 from ettap._limits import NODES
 from ettap._upstream import pytree
+from ettap.devtools.build.arguments import GivenCalls, calls_in, for_export, for_program
 from ettap.devtools.record.inputs import (
     Call,
-    Inputs,
-    flat_calls,
     in_layout,
     laid_out,
     slots_of_graph,
-    split_calls,
 )
 from ettap.errors import EttapError, first_line
 from ettap.passes.graph.nodes import is_call, is_quantization, module_of, op_name
 
 Model = nn.Module | ExportedProgram | StrPath | Mapping[str, ExportedProgram]
+
+_MADE_UP = "The inputs were made up, and many faults show only on real data. Give real inputs."
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,13 @@ class Subject:
     calls: list[Call]
     """The same, in the memory layout that the program expects."""
     dynamic_shapes: Any = None
-    made_up: bool = False
+    made_up: str = ""
+    """Why the inputs prove nothing, if they are not real."""
+
+    def with_calls(self, given: list[Call], made_up: str = "") -> "Subject":
+        slots = slots_of_graph(self.exported)
+        calls = [laid_out(call, slots) for call in given]
+        return replace(self, given=given, calls=calls, made_up=made_up)
 
     @property
     def is_quantized(self) -> bool:
@@ -92,41 +98,29 @@ def first_output_only(subject: Subject) -> Subject:
 
 def prepare_subject(
     model: Model,
-    inputs: Inputs | None,
+    inputs: GivenCalls | None,
     *,
     kwargs: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
     method: str = "forward",
 ) -> Subject:
     loaded = open_model(model, method)
-    kwargs = dict(kwargs or {})
-    module, made_up = None, False
+    module, made_up = None, ""
     if isinstance(loaded, nn.Module):
         if inputs is None and not kwargs:
             raise EttapError("A module cannot be exported without inputs. Pass a tuple: `(x,)`.")
-        inputs = () if inputs is None else inputs
-        module = loaded
-        exported = export(module, split_calls(inputs)[0], kwargs, dynamic_shapes)
+        module, first = loaded, calls_in(() if inputs is None else inputs)[0]
+        exported = export(module, *for_export(module, first, kwargs or {}), dynamic_shapes)
     else:
         exported = loaded
         if inputs is None and not kwargs:
-            made_up = not exported.example_inputs
-            inputs, kwargs = exported.example_inputs or (_made_up_inputs(exported), {})
+            made_up = "" if exported.example_inputs else _MADE_UP
+            inputs, kwargs = exported.example_inputs or (made_up_inputs(exported), {})
     NODES.check(len(exported.graph.nodes), "The exported graph")
     _refuse_training(exported)
-
-    keywords = list(
-        pytree.tree_unflatten(
-            range(exported.call_spec.in_spec.num_leaves), exported.call_spec.in_spec
-        )[1]
-    )
-    if kwargs and set(kwargs) != set(keywords):
-        raise EttapError(f"The model takes the keyword inputs {keywords}, not {list(kwargs)}.")
-    ordered = [kwargs[name] for name in keywords if name in kwargs]
-    slots = slots_of_graph(exported)
-    given = flat_calls([(*args, *ordered) for args in split_calls(inputs or ())], slots)
-    calls = [laid_out(call, slots) for call in given]
-    return Subject(exported, module, given, calls, dynamic_shapes, made_up)
+    subject = Subject(exported, module, [], [], dynamic_shapes)
+    given = for_program(exported, () if inputs is None else inputs, kwargs)
+    return subject.with_calls(given, made_up)
 
 
 def open_model(model: Model, method: str = "forward") -> nn.Module | ExportedProgram:
@@ -236,7 +230,7 @@ def _refuse_training(exported: ExportedProgram) -> None:
             )
 
 
-def _made_up_inputs(exported: ExportedProgram) -> tuple[Any, ...]:
+def made_up_inputs(exported: ExportedProgram) -> tuple[Any, ...]:
     """Normal floats; integers are 0 or 1, which suits indices, token ids and masks alike."""
     random = torch.Generator().manual_seed(0)
 

@@ -1,7 +1,7 @@
 """`quantize=`: quantize a float model with torchao before it is diagnosed."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,8 +10,9 @@ from torch import nn
 
 from ettap._upstream import pytree
 from ettap.backends import Backend
+from ettap.devtools.build.arguments import for_program
 from ettap.devtools.build.model import Subject, export, private_copy
-from ettap.devtools.record.inputs import Call, flat_calls, slots_of_graph
+from ettap.devtools.record.inputs import Call, slots_of_graph
 from ettap.errors import EttapError, first_line
 from ettap.passes.graph.nodes import is_call, module_of
 from ettap.passes.selectors import Selector
@@ -61,9 +62,8 @@ def quantized(subject: Subject, recipe: Recipe) -> Subject:
         raise EttapError("This model is quantized already. Leave out quantize=.")
     samples = subject.calls
     if calibration is not None:
-        batches = [calibration] if isinstance(calibration, tuple) else calibration
-        tuples = [batch if isinstance(batch, tuple) else (batch,) for batch in batches]
-        samples = flat_calls(tuples, slots_of_graph(subject.exported))
+        batches = [calibration] if isinstance(calibration, tuple | Mapping) else calibration
+        samples = for_program(subject.exported, [_as_call(each, subject) for each in batches])
     try:
         if subject.module is not None and recipe.is_by_groups(subject):
             module = _in_groups(subject.module, recipe, modules_in(recipe.keep_float, subject))
@@ -80,6 +80,14 @@ def quantized(subject: Subject, recipe: Recipe) -> Subject:
     if not result.is_quantized and recipe.keep_float is None:
         raise EttapError(f"{recipe.name} quantizes no layer of this model. Choose another recipe.")
     return result
+
+
+def _as_call(batch: Any, subject: Subject) -> Any:
+    """A batch may be the model's one input, and that may be a dict."""
+    args, kwargs = subject.arguments(subject.calls[0])
+    takes_a_dict = len(args) == 1 and isinstance(args[0], Mapping) and not kwargs
+    is_call = isinstance(batch, tuple) or (isinstance(batch, Mapping) and not takes_a_dict)
+    return batch if is_call else (batch,)
 
 
 def _with_pt2e(subject: Subject, recipe: Recipe, samples: Sequence[Call]) -> nn.Module:

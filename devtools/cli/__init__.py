@@ -1,12 +1,13 @@
 """The `ettap` command. torch is imported only once there is work to do."""
 
+import sys
 from typing import Annotated
 
 import typer
 from typer import Option
 
 import ettap
-from ettap.devtools.cli import backends, devices, diagnosing, reducing
+from ettap.devtools.cli import backends, commands, devices, diagnosing, reducing, supervisor
 
 __all__ = ["app", "main"]
 
@@ -18,21 +19,20 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-for _command in (
-    diagnosing.diagnose,
-    reducing.fix,
-    reducing.repro,
-    reducing.ablate,
+_WATCHING = (diagnosing.diagnose, reducing.fix, reducing.repro, reducing.ablate, devices.lower)
+
+for _command in (*_WATCHING, commands.apply):
+    app.command(cls=commands.TakesACommand)(_command)
+for _other in (
     diagnosing.show,
     diagnosing.diff,
-    devices.lower,
     devices.run,
     diagnosing.analyze,
     backends.check_backend,
     backends.doctor,
     diagnosing.demo,
 ):
-    app.command()(_command)
+    app.command()(_other)
 
 
 def _version(wanted: bool) -> None:
@@ -51,4 +51,8 @@ def _options(
 
 
 def main() -> None:
+    own, command = commands.split_off_command(sys.argv[1:])
+    is_watched = command and own[:1] in ([each.__name__] for each in _WATCHING)
+    if is_watched and not supervisor.is_supervised():
+        sys.exit(supervisor.supervise(sys.argv[1:]))
     app(prog_name="ettap")

@@ -7,7 +7,7 @@ from rich.table import Table
 from rich.text import Text
 from typer import Argument, Option
 
-from ettap.devtools.cli.options import Runner, Simulate, Verbose
+from ettap.devtools.cli.options import Runner, Simulate, Verbose, is_reference_to_code
 from ettap.devtools.cli.terminal import EXIT_CODES, stdout, working
 
 
@@ -22,7 +22,7 @@ def check_backend(
 ) -> None:
     """Check that a backend can be tapped truthfully. Exit 1 if not, 3 if some checks cannot run."""
     with working(verbose) as progress:
-        from ettap.devtools.cli.loading import is_reference_to_code, load_attribute
+        from ettap.devtools.cli.loading import load_attribute
         from ettap.devtools.conformance import checks
 
         chosen = name or backend or "xnnpack"

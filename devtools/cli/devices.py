@@ -3,43 +3,41 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 import ettap
 from ettap.devtools.cli import options as o
+from ettap.devtools.cli.commands import given_model
 from ettap.devtools.cli.saving import refuse_to_replace
-from ettap.devtools.cli.terminal import working
+from ettap.devtools.cli.terminal import errors_reported, working
 from ettap.errors import EttapError
 
 
 def lower(
-    model: o.Model,
+    context: Context,
     pte: Annotated[Path, Option(help="The program to write.")],
     etrecord: Annotated[Path, Option(help="The record to write.")],
+    model: o.Model = None,
     backend: o.BackendName = None,
     inputs: o.Inputs = None,
     method: o.Method = None,
+    lowering: o.Lowering = None,
+    prompt: o.Prompt = None,
+    tokenizer: o.Tokenizer = None,
+    new_tokens: o.NewTokens = None,
     quantize: o.Quantize = None,
     calibration: o.Calibration = None,
     force: o.Force = False,
     verbose: o.Verbose = False,
 ) -> None:
     """Write a tapped program and its record, to be run on another machine."""
-    with working(verbose) as progress:
+    with errors_reported(verbose):
         refuse_to_replace(force, pte, etrecord)
-        from ettap.devtools.build.to_files import lower_to_files
-        from ettap.devtools.cli.loading import load_case
+        given = given_model(context)
+    with working(verbose) as progress:
+        from ettap.devtools.api import lower
 
-        case = load_case(
-            model,
-            inputs,
-            backend=backend,
-            method=method,
-            quantize=quantize,
-            calibration=calibration or None,
-            progress=progress,
-        )
-        lower_to_files(pte=pte, etrecord=etrecord, force=force, **case)
+        lower(**given.case(context), progress=progress)
     print(f"Wrote {pte} and {etrecord}. Next: ettap run.")
 
 

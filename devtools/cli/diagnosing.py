@@ -12,9 +12,17 @@ from typer import Argument, Option
 
 import ettap
 from ettap.devtools.cli import options as o
+from ettap.devtools.cli.commands import command_of, given_model
 from ettap.devtools.cli.devices import require_one_run
 from ettap.devtools.cli.saving import Forms
-from ettap.devtools.cli.terminal import EXIT_CODES, finish, show_report, stdout, working
+from ettap.devtools.cli.terminal import (
+    EXIT_CODES,
+    errors_reported,
+    finish,
+    show_report,
+    stdout,
+    working,
+)
 
 if TYPE_CHECKING:
     from ettap.devtools.report.report import Report
@@ -22,15 +30,20 @@ if TYPE_CHECKING:
 _ABOUT_THE_MODEL = {
     *("backend", "inputs", "method", "quantize", "calibration", "reference", "metric"),
     *("min_score", "atol", "rtol", "precision", "runner", "timeout"),
+    *("lowering", "prompt", "tokenizer", "new_tokens"),
 }
 
 
 def diagnose(
     context: typer.Context,
-    model: o.Model,
+    model: o.Model = None,
     backend: o.BackendName = None,
     inputs: o.Inputs = None,
     method: o.Method = None,
+    lowering: o.Lowering = None,
+    prompt: o.Prompt = None,
+    tokenizer: o.Tokenizer = None,
+    new_tokens: o.NewTokens = None,
     quantize: o.Quantize = None,
     calibration: o.Calibration = None,
     reference: o.Reference = None,
@@ -68,35 +81,16 @@ def diagnose(
     verbose: o.Verbose = False,
 ) -> None:
     """Lower a model with taps, run it, and name the layer at fault."""
-    with working(verbose) as progress:
+    with errors_reported(verbose):
         forms = Forms(force, json=json, html=html, csv=csv, markdown=markdown)
-        from ettap.devtools.cli.loading import load_case
-
-        case = load_case(
-            model,
-            inputs,
-            backend=backend,
-            method=method,
-            quantize=quantize,
-            calibration=calibration or None,
-            reference=reference,
-            check_fidelity=check_fidelity,
-            tap_budget=tap_budget and tap_budget * 2**20,
-            metric=metric,
-            min_score=min_score,
-            atol=atol,
-            rtol=rtol,
-            precision=precision,
-            runner=runner,
-            simulate=simulate,
-            timeout=timeout,
-            repeat=repeat,
-            shipped=shipped,
-            device_outputs=device_outputs or None,
-            overlay=overlay,
-            progress=progress,
-        )
-        forms.write(report := _with_commands(ettap.diagnose(**case), context))
+        given = given_model(context)
+    with working(verbose) as progress:
+        case = given.case(context, "json", "html", "csv", "markdown", "all_rows", "force")
+        if tap_budget is not None:
+            case["tap_budget"] = tap_budget * 2**20
+        report = _with_commands(ettap.diagnose(**case, progress=progress), context)
+        given.check(report.verdict == "faulty")
+        forms.write(report)
     finish(report, all_rows)
 
 
@@ -105,7 +99,7 @@ def _with_commands(report: "Report", context: typer.Context) -> "Report":
     commands = context.find_root().command.commands  # type: ignore[attr-defined]
 
     def filled(found: re.Match[str]) -> str:
-        words = ["ettap", found[1], context.params["model"]]
+        words = ["ettap", found[1], *filter(None, [context.params["model"]])]
         for option in commands[found[1]].params:
             value = context.params.get(option.name)
             if option.name == "simulate" and value is not None:
@@ -113,7 +107,7 @@ def _with_commands(report: "Report", context: typer.Context) -> "Report":
             elif option.name in _ABOUT_THE_MODEL and value is not None:
                 values = value if isinstance(value, list | tuple) else [value]
                 words += (word for each in values for word in (option.opts[0], str(each)))
-        return shlex.join(words)
+        return shlex.join([*words, "--", *command] if (command := command_of(context)) else words)
 
     advised = (re.sub(r"ettap (\w+) MODEL", filled, c.advice) for c in report.culprits)
     culprits = [replace(c, advice=a) for c, a in zip(report.culprits, advised, strict=True)]

@@ -4,7 +4,9 @@ import importlib
 import inspect
 import os
 import sys
+from collections import UserDict
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,9 @@ from torch.export import ExportedProgram
 
 from ettap._files import existing
 from ettap._limits import SMALL_FILE
+from ettap.devtools.build.arguments import Given, is_by_method
 from ettap.devtools.build.model import load_pt2, open_model
+from ettap.devtools.cli.options import is_reference_to_code
 from ettap.devtools.record.inputs import slots_of_graph
 from ettap.devtools.run.raw import from_bytes
 from ettap.errors import EttapError, first_line
@@ -24,11 +28,14 @@ from ettap.errors import EttapError, first_line
 Loaded = nn.Module | ExportedProgram | Mapping[str, ExportedProgram]
 
 _SUFFIXES = (".pt", ".pth", ".npy", ".npz", ".safetensors", ".bin", ".raw")
+_TOKENIZERS_OWN = ("transformers.tokenization_utils_base.BatchEncoding", "tokenizers.Encoding")
 
 
-def is_reference_to_code(name: str) -> bool:
-    module_name, _, attribute = name.rpartition(":")
-    return bool(module_name) and attribute.isidentifier() and not os.path.exists(name)
+class _Tokens(UserDict[str, Any]):
+    """Stands in for a tokenizer's classes, so that its saved output is read as plain data."""
+
+    def __setstate__(self, state: Any) -> None:
+        self.data = state.get("data", {}) if isinstance(state, dict) else {}
 
 
 def load_attribute(name: str) -> Any:
@@ -75,9 +82,12 @@ def load_model(name: str) -> tuple[Loaded, Any, dict[str, Any]]:
     return model, (inputs,) if isinstance(inputs, Tensor) else inputs, options
 
 
-def load_case(name: str, inputs: Sequence[Path] | None, **flags: Any) -> dict[str, Any]:
-    """The arguments of `diagnose` and its like. A flag that is given wins over the factory's."""
-    model, own_inputs, options = load_model(name)
+def load_case(name: Any, inputs: Sequence[Path] | None, **flags: Any) -> dict[str, Any]:
+    """The arguments of `diagnose` and its like. A flag that is given wins over the factory's.
+
+    In place of a name there may be a capture. Its inputs are then read for each method.
+    """
+    model, own_inputs, options = load_model(name) if isinstance(name, str) else (name, None, {})
     given = {flag: value for flag, value in flags.items() if value is not None}
     method = (options | given).get("method") or "forward"
     readers: dict[str, Callable[[Any], Any]] = {
@@ -87,13 +97,23 @@ def load_case(name: str, inputs: Sequence[Path] | None, **flags: Any) -> dict[st
         "device_outputs": load_outputs,
     }
     given |= {flag: read(given[flag]) for flag, read in readers.items() if flag in given}
-    calls = load_calls(inputs, model, method) if inputs else own_inputs
+    calls = own_inputs
+    if inputs:
+        calls = _by_method(inputs) or partial(load_calls, inputs)
+        if callable(calls) and isinstance(name, str):
+            calls = calls(model, method)
     return {"model": model, "inputs": calls, **options, **given}
 
 
-def load_calls(
-    paths: Sequence[Path], model: Loaded, method: str = "forward"
-) -> list[tuple[Any, ...]]:
+def _by_method(paths: Sequence[Path]) -> Any:
+    """One .pt may hold the calls of each method, as tuples."""
+    content = _read(paths[0]) if len(paths) == 1 and paths[0].suffix in (".pt", ".pth") else None
+    values = content.values() if isinstance(content, dict) else [None]
+    has_tuples = all(isinstance(value, tuple | list) for value in values)
+    return content if has_tuples and is_by_method(content) else None
+
+
+def load_calls(paths: Sequence[Path], model: Loaded, method: str = "forward") -> list[Given]:
     """Each file holds one call, or a list of them; or else each holds one input, in order."""
     model = open_model(model, method)
     names, required = _input_names(model)
@@ -149,7 +169,7 @@ def _input_names(model: nn.Module | ExportedProgram) -> tuple[list[str], int]:
     return [p.name for p in named], sum(p.default is p.empty for p in named)
 
 
-def _as_call(content: Any, names: list[str], path: Path) -> tuple[Any, ...]:
+def _as_call(content: Any, names: list[str], path: Path) -> Given:
     if not isinstance(content, Mapping):
         return tuple(content) if isinstance(content, tuple | list) else (content,)
     for keys in (names[: len(content)], [f"arr_{index}" for index in range(len(content))]):
@@ -157,6 +177,8 @@ def _as_call(content: Any, names: list[str], path: Path) -> tuple[Any, ...]:
             return tuple(content[key] for key in keys)
     if len(content) == 1:
         return tuple(content.values())
+    if "input_ids" in content or content.keys() <= set(names):
+        return content
     raise EttapError(
         f"{str(path)!r} holds {', '.join(map(str, list(content)[:8]))}, but the model's inputs "
         f"are {', '.join(names)}. Save the tensors under those names."
@@ -173,7 +195,8 @@ def _read(path: Path) -> Any:
         if suffix == ".safetensors":
             return safetensors.torch.load_file(file)
         if suffix in (".pt", ".pth"):
-            return torch.load(file, weights_only=True, map_location="cpu")
+            with torch.serialization.safe_globals([(_Tokens, name) for name in _TOKENIZERS_OWN]):
+                return torch.load(file, weights_only=True, map_location="cpu")
         loaded = numpy.load(file, allow_pickle=False)
         if isinstance(loaded, numpy.ndarray):
             return _from_numpy(loaded)

@@ -1,5 +1,6 @@
 """The arguments and options that commands share."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -7,8 +8,18 @@ from typer import Argument, Option
 
 Files = list[Path] | None
 Model = Annotated[
-    str, Argument(help="A .pt2, or package.module:factory that returns (model, inputs[, options]).")
+    str | None,
+    Argument(
+        help="A .pt2, or package.module:factory that returns (model, inputs[, options]). Or end "
+        "with `-- python export.py`, or any other command that lowers a model."
+    ),
 ]
+Lowering = Annotated[int | None, Option(help="Which of the command's lowerings, counted from 1.")]
+Prompt = Annotated[str | None, Option(help="For a language model: the text to go on from.")]
+Tokenizer = Annotated[
+    str | None, Option(help="For --prompt: its tokenizer's file, folder or Hugging Face name.")
+]
+NewTokens = Annotated[int | None, Option(help="How many tokens follow --prompt. 8 by default.")]
 BackendName = Annotated[
     str | None,
     Option(help="xnnpack (the default), qnn, openvino, coreml, vulkan, or one you added."),
@@ -58,3 +69,8 @@ Force = Annotated[bool, Option("--force", help="Replace files that exist.")]
 Verbose = Annotated[
     bool, Option("--verbose", "-v", help="Show upstream's warnings, and tracebacks.")
 ]
+
+
+def is_reference_to_code(name: str) -> bool:
+    module_name, _, attribute = name.rpartition(":")
+    return bool(module_name) and attribute.isidentifier() and not os.path.exists(name)

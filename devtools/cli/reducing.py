@@ -1,6 +1,7 @@
 """The commands that go on from a fault: to its smallest form, a fix, and a bug report."""
 
 import contextlib
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,16 +11,27 @@ from typer import Option
 
 import ettap
 from ettap.devtools.cli import options as o
-from ettap.devtools.cli.terminal import EXIT_CODES, working
+from ettap.devtools.cli.commands import command_of, given_model
+from ettap.devtools.cli.saving import Forms
+from ettap.devtools.cli.terminal import EXIT_CODES, errors_reported, working
 from ettap.errors import EttapError, first_line
 
 
 def fix(
     context: typer.Context,
-    model: o.Model,
+    model: o.Model = None,
+    save: Annotated[
+        Path | None, Option(help="Write the fix to this file, for `ettap apply`.")
+    ] = None,
+    out: Annotated[Path | None, Option(help="Write the mended program that was checked.")] = None,
+    force: o.Force = False,
     backend: o.BackendName = None,
     inputs: o.Inputs = None,
     method: o.Method = None,
+    lowering: o.Lowering = None,
+    prompt: o.Prompt = None,
+    tokenizer: o.Tokenizer = None,
+    new_tokens: o.NewTokens = None,
     quantize: o.Quantize = None,
     calibration: o.Calibration = None,
     reference: o.Reference = None,
@@ -37,21 +49,52 @@ def fix(
 
     Exit 0 if the model is then right, 1 if it is not, 3 if that cannot be told.
     """
+    with errors_reported(verbose):
+        Forms(force, fix=save, program=out)
+        given = given_model(context)
     with working(verbose) as progress:
-        found = ettap.fix(**_case(context), progress=progress)
+        found = ettap.fix(**given.case(context, "save", "out", "force"), progress=progress)
+        given.check(found.before.verdict == "faulty")
     print(found)
+    with errors_reported(verbose):
+        if (save or out) and found.after.verdict == "faulty" and not found.verified:
+            print("Nothing was written.")
+        else:
+            _write(found, save, out, force, command_of(context))
     raise typer.Exit(EXIT_CODES["healthy" if found.verified else found.after.verdict])
+
+
+def _write(
+    found: Any, save: Path | None, out: Path | None, force: bool, command: list[str]
+) -> None:
+    from ettap.devtools.build.to_files import write_program
+
+    if save:
+        found.save(save)
+        words = shlex.join(["ettap", "apply", str(save), "--", *(command or ["COMMAND"])])
+        print(f"Wrote {save}. Next: {words}")
+    elif command and found.code:
+        print("To leave the export as it is: add --save fix.json, and then use `ettap apply`.")
+    if out:
+        if found.program is None:
+            raise EttapError("No untapped program was run, so there is none to write.")
+        write_program(found.program, out, force=force)
+        print(f"Wrote {out}.")
 
 
 def ablate(
     context: typer.Context,
-    model: o.Model,
+    model: o.Model = None,
     workers: Annotated[int | None, Option(help="How many trials run at once.")] = None,
     dask: Annotated[str | None, Option(help="The address of a Dask scheduler of yours.")] = None,
     journal: Annotated[Path | None, Option(help="Keep the finished trials in this file.")] = None,
     backend: o.BackendName = None,
     inputs: o.Inputs = None,
     method: o.Method = None,
+    lowering: o.Lowering = None,
+    prompt: o.Prompt = None,
+    tokenizer: o.Tokenizer = None,
+    new_tokens: o.NewTokens = None,
     quantize: o.Quantize = None,
     calibration: o.Calibration = None,
     metric: o.Metric = None,
@@ -65,15 +108,18 @@ def ablate(
     verbose: o.Verbose = False,
 ) -> None:
     """Find the least whose delegation breaks the model, even by a crash. Run it again to resume."""
+    with errors_reported(verbose):
+        given = given_model(context)
     with working(verbose) as progress, _cluster(dask) as client:
-        found = ettap.ablate(**_case(context, but="dask"), executor=client, progress=progress)
+        found = ettap.ablate(**given.case(context, "dask"), executor=client, progress=progress)
+        given.check(found.verdict == "faulty")
     print(found)
     raise typer.Exit(EXIT_CODES[found.verdict])
 
 
 def repro(
     context: typer.Context,
-    model: o.Model,
+    model: o.Model = None,
     folder: Annotated[Path, Option("--out", "--output", "-o", help="The folder to write.")] = Path(
         "repro"
     ),
@@ -84,6 +130,10 @@ def repro(
     backend: o.BackendName = None,
     inputs: o.Inputs = None,
     method: o.Method = None,
+    lowering: o.Lowering = None,
+    prompt: o.Prompt = None,
+    tokenizer: o.Tokenizer = None,
+    new_tokens: o.NewTokens = None,
     quantize: o.Quantize = None,
     calibration: o.Calibration = None,
     precision: o.Precision = None,
@@ -96,20 +146,15 @@ def repro(
 
     Exit 0 if its script was seen to fail, 3 if not.
     """
+    with errors_reported(verbose):
+        from ettap.devtools.repro.folder import check_folder
+
+        check_folder(folder, force=force)
+        given = given_model(context)
     with working(verbose) as progress:
-        written = ettap.repro(**_case(context), progress=progress)
+        written = ettap.repro(**given.case(context), progress=progress)
     print(written)
     raise typer.Exit(EXIT_CODES["healthy" if written.verified else "inconclusive"])
-
-
-def _case(context: typer.Context, but: str = "") -> dict[str, Any]:
-    """These commands' flags are the arguments of their functions, name for name."""
-    from ettap.devtools.cli.loading import load_case
-
-    flags = {k: v for k, v in context.params.items() if k not in ("verbose", but)}
-    for name in ("inputs", "calibration"):
-        flags[name] = list(map(Path, flags[name] or ())) or None
-    return load_case(flags.pop("model"), **flags)
 
 
 @contextlib.contextmanager

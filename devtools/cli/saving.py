@@ -9,6 +9,8 @@ from ettap.errors import EttapError
 # How a file of each kind that ettap wrote begins or ends.
 _MARKS = {
     "json": (b'"format": "ettap-report"',),
+    "fix": (b'"format": "ettap-fix"',),
+    "program": (),
     "html": (b'<meta name="generator" content="ettap">',),
     "csv": (b'"name","module","ops","source"', b'"method","module","change"'),
     "markdown": (b"<!-- Written by ettap. -->",),

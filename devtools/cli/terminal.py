@@ -29,39 +29,43 @@ _LONG_WORK = 30.0
 
 
 @contextlib.contextmanager
-def working(verbose: bool) -> Iterator[Callable[[str], None]]:
-    """Show progress, keep upstream quiet, and turn any error into a message and exit code 2."""
-    console, start = Console(file=_own_stderr()), time.monotonic()
+def errors_reported(verbose: bool) -> Iterator[None]:
+    """Turn any error into a message and exit code 2. Python's own code, 1, would mean "faulty"."""
     try:
-        with contextlib.ExitStack() as stack:
-            spinner = stack.enter_context(console.status("")) if console.is_terminal else None
-            # What a model or a backend prints must not come before the verdict.
-            stack.enter_context(
-                contextlib.redirect_stdout(console.file if verbose else io.StringIO())
-            )
-            if not verbose:
-                stack.enter_context(_native_output_hidden())
-                stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
-                stack.enter_context(warnings.catch_warnings(action="ignore"))
-                stack.callback(logging.disable, logging.root.manager.disable)
-                logging.disable(logging.CRITICAL)
-
-            def progress(step: str) -> None:
-                if spinner:
-                    spinner.update(Text(step))
-                elif verbose or time.monotonic() - start > _LONG_WORK:
-                    console.print(Text(f"{step} ..."))
-
-            progress("Loading")
-            yield progress
-    except Exception as error:  # Python's own exit code for these, 1, would mean "faulty".
+        yield
+    except Exception as error:
         if verbose:
             traceback.print_exc()
         message = str(error)
         if not isinstance(error, EttapError):
             message = f"ettap failed unexpectedly ({first_line(error)}). --verbose shows where."
-        console.print(Text.assemble(("Error: ", "bold red"), message), soft_wrap=True)
+        Console(stderr=True).print(Text.assemble(("Error: ", "bold red"), message), soft_wrap=True)
         raise typer.Exit(BAD_INPUT) from error
+
+
+@contextlib.contextmanager
+def working(verbose: bool) -> Iterator[Callable[[str], None]]:
+    """Show progress, keep upstream quiet, and report errors."""
+    console, start = Console(file=_own_stderr()), time.monotonic()
+    with errors_reported(verbose), contextlib.ExitStack() as stack:
+        spinner = stack.enter_context(console.status("")) if console.is_terminal else None
+        # What a model or a backend prints must not come before the verdict.
+        stack.enter_context(contextlib.redirect_stdout(console.file if verbose else io.StringIO()))
+        if not verbose:
+            stack.enter_context(_native_output_hidden())
+            stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
+            stack.enter_context(warnings.catch_warnings(action="ignore"))
+            stack.callback(logging.disable, logging.root.manager.disable)
+            logging.disable(logging.CRITICAL)
+
+        def progress(step: str) -> None:
+            if spinner:
+                spinner.update(Text(step))
+            elif verbose or time.monotonic() - start > _LONG_WORK:
+                console.print(Text(f"{step} ..."))
+
+        progress("Loading")
+        yield progress
 
 
 def _own_stderr() -> TextIO:

@@ -84,7 +84,7 @@ def _look_inside(
     program, inputs = extract(set(operators), values.__getitem__, frozenset(), results)
 
     lowering = replace(
-        prober.job.lowering,
+        prober.job.lowering.as_arguments(),
         backend=replace(prober.job.lowering.backend, lower=standard_lowering),
         partitioners=[_AsInTheBranch(specs)],
         transform_passes=None,

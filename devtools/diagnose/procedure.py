@@ -106,11 +106,11 @@ def _of_the_program(
         comparisons=tuple(found),
         varies_in=next(filter(None, varies), None),
         calls=len(prober.calls),
-        made_up_inputs=method.given.made_up,
+        doubts=method.all_doubts,
         tapped_on_device=bool(job.target.runner),
         simulated=job.is_simulated
         or any(i.name in job.target.simulated for i in build.record.manifest.instructions),
-        notes=tuple(notes),
+        notes=(*method.notes, *notes),
     )
     expected = probe.measured.expected.values
     runs = untapped or [each.measured.outputs for each in probes]
@@ -204,6 +204,8 @@ def _with_the_graphs(
             evidence = evidence.with_(export)
             expected, against = (eager, "the module") if given is subject else (expected, against)
     against = "the quantized model" if subject.is_quantized else against
+    if method.prompt:
+        evidence = replace(evidence, text=method.prompt.continued(actual))
     return with_criteria(
         evidence, measured, job.criteria, method.float_model, (against, expected), actual
     )

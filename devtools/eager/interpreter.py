@@ -122,13 +122,13 @@ class Interpreter:
         return values
 
     def run(
-        self, calls: Sequence[Call], visit: Visit = plainly, keep: Container[Node] = ()
+        self, calls: Iterable[Call], visit: Visit = plainly, keep: Container[Node] = ()
     ) -> Iterator[Values]:
         """The inputs, the outputs and `keep`, for each call in turn. Mutable buffers carry over."""
         state = self.initial_state()
         if _has_in_place_operators(self.program):  # Those write to inputs and buffers themselves.
-            calls = [[v.clone() if isinstance(v, Tensor) else v for v in call] for call in calls]
-            stored = self.given(calls[0]) | state
+            calls = ([v.clone() if isinstance(v, Tensor) else v for v in call] for call in calls)
+            stored = self.given([None] * len(self.inputs)) | state
             buffers = (node for node, spec in self._placeholders if spec.kind == InputKind.BUFFER)
             state = {node: stored[node].clone() for node in buffers}
 

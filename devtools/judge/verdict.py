@@ -89,6 +89,7 @@ def judge(evidence: Evidence) -> Report:
         shipped=tally,
         calls=len(run.calls) if run else 0,
         simulated=evidence.simulated,
+        text=evidence.text,
     )
 
 
@@ -125,8 +126,7 @@ def _causes(evidence: Evidence, proof: Proof) -> Iterator[Cause]:
 
 
 def _doubts(evidence: Evidence, runs: list[tuple[Run, Proof]]) -> Iterator[str]:
-    if evidence.made_up_inputs:
-        yield wording.MADE_UP
+    yield from evidence.doubts
     for run, proof in runs:
         if (missing := evidence.calls - len(run.calls)) > 0:
             yield f"The run lacks the last {missing} of the record's calls."
@@ -191,6 +191,8 @@ def combined(reports: dict[str, Report]) -> Report:
         failure=next((r.failure for _, r in each if r.failure), None),
         calls=max(r.calls for _, r in each),
         simulated=any(r.simulated for _, r in each),
+        trials=sum(r.trials for _, r in each),
+        text=next((r.text for _, r in each if r.text), None),
     )
 
 

@@ -9,7 +9,6 @@ from ettap.devtools.measure.evidence import Check, Comparison, Measurement, Run
 from ettap.devtools.report.types import Culprit
 from ettap.devtools.report.words import MOST_LISTED, OR_ANOTHER, decibels
 
-MADE_UP = "The inputs were made up, and many faults show only on real data. Give real inputs."
 _KEEP_OFF = "`ettap fix MODEL` keeps it off the delegate and checks the result"
 _AGAIN = "and run `ettap diagnose MODEL` again."
 _ADVICE = {

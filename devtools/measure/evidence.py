@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from ettap.devtools.report.types import Cause, Culprit, OutputCheck, Row, Unmatched
+from ettap.devtools.report.types import Cause, Continuation, Culprit, OutputCheck, Row, Unmatched
 
 Check = Literal[
     "run", "untapped", "memory", "layout", "state", "passes", "export", "criteria", "shipped"
@@ -117,7 +117,8 @@ class Evidence:
     comparisons: tuple[Comparison, ...] = ()
     varies_in: str | None = None
     """The first value that differs between two runs on the same inputs."""
-    made_up_inputs: bool = False
+    doubts: tuple[str, ...] = ()
+    """Those of the question itself, such as inputs that were made up."""
     calls: int = 1
     """How many calls each run should have."""
     tapped_on_device: bool = False
@@ -131,6 +132,7 @@ class Evidence:
     """The observed values that the float model does not have."""
     unmatched_by_passes: tuple[Unmatched, ...] = ()
     notes: tuple[str, ...] = ()
+    text: Continuation | None = None
 
     def with_(self, *comparisons: Comparison) -> "Evidence":
         return replace(self, comparisons=(*self.comparisons, *comparisons))

@@ -11,7 +11,7 @@ from ettap import _upstream
 from ettap.backends import backend_for
 from ettap.devtools.build.job import Job
 from ettap.devtools.diagnose.search import smallest_failing
-from ettap.devtools.judge.wording import MADE_UP, with_advice
+from ettap.devtools.judge.wording import with_advice
 from ettap.devtools.measure.layers import culprit_of
 from ettap.devtools.reduce.child import Outcome
 from ettap.devtools.reduce.schedule import Schedule
@@ -75,7 +75,7 @@ def _units(trials: Trials, names: Container[str]) -> list[Unit]:
     return units_of(nodes, lambda node: trials.lowering.backend.fusion)
 
 
-def ablation(schedule: Schedule, *, made_up_inputs: bool = False) -> Ablation:
+def ablation(schedule: Schedule, doubts_if_right: Sequence[str] = ()) -> Ablation:
     trials, owners = schedule.trials, _owners(schedule.trials)
     units = _units(trials, owners)
     search = _Search(schedule)
@@ -85,7 +85,7 @@ def ablation(schedule: Schedule, *, made_up_inputs: bool = False) -> Ablation:
         names = {node.name for unit in units for node in unit}
         schedule.journal.add(names, whole := trials(names))
     culprits: list[Culprit] = []
-    doubts = [whole.message, MADE_UP * made_up_inputs] if whole.kind == "passed" else []
+    doubts = [whole.message, *doubts_if_right] if whole.kind == "passed" else []
     doubts = list(filter(None, doubts))
     if whole.kind == portable.kind != "passed":
         doubts.append(f"It fails with nothing delegated too: {portable.message}")

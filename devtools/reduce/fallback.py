@@ -26,6 +26,8 @@ _FAILED_KERNEL = re.compile(r"KernelCall failed at instruction \d+:(\d+)")
 
 def diagnosis_of(job: Job) -> Diagnosis:
     """Raises the `StageError` after all if the fault may be the runner's, or that of the taps."""
+    if isinstance(own := job.lowering.own_build, StageError) and (found := _explained(job, own)):
+        return found  # No build is tried in this process, which it might take down.
     try:
         return examine(job)
     except NotSimulatedError as error:
@@ -33,13 +35,19 @@ def diagnosis_of(job: Job) -> Diagnosis:
         return Diagnosis(replace(unknown, simulated=True), {})
     except StageError as error:
         failed = error
+    if found := _explained(job, failed):
+        return found
+    advice = "Without taps it runs: choose fewer with taps=, or use ettap.ablate, which needs none."
+    raise _with(failed, advice) from failed
+
+
+def _explained(job: Job, failed: StageError) -> Diagnosis | None:
     for method in job.methods:
         job.progress(f"The program fails at {failed.stage}; searching for the layer")
         if report := _searched(job, method, failed):
             named = [with_advice(replace(culprit, method=method)) for culprit in report.culprits]
             return Diagnosis(replace(report, culprits=named, simulated=job.is_simulated), {})
-    advice = "Without taps it runs: choose fewer with taps=, or use ettap.ablate, which needs none."
-    raise _with(failed, advice) from failed
+    return None
 
 
 def _with(error: StageError, advice: str) -> StageError:

@@ -5,17 +5,20 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from executorch.exir import ExecutorchProgramManager
 from torch.fx import Node
 
 from ettap.devtools.build.job import Job
+from ettap.devtools.build.mending import classes_of, digest_of_graph
 from ettap.devtools.diagnose.procedure import Diagnosis
 from ettap.devtools.record.plans import plan_of
 from ettap.devtools.reduce.ablate import delegable_units, trials_of
-from ettap.devtools.reduce.fallback import diagnosis_of
-from ettap.devtools.reduce.origin import with_origins
+from ettap.devtools.reduce.methods import diagnosed
 from ettap.devtools.reduce.parts import smallest_failing_part
 from ettap.devtools.reduce.remedies import Plan, Remedy, is_delegated, narrower, remedies_for
+from ettap.devtools.reduce.whole_fix import whole_fix
 from ettap.devtools.report.fix import Cost, Fix
+from ettap.devtools.report.fix_file import Change, FixFile, MethodFix
 from ettap.devtools.report.report import Report
 from ettap.devtools.report.types import Failure
 from ettap.devtools.run.session import Session
@@ -32,14 +35,24 @@ _TIMED_CALLS = 10
 class _Attempt:
     report: Report
     cost: Cost | None
+    program: ExecutorchProgramManager | None = None
+    """Untapped."""
+
+    @staticmethod
+    def of(job: Job, method: str, diagnosis: Diagnosis) -> "_Attempt":
+        return _Attempt(diagnosis.report, _cost(job, method, diagnosis), diagnosis.untapped)
 
 
 def fixed(job: Job) -> Fix:
     options: Any = {**job.options, "check_fidelity": True, "shipped": None, "device_outputs": None}
     job = replace(job, options=options)
+    return whole_fix(job, [(part, _fixed(part)) for part in job.apart()])
+
+
+def _fixed(job: Job) -> Fix:
     name, method = job.only_method("fix")
-    diagnosis = with_origins(job, diagnosis_of(job))
-    search = _Search(job, name, _Attempt(diagnosis.report, _cost(job, name, diagnosis)))
+    diagnosis = diagnosed(job)
+    search = _Search(job, name, _Attempt.of(job, name, diagnosis))
     chosen = search.pared_down(search.enough())
     before, after, plan = search.attempt([]), search.attempt(chosen), search.plan(chosen)
 
@@ -54,8 +67,13 @@ def fixed(job: Job) -> Fix:
             needs += part.modules if part else ()
         needs += culprit.needs
     partitioners = plan.partitioners(job)
+    verified = search.is_met(after.report) or after.report.verdict == "healthy"
+    stored = {}
+    if plan.change != Change():
+        classes = classes_of(job.lowering.partitioners)
+        stored[name] = MethodFix(digest_of_graph(search.trials.edge), classes, plan.change)
     return Fix(
-        verified=search.is_met(after.report) or after.report.verdict == "healthy",
+        verified=verified,
         partitioner=partitioners[0] if len(partitioners) == 1 else partitioners,
         quantizer=plan.quantizer(method),
         nodes=tuple(node.name for node in plan.nodes),
@@ -71,8 +89,10 @@ def fixed(job: Job) -> Fix:
         cost_before=before.cost,
         cost_after=after.cost,
         in_fp32=tuple(dict.fromkeys(map(module_of, plan.in_fp32))),
-        without_passes=tuple(plan.settings.get("without_passes", ())),
-        cpu_only="cpu_only" in plan.settings,
+        without_passes=plan.change.without_passes,
+        cpu_only=plan.change.cpu_only,
+        program=after.program if verified or after.report.verdict != "faulty" else None,
+        _file=FixFile(verified, job.source.number(job.options) if job.source else 1, stored),
     )
 
 
@@ -81,14 +101,13 @@ class _Search:
 
     def __init__(self, job: Job, method: str, first: _Attempt) -> None:
         self.ranking: list[tuple[str, float]] = []
-        self._job, self._method = job, method
+        self._job, self._method, self.trials = job, method, trials_of(job, method)
         self.has_settings = any(map(converter_of, job.lowering.partitioners))
         self._attempts = {frozenset[Remedy](): first}
 
     @cached_property
     def _graph(self) -> tuple[list[Node], list[Unit]]:
-        trials = trials_of(self._job, self._method)
-        return all_operators(trials.edge.graph_module), delegable_units(trials)
+        return all_operators(self.trials.edge.graph_module), delegable_units(self.trials)
 
     def plan(self, remedies: list[Remedy]) -> Plan:
         needs_graph = any(remedy.is_by_node for remedy in remedies)
@@ -98,8 +117,7 @@ class _Search:
         if (key := frozenset(remedies)) not in self._attempts:
             job = self.plan(remedies).applied_to(self._job)
             try:
-                diagnosis = with_origins(job, diagnosis_of(job))
-                found = _Attempt(diagnosis.report, _cost(job, self._method, diagnosis))
+                found = _Attempt.of(job, self._method, diagnosed(job))
             except StageError as error:  # Portable kernels may lack what was kept off.
                 found = _Attempt(Report.of_failure(Failure(error.stage, error.said)), None)
             self._attempts[key] = found

@@ -73,7 +73,7 @@ class Part:
 def trials_of_part(job: Job, program: ExportedProgram) -> Trials:
     """The part comes from the edge graph, so the user's passes have done their work on it."""
     lowering = replace(
-        job.lowering,
+        job.lowering.as_arguments(),
         partitioners=list(map(unwrapped, job.lowering.partitioners)),
         transform_passes=None,
         compile_config=job.lowering.compile_config or _upstream.unchecked_config(),

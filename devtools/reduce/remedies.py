@@ -1,20 +1,19 @@
 """What can be done about a culprit, and how to write that in a lowering script."""
 
-import functools
-import operator
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Literal
 
 from executorch.exir.backend.partitioner import Partitioner
 from torch.fx import Node
 
 from ettap.devtools.build.job import Job, Method
+from ettap.devtools.build.mending import mended, selector_of, settings_of
 from ettap.devtools.build.quantize import modules_in, quantized
+from ettap.devtools.report.fix_file import Change, Place
 from ettap.devtools.report.report import Report
 from ettap.devtools.report.types import Culprit
-from ettap.partitioner_wrappers.configuring import configured, converter_of
-from ettap.partitioner_wrappers.restricting import ExcludingPartitioner
+from ettap.partitioner_wrappers.configuring import converter_of
 from ettap.passes import selectors
 from ettap.passes.excluding_quantizer import ExcludingQuantizer
 from ettap.passes.graph.nodes import module_of, op_name
@@ -84,14 +83,12 @@ def narrower(remedy: Remedy, units: Sequence[Unit]) -> Iterator[Remedy]:
 
 @dataclass(frozen=True)
 class Plan:
-    """Remedies as selectors."""
+    """Remedies as a change to the partitioners, and the modules to keep in float."""
 
-    off: Selector | None
+    change: Change
     in_float: Selector | None
     nodes: tuple[Node, ...]
-    """The layers that `off` takes from the delegate."""
-    settings: dict[str, Any]
-    """For `configured`."""
+    """The layers that it takes from the delegate."""
     in_fp32: tuple[Node, ...]
 
     @staticmethod
@@ -107,16 +104,16 @@ class Plan:
 
         off = chosen("off")
         wide = [unit for unit in chosen("fp32") if unit not in off]
-        settings = {
-            "without_passes": names("pass"),
-            "fp32": wide and _plainest(wide, operators, units),
-            "cpu_only": any(remedy.how == "cpu" for remedy in remedies),
-        }
+        change = Change(
+            _plainest(off, operators, units),
+            _plainest(wide, operators, units),
+            tuple(names("pass")),
+            any(remedy.how == "cpu" for remedy in remedies),
+        )
         return Plan(
-            _plainest(off, operators, units) if off else None,
+            change,
             selectors.modules(*names("float")) if names("float") else None,
             tuple(node for unit in off for node in layers_in(unit)),
-            {name: value for name, value in settings.items() if value},
             tuple(node for unit in wide for node in layers_in(unit)),
         )
 
@@ -129,11 +126,7 @@ class Plan:
         return replace(job, lowering=replace(job.lowering, partitioners=self.partitioners(job)))
 
     def partitioners(self, job: Job) -> list[Partitioner]:
-        inners = [
-            configured(p, **self.settings) if self.settings and converter_of(p) else p
-            for p in job.lowering.partitioners
-        ]
-        return [ExcludingPartitioner(p, self.off) if self.off else p for p in inners]
+        return [mended(partitioner, self.change) for partitioner in job.lowering.partitioners]
 
     def quantizer(self, method: Method) -> ExcludingQuantizer | None:
         if self.in_float and method.recipe and not method.recipe.is_by_groups(method.given):
@@ -143,7 +136,7 @@ class Plan:
     def code(self, job: Job) -> str:
         """The lines to paste."""
         method = job.only_method("fix")[1]
-        lines = []
+        lines, off = [], self.change.off and selector_of(*self.change.off)
         if self.in_float and method.recipe and method.recipe.is_by_groups(method.given):
             kept = sorted(modules_in(self.in_float, method.given))
             lines += [
@@ -152,35 +145,36 @@ class Plan:
             ]
         elif self.in_float:
             lines += [f"quantizer = ettap.ExcludingQuantizer(quantizer, {self.in_float})"]
-        if settings := ", ".join(f"{name}={value!r}" for name, value in self.settings.items()):
+        if settings := ", ".join(f"{k}={v!r}" for k, v in settings_of(self.change).items()):
             own = job.lowering.partitioners
             places = [f"partitioners[{i}]" for i, each in enumerate(own) if converter_of(each)]
             for name in places if len(own) > 1 else ["partitioner"]:
                 lines += [f"{name} = ettap.configured({name}, {settings})"]
-        if self.off and len(job.lowering.partitioners) > 1:
+        if off and len(job.lowering.partitioners) > 1:
             lines += [
-                f"partitioners = [ettap.ExcludingPartitioner(p, {self.off}) for p in partitioners]"
+                f"partitioners = [ettap.ExcludingPartitioner(p, {off}) for p in partitioners]"
             ]
-        elif self.off:
-            lines += [f"partitioner = ettap.ExcludingPartitioner(partitioner, {self.off})"]
+        elif off:
+            lines += [f"partitioner = ettap.ExcludingPartitioner(partitioner, {off})"]
         used = [name for name in ("modules", "nodes", "ops") if f"{name}(" in "".join(lines)]
         imports = [f"from ettap.taps import {', '.join(used)}"] if used else []
         imports = ["import ettap", *imports, ""] if used or settings else []
         return "\n".join(imports + lines)
 
 
-def _plainest(off: Sequence[Unit], operators: Sequence[Node], units: Sequence[Unit]) -> Selector:
+def _plainest(
+    off: Sequence[Unit], operators: Sequence[Node], units: Sequence[Unit]
+) -> tuple[Place, ...]:
     """By module where that is exact, since the names of nodes change with the model."""
-    wanted, parts = {unit[0] for unit in off}, dict[str, Selector]()
+    wanted, places = {unit[0] for unit in off}, dict[Place, None]()
     for unit in off:
         main = max(unit, key=role_of)
-        ways = [selectors.nodes(main.name)]
+        ways = [Place(node=main.name)]
         if module := module_of(main):
-            by_module = selectors.modules(module)
-            ways[:0] = [by_module, by_module & selectors.ops(op_name(main))]
+            ways[:0] = [Place(module), Place(module, op_name(main))]
         for way in ways:
-            taken = {unit[0] for unit in units_with(units, way.select(operators).nodes)}
+            taken = {u[0] for u in units_with(units, selector_of(way).select(operators).nodes)}
             if unit[0] in taken and taken <= wanted:
                 break
-        parts[way.text] = way
-    return functools.reduce(operator.or_, parts.values())
+        places[way] = None
+    return tuple(places)

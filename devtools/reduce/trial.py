@@ -11,7 +11,7 @@ from typing import Any
 import cloudpickle
 import torch
 from executorch.exir import ExecutorchProgramManager
-from executorch.exir.backend.partitioner import Partitioner, PartitionResult
+from executorch.exir.backend.partitioner import Partitioner
 from torch.export import ExportedProgram
 from torch.fx import Node
 
@@ -31,7 +31,7 @@ from ettap.devtools.run.session import Session
 from ettap.devtools.run.target import Target
 from ettap.errors import EttapError, first_line
 from ettap.partitioner_wrappers.restricting import Restricting
-from ettap.partitioner_wrappers.wrapper import Wrapper, unwrapped
+from ettap.partitioner_wrappers.wrapper import unwrapped
 from ettap.passes.graph.nodes import all_operators
 from ettap.passes.graph.units import Unit
 
@@ -54,11 +54,7 @@ class Trials:
 
     @cached_property
     def edge(self) -> ExportedProgram:
-        """The graph that the partitioners are shown."""
-        idle = [_Idle(partitioner) for partitioner in self.lowering.partitioners]
-        edge = replace(self.lowering, partitioners=idle).edge({self.method: self.exported})
-        program: ExportedProgram = edge.exported_program(self.method)
-        return program
+        return self.lowering.before_partitioning(self.method, self.exported)
 
     @property
     def is_simulated(self) -> bool:
@@ -120,7 +116,8 @@ class Trials:
     def _packed(self) -> tuple[bytes, bytes, bytes]:
         try:
             torch.export.save(self.exported, file := io.BytesIO())
-            rest = [getattr(self, field.name) for field in fields(self)[1:]]
+            sent = replace(self, lowering=self.lowering.as_arguments())
+            rest = [getattr(sent, field.name) for field in fields(self)[1:]]
             return (
                 cloudpickle.dumps(self.lowering.backend),
                 file.getvalue(),
@@ -150,17 +147,3 @@ class _Only(Restricting):
 
     def kept_off(self, operators: Sequence[Node], units: Sequence[Unit]) -> Sequence[Unit]:
         return [unit for unit in units if self._names.isdisjoint(node.name for node in unit)]
-
-
-class _Idle(Wrapper):
-    """Has a graph prepared for `inner`, and delegates none of it."""
-
-    has_partitioned = False
-
-    def ops_to_not_decompose(self, ep: ExportedProgram) -> Any:
-        ops, is_supported = self.inner.ops_to_not_decompose(ep)
-        return ops, (lambda node: False) if self.has_partitioned else is_supported
-
-    def partition(self, exported_program: ExportedProgram) -> PartitionResult:
-        self.has_partitioned = True
-        return PartitionResult(exported_program, {})

@@ -1,11 +1,14 @@
 """The result of `ettap.fix`."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from ettap._files import StrPath
+from ettap.devtools.report.fix_file import FixFile
 from ettap.devtools.report.report import Report
 from ettap.devtools.report.words import decibels, listed, name_of, printable, qualified, reasons
+from ettap.errors import EttapError
 
 
 @dataclass(frozen=True)
@@ -22,7 +25,7 @@ class Fix:
     verified: bool
     """Whether the model was lowered again in this way, run, and found right."""
     partitioner: Any
-    """To lower with: one, or a list if a list was given."""
+    """To lower with: one, or a list if a list was given; for several methods, a dict of lists."""
     quantizer: Any
     """To quantize with, if layers are kept in float by PT2E; otherwise None."""
     nodes: tuple[str, ...]
@@ -46,6 +49,17 @@ class Fix:
     without_passes: tuple[str, ...] = ()
     """The converter's passes that are left out."""
     cpu_only: bool = False
+    program: Any = None
+    """The mended `ExecutorchProgramManager` that was run and checked. None if it is faulty."""
+    _file: FixFile = field(kw_only=True)
+
+    def save(self, path: StrPath) -> None:
+        """Write the fix as a small JSON file, for `ettap apply`."""
+        if self.after.verdict == "faulty" and not self.verified:
+            raise EttapError(f"There is no fix to save: {reasons(self.after)[0]}")
+        if self.in_float:
+            raise EttapError("A file cannot say which layers stay in float. Paste the fix's lines.")
+        self._file.save(path)
 
     def __repr__(self) -> str:
         return "\n".join(map(printable, self._lines()))

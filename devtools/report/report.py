@@ -14,6 +14,7 @@ from ettap.devtools.report.tables import as_csv
 from ettap.devtools.report.text import as_text, report_markdown, report_parts
 from ettap.devtools.report.types import (
     Cause,
+    Continuation,
     Culprit,
     Error,
     Failure,
@@ -66,6 +67,8 @@ class Report:
     """Whether the converted program was evaluated, and the backend's runtime was not run."""
     trials: int = 0
     """How many lowerings of single culprits the search of the converter's passes took."""
+    text: Continuation | None = None
+    """With a prompt."""
 
     @staticmethod
     def of_failure(failure: Failure | None) -> "Report":

@@ -202,6 +202,20 @@ class Shipped:
 
 
 @dataclass(frozen=True)
+class Continuation:
+    """How a language model goes on from a prompt, if each step takes the likeliest token."""
+
+    prompt: str
+    against: str
+    """Which model is the reference."""
+    tokens: tuple[str, ...]
+    """The reference's."""
+    departs_at: int | None = None
+    """The index of the first of those for which the lowered program has another."""
+    instead: str | None = None
+
+
+@dataclass(frozen=True)
 class Unmatched:
     """A node that could not be compared."""
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ettap.devtools.report.blocks import grouped_culprits
-from ettap.devtools.report.types import Culprit, Row, Runs
+from ettap.devtools.report.types import Continuation, Culprit, Row, Runs
 
 if TYPE_CHECKING:
     from ettap.devtools.report.report import Report
@@ -127,10 +127,12 @@ def facts(report: "Report", *, in_full: bool = False) -> Iterator[str]:
         yield f"Outputs: {decibels(outputs.sqnr)} against {outputs.against} in PyTorch{score}."
         yield from (f"  The outputs {problem}." for problem in outputs.problems if report.culprits)
         yield f"Fidelity: {report.fidelity}; {_FIDELITY[report.fidelity]}. Builds: {report.builds}."
+    if report.text:
+        yield _continued(report.text)
     if any(MODEL in culprit.advice for culprit in report.culprits):
         yield (
-            f"{MODEL} is your .pt2 or factory, with its flags. In Python, ettap.fix and "
-            "ettap.repro take the arguments of ettap.diagnose."
+            f"{MODEL} is your .pt2, factory or `-- command`, with its flags. In Python, ettap.fix "
+            "and ettap.repro take the arguments of ettap.diagnose."
         )
     if report.shipped:
         host, device = _tally(report.shipped.host), _tally(report.shipped.device)
@@ -146,6 +148,16 @@ def facts(report: "Report", *, in_full: bool = False) -> Iterator[str]:
         yield f"Not compared ({len(report.unmatched)}):"
         for item in report.unmatched[: None if in_full else MOST_LISTED]:
             yield f"  {item.name} in {name_of(item.module)}: {item.reason}"
+
+
+def _continued(text: Continuation) -> str:
+    same = "".join(text.tokens[: text.departs_at])
+    if text.departs_at is None:
+        return f"Text: all {len(text.tokens)} new tokens are those of {text.against}: {same!r}."
+    return (
+        f"Text: it first departs at new token {text.departs_at + 1}. After {text.prompt + same!r}, "
+        f"{text.against} says {text.tokens[text.departs_at]!r} and the program {text.instead!r}."
+    )
 
 
 def decibels(sqnr: float) -> str:

@@ -11,6 +11,7 @@ from ettap.errors import EttapError, EttapWarning
 if TYPE_CHECKING:
     from ettap import taps, testing
     from ettap.devtools.api import ablate, diagnose, extract, fix, repro
+    from ettap.devtools.capture.source import capture
     from ettap.devtools.diagnose.analyze import analyze
     from ettap.devtools.record.comparator import comparator
     from ettap.devtools.record.etrecord import save_etrecord
@@ -39,6 +40,7 @@ __all__ = [
     "TappingPartitioner",
     "ablate",
     "analyze",
+    "capture",
     "comparator",
     "configured",
     "diagnose",
@@ -63,6 +65,7 @@ _HOMES = {
     "TappingPartitioner": "partitioner_wrappers.tapping",
     "ablate": "devtools.api",
     "analyze": "devtools.diagnose.analyze",
+    "capture": "devtools.capture.source",
     "comparator": "devtools.record.comparator",
     "configured": "partitioner_wrappers.configuring",
     "diagnose": "devtools.api",

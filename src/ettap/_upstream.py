@@ -5,10 +5,11 @@ Tested with executorch 1.5.1 and 1.6. A backend's own private names are in that 
 
 import copy
 import functools
+import inspect
 import json
 import os
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -25,12 +26,13 @@ from executorch.exir._serialize._program import (
     _get_extended_header,
     _insert_flatbuffer_header,
 )
+from executorch.exir.backend.backend_api import validation_disabled
 from executorch.exir.dialects._ops import ops as exir_ops
 from executorch.exir.tracer import _default_decomposition_table
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
 
-__all__ = ["pytree"]
+__all__ = ["pytree", "validation_disabled"]
 
 _SEGMENT_ALIGNMENT = 65536
 
@@ -99,10 +101,17 @@ def example_of(size: Any) -> Any:
     return (size.node.hint or 2) if isinstance(size, torch.SymInt) else size
 
 
-def copy_without_weights(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
-    """A program whose graph and tables may be changed. Its tensors are the original's."""
+def copy_without_weights(
+    program: torch.export.ExportedProgram, instead: Mapping[int, Any] | None = None
+) -> torch.export.ExportedProgram:
+    """A program whose graph and tables may be changed.
+
+    Its tensors are the original's, or what `instead` has for their `id`.
+    """
     tensors = [*program.state_dict.values(), *program.constants.values()]
-    duplicate = copy.deepcopy(program, {id(tensor): tensor for tensor in tensors})
+    duplicate = copy.deepcopy(
+        program, {id(tensor): tensor for tensor in tensors} | {**(instead or {})}
+    )
     # Copying a graph renames nodes such as `input`, and leaves the signature behind.
     for node, original in zip(duplicate.graph.nodes, program.graph.nodes, strict=True):
         node.name = original.name
@@ -114,9 +123,31 @@ def unchecked_config() -> EdgeCompileConfig:
     return EdgeCompileConfig(_check_ir_validity=False)
 
 
-def edge_manager(programs: Any, like: EdgeProgramManager | None = None) -> EdgeProgramManager:
-    """A manager for edge graphs, with the constant methods of `like`."""
-    return EdgeProgramManager(programs, like._config_methods if like else None, unchecked_config())
+def edge_manager(programs: Any, constant_methods: Any = None) -> EdgeProgramManager:
+    """For edge graphs that were verified once."""
+    return EdgeProgramManager(programs, constant_methods, unchecked_config())
+
+
+def constant_methods_of(edge: EdgeProgramManager) -> Any:
+    return edge._config_methods
+
+
+def undecorated(function: Any) -> Any:
+    """The function that does the work. ExecuTorch's logging decorator leaves no `__wrapped__`."""
+    function = inspect.unwrap(function)
+    inner = inspect.getclosurevars(function).nonlocals.get("func")
+    return undecorated(inner) if inner else function
+
+
+def runtime_classes() -> tuple[Any, Any, Any]:
+    """A loaded program in its two forms, and a loaded method. All calls from Python use these."""
+    from executorch.extension.pybindings import portable_lib
+
+    return (
+        portable_lib.ExecuTorchModule,
+        portable_lib.ExecuTorchProgram,
+        portable_lib.ExecuTorchMethod,
+    )
 
 
 def methods_in_order(edge: EdgeProgramManager) -> list[str]:

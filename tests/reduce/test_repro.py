@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 import torch
 from executorch.extension.pybindings import portable_lib
@@ -6,8 +9,9 @@ from torch import nn
 import ettap
 from benchmarks.faults import Fault, planted
 from ettap import taps
-from ettap.devtools.reduce import repro
+from ettap.devtools.repro import folder, inline
 from tests.support import wrong_cases
+from tests.support.lowering import quantized, same_bits
 from tests.support.nets import Function, mlp, net
 
 
@@ -42,12 +46,33 @@ def test_a_repro_fails_without_ettap_and_without_the_users_weights(tmp_path):
     for path in made.folder.iterdir():
         assert secret not in path.read_bytes()
         assert b"wrong_cases" not in path.read_bytes()
-    assert "- executorch 1." in (made.folder / "report.md").read_text()
+    report = (made.folder / "report.md").read_text()
+    for part in ("- executorch 1.", "| Expected | Got |", "`_softmax` delegated alone", "portable"):
+        assert part in report
+    pasted = subprocess.run(
+        [sys.executable, "-c", report.split("```python")[1].split("```")[0]], capture_output=True
+    )
+    assert b"Tensor-likes are not close" in pasted.stderr, report
     bundle = portable_lib._load_bundled_program_from_buffer(
         (made.folder / "model.bpte").read_bytes()
     )
     with pytest.raises(RuntimeError):
         bundle.verify_result_with_bundled_expected_output("forward", 0)
+
+
+@pytest.mark.parametrize("form", ["float", "half", "int8"])
+def test_a_graph_as_python_gives_the_same_bits(form):
+    model, (x,) = mlp(
+        mask=Function(lambda self, x: x.masked_fill(x > 0, -torch.inf).max(1, True)[0] + x)
+    )
+    model, x = (model.half(), x.half()) if form == "half" else (model, x)
+    model = quantized(mlp()[0], (x,)) if form == "int8" else model
+
+    sources = inline.sources(torch.export.export(model, (x,)))
+    program = inline.program_of(sources[-1])
+
+    assert same_bits(program.module()(*program.example_inputs[0]), [model(x)])
+    assert len(sources[0]) < len(sources[-1]) and "first" not in sources[-1]
 
 
 def test_a_script_that_passes_or_breaks_otherwise_is_not_verified(tmp_path):
@@ -57,7 +82,7 @@ def test_a_script_that_passes_or_breaks_otherwise_is_not_verified(tmp_path):
         ("import ettap", "wrong", False),
     ]:
         (tmp_path / "repro.py").write_text(f"print('stage: execute')\n{ending}")
-        assert repro._script_fails(tmp_path, kind, 60) == expected
+        assert folder._script_fails(tmp_path, kind, 60) == expected
 
 
 def test_nothing_is_overwritten_and_a_healthy_model_has_no_repro(tmp_path):

@@ -13,25 +13,23 @@ import cloudpickle
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
-from torch.fx import Node
 
 from ettap import _upstream
 from ettap._files import StrPath, replacing
 from ettap.backends.base import standard_lowering
 from ettap.devtools.build.job import Job
-from ettap.devtools.eager.metrics import as_real, compare
-from ettap.devtools.measure.layers import call_text
-from ettap.devtools.reduce import repro_script
+from ettap.devtools.build.lowering import Lowering, NoDelegate
+from ettap.devtools.eager.metrics import as_real
 from ettap.devtools.reduce.child import Outcome, in_child
-from ettap.devtools.reduce.fallback import diagnosis_of
-from ettap.devtools.reduce.origin import with_origins
+from ettap.devtools.reduce.methods import each_diagnosed, joined
 from ettap.devtools.reduce.parts import smallest_failing_part
 from ettap.devtools.reduce.trial import Trials
 from ettap.devtools.report.types import Culprit
-from ettap.devtools.report.words import SIMULATED, listed, origin, printable, reasons
+from ettap.devtools.report.words import listed, printable, reasons
+from ettap.devtools.repro import texts
+from ettap.devtools.repro.bug_report import Shown, bug_report, layers_of
 from ettap.errors import EttapError, first_line
-from ettap.passes.graph.nodes import all_operators, is_quantization, op_name
-from ettap.passes.graph.stretches import is_layer
+from ettap.passes.graph.nodes import is_quantization, op_name
 
 _SEEDS = 4
 _START_UP = 60.0
@@ -43,7 +41,7 @@ _FILES = {
     "model.pte": "the lowered program",
     "model.bpte": "the same, bundled with the inputs and the expected outputs",
     "lowering.pkl": "the partitioner and the configurations, pickled",
-    "report.md": "this report",
+    "report.md": "the bug report",
 }
 _WITHOUT_ETTAP = """
 import runpy, sys
@@ -96,8 +94,8 @@ def check_folder(folder: StrPath, *, force: bool) -> Path:
 
 
 def write_repro(job: Job, folder: Path, *, random_weights: bool) -> Repro:
-    diagnosis = with_origins(job, diagnosis_of(job))
-    report = diagnosis.report
+    diagnoses = each_diagnosed(job)
+    report = joined(job, diagnoses).report
     culprit = next(
         (c for c in report.culprits if c.kind in ("backend", "kernel", "precision")), None
     )
@@ -105,6 +103,8 @@ def write_repro(job: Job, folder: Path, *, random_weights: bool) -> Repro:
         raise EttapError(
             f"No delegate or kernel is at fault, so there is no repro. {reasons(report)[0]}"
         )
+    job, diagnosis = next(pair for pair in diagnoses if culprit.method in pair[0].methods)
+    report = diagnosis.report
     parts = (smallest_failing_part(job, diagnosis, culprit, shielded=s) for s in (False, True))
     if (part := next(filter(None, parts), None)) is None:
         raise EttapError(
@@ -124,9 +124,10 @@ def write_repro(job: Job, folder: Path, *, random_weights: bool) -> Repro:
         trials = found
 
     job.progress("Writing the repro, and running it")
+    trials, lower = _plainest(trials, kind)
     with tempfile.TemporaryDirectory(prefix="ettap-") as name:
         scratch = Path(name)
-        _write(job, trials, scratch, culprit)
+        _write(trials, lower, scratch, culprit)
         simulated = job.is_simulated and kind != "lowering"
         if simulated:
             verified = _lowers_what_fails(scratch, kind, trials)
@@ -143,52 +144,24 @@ def write_repro(job: Job, folder: Path, *, random_weights: bool) -> Repro:
             else:  # One from an earlier repro would now mislead.
                 (folder / file).unlink(missing_ok=True)
     return Repro(
-        folder, tuple(map(op_name, _layers(trials.exported))), part.modules, verified, simulated
+        folder, tuple(map(op_name, layers_of(trials.exported))), part.modules, verified, simulated
     )
 
 
-def _write(job: Job, trials: Trials, folder: Path, culprit: Culprit) -> None:
+def _write(trials: Trials, lower: str | None, folder: Path, culprit: Culprit) -> None:
     program, (inputs,), (expected,) = trials.exported, trials.calls, trials.expected.values
     torch.export.save(program, folder / "model.pt2")
     torch.save(inputs, folder / "inputs.pt")
     torch.save(expected, folder / "expected.pt")
     outcome = in_child(lambda scratch: _lower_and_run(trials, folder, scratch), trials.timeout)
 
-    atol = [4 * trials.expected.noise(0, index) for index in range(len(expected))]
-    if outcome.kind == "wrong":
-        pairs = zip(expected, torch.load(folder / "actual.pt", weights_only=True), strict=True)
-        errors = [compare(reference=wanted, actual=got) for wanted, got in pairs]
-        if all(error.max_abs <= limit for error, limit in zip(errors, atol, strict=True)):
-            atol = [error.max_abs / 2 for error in errors]
-        worst = min(errors, key=lambda error: error.sqnr)
-        figures = f"SQNR {worst.sqnr:.1f} dB, largest error {worst.max_abs:.4g}."
-        outcome = Outcome("wrong", f"{outcome.message} {figures}")
-    quantized = any(map(is_quantization, program.graph.nodes))
-    (folder / "repro.py").write_text(
-        repro_script.script(
-            trials.lowering.backend.script_set_up,
-            _lowering_code(job, trials, folder),
-            atol,
-            quantized=quantized,
-        )
+    shown, lower = (
+        Shown.of(trials, outcome, folder / "actual.pt"),
+        lower or _pickled(trials, folder),
     )
-    files = {n: what for n, what in _FILES.items() if (folder / n).exists() or n == "report.md"}
-    layers = _layers(program)
-    (folder / "report.md").write_text(
-        repro_script.bug_report(
-            trials.lowering.backend.title,
-            list(map(op_name, layers)),
-            list(map(call_text, layers)),
-            outcome,
-            files,
-            _findings(culprit, job.is_simulated and outcome.kind != "lowering"),
-        )
-    )
-
-
-def _findings(culprit: Culprit, is_simulated: bool) -> list[str]:
-    became = f"The layer became: {', '.join(culprit.lowered_to)}." * bool(culprit.lowered_to)
-    return list(filter(None, [SIMULATED * is_simulated, origin(culprit).strip(), became]))
+    (folder / "repro.py").write_text(shown.script(lower))
+    files = {name: what for name, what in _FILES.items() if (folder / name).exists()}
+    (folder / "report.md").write_text(bug_report(shown, lower, culprit, files, folder))
 
 
 def _lower_and_run(trials: Trials, folder: Path, scratch: Path) -> Outcome:
@@ -208,16 +181,23 @@ def _lower_and_run(trials: Trials, folder: Path, scratch: Path) -> Outcome:
     return trials.judged(actual)
 
 
-def _lowering_code(job: Job, trials: Trials, folder: Path) -> str:
+def _plainest(trials: Trials, kind: str) -> tuple[Trials, str | None]:
+    """With the backend's defaults if it fails with those too, and then their code."""
     lowering, backend = trials.lowering, trials.lowering.backend
-    is_own = any(
-        job.options.get(key) for key in ("partitioner", "compile_config", "backend_config")
-    )
-    if backend.partitioner_for and backend.partitioner:
-        default = backend.partitioner(False).delegation_spec
-        is_own = is_own or lowering.partitioners[0].delegation_spec != default
-    if backend.script and (not is_own or backend.lower is not standard_lowering):
-        return backend.script
+    if all(isinstance(each, NoDelegate) for each in lowering.partitioners):
+        return trials, texts.PORTABLE
+    if not (backend.script and backend.partitioner):
+        return trials, backend.script
+    partitioner = backend.partitioner(any(map(is_quantization, trials.exported.graph.nodes)))
+    plain = replace(trials, lowering=Lowering(backend, [partitioner]))
+    own = plain()
+    if own.kind == kind and (kind == "wrong" or own.gist == trials().gist):
+        return plain, backend.script
+    return trials, None if backend.lower is standard_lowering else backend.script
+
+
+def _pickled(trials: Trials, folder: Path) -> str:
+    lowering = trials.lowering
     settings = {
         "partitioner": list(lowering.partitioners),
         "compile_config": lowering.compile_config,
@@ -230,7 +210,7 @@ def _lowering_code(job: Job, trials: Trials, folder: Path) -> str:
             f"The partitioner or a configuration cannot be pickled ({first_line(error)}), so no "
             "script can use it. Try the backend's default."
         ) from error
-    return repro_script.WITH_PICKLED_SETTINGS
+    return texts.WITH_PICKLED_SETTINGS
 
 
 def _lowers_what_fails(folder: Path, kind: str, trials: Trials) -> bool:
@@ -252,10 +232,6 @@ def _script_fails(folder: Path, kind: str, timeout: float) -> bool:
         failed, said = True, error.stdout or b""
     stages = re.findall(rb"^stage: (\w+)$", said, re.MULTILINE)
     return failed and stages[-1:] == [b"compare" if kind == "wrong" else kind.encode()]
-
-
-def _layers(program: ExportedProgram) -> list[Node]:
-    return list(filter(is_layer, all_operators(program.graph_module)))
 
 
 def _anonymous(program: ExportedProgram) -> ExportedProgram:

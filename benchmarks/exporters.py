@@ -1,0 +1,296 @@
+"""Other people's export commands, unedited: healthy, then with a planted fault named and mended.
+
+Usage: python -m benchmarks.exporters [--small] [NAME ...]
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+import ettap
+
+_ROOT = Path(__file__).parents[1]
+_QUIET = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "YOLO_OFFLINE": "1",
+    "YOLO_AUTOINSTALL": "0",
+    "QNN_SDK_ROOT": os.environ.get("QNN_SDK_ROOT", ""),
+}
+_WITH_A_FAULT = """
+import sys
+from benchmarks.faults import Fault, planted
+from ettap.backends import backend_named
+from ettap.devtools.cli import app
+backend, module, kind, *arguments = sys.argv[1:]
+backend_named(backend).set_up()
+with planted(Fault(module, kind, 0.3), backend=backend):
+    app(arguments)
+"""
+_SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_PROMPT = ["--prompt", "The capital of France is", "--new-tokens", "3"]
+
+
+@dataclass(frozen=True)
+class Case:
+    command: list[str]
+    pte: str
+    """A pattern for the file that the command writes."""
+    module: str
+    """Where the fault is planted."""
+    flags: list[str] = field(default_factory=list)
+    kind: str = "weight"
+    backend: str = "xnnpack"
+
+
+@dataclass(frozen=True)
+class Result:
+    healthy: ettap.Report
+    same_bytes: bool | None
+    """Whether the command wrote under ettap what it writes alone. None if two plain runs differ."""
+    faulty: str
+    """What `fix` printed."""
+    verified: bool
+    applied: bool
+    """Whether `apply` made the command write the program that `fix` verified."""
+    seconds: tuple[float, float]
+    """Of the command alone, and under `diagnose`."""
+
+
+def _tiny_tokenizer(folder: Path) -> Path:
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    words = ["?"] * 20 + _PROMPT[1].split()
+    vocabulary = {f"w{i}": i for i in range(64) if not 20 <= i < len(words)}
+    made = Tokenizer(
+        models.WordLevel(vocabulary | {w: i for i, w in enumerate(words) if i >= 20}, "w0")
+    )
+    made.pre_tokenizer = pre_tokenizers.Whitespace()  # type: ignore[assignment]
+    made.save(str(path := folder / "tokenizer.json"))
+    return path
+
+
+def export_llm(folder: Path, small: bool) -> Case:
+    from benchmarks import llama
+
+    model = llama.llama(1, custom_ops=False, vocab_size=64) if small else llama.pretrained(_SMOL)
+    sizes = ("dim", "hidden_dim", "n_heads", "n_kv_heads", "n_layers", "vocab_size", "rope_theta")
+    params = {name: getattr(model.params, name) for name in sizes} | {"use_hf_rope": True}  # type: ignore[union-attr]
+    (folder / "params.json").write_text(json.dumps(params))
+    weights = {k: v for k, v in model.state_dict().items() if "cache" not in k}
+    torch.save(weights, folder / "weights.pth")
+    settings = [
+        *("base.checkpoint=weights.pth", "base.params=params.json", "export.output_name=llm.pte"),
+        *("model.use_kv_cache=True", "model.use_sdpa_with_kv_cache=True"),
+        *("quantization.qmode=8da4w", "quantization.group_size=32"),
+        *("backend.xnnpack.enabled=True", "backend.xnnpack.extended_ops=True"),
+    ]
+    command = ["python", "-m", "executorch.extension.llm.export.export_llm", *settings]
+    flags = [*_PROMPT, "--tokenizer", str(_tiny_tokenizer(folder)) if small else _SMOL]
+    return Case(command, "llm.pte", "layers.0.feed_forward.w2", flags, "scale")
+
+
+def _optimum(model: str, task: str) -> list[str]:
+    flags = ["--model", model, "--task", task, "--recipe", "xnnpack", "--output_dir", "out"]
+    return ["optimum-cli", "export", "executorch", *flags]
+
+
+def optimum_text(folder: Path, small: bool) -> Case:
+    import transformers
+
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    if small:
+        sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
+        config = transformers.BertConfig(vocab_size=64, num_hidden_layers=1, **sizes)
+        transformers.BertForMaskedLM(config).save_pretrained(name := str(folder / "bert"))
+        tokenizer = transformers.PreTrainedTokenizerFast(
+            tokenizer_file=str(_tiny_tokenizer(folder))
+        )
+    else:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    torch.save(tokenizer(_PROMPT[1], return_tensors="pt"), folder / "text.pt")
+    module = "model.bert.encoder.layer.0.output.dense"
+    return Case(_optimum(name, "fill-mask"), "out/model.pte", module, ["--inputs", "text.pt"])
+
+
+def optimum_whisper(folder: Path, small: bool) -> Case:
+    import transformers
+
+    name = "openai/whisper-tiny"
+    features = transformers.WhisperFeatureExtractor.from_pretrained(name)
+    model = transformers.WhisperForConditionalGeneration.from_pretrained(name)
+    if small:
+        config = model.config
+        config.update({"encoder_layers": 1, "decoder_layers": 1, "d_model": 24})
+        config.update({"encoder_ffn_dim": 32, "decoder_ffn_dim": 32})
+        config.update({"encoder_attention_heads": 1, "decoder_attention_heads": 1})
+        model = transformers.WhisperForConditionalGeneration(config).eval()
+        for each in (model, features):
+            each.save_pretrained(name := str(folder / "whisper"))
+    seconds = torch.arange(48000) / 16000
+    sound = torch.sin(2 * torch.pi * 220 * seconds * (1 + seconds)) * 0.3
+    heard = features(sound.numpy(), sampling_rate=16000, return_tensors="pt").input_features
+    with torch.no_grad():
+        hidden = model.model.encoder(heard).last_hidden_state
+        logits = model(heard, decoder_input_ids=torch.tensor([[50258]])).logits
+    steps = [(torch.tensor([[t]]), hidden, torch.tensor([i])) for i, t in enumerate((50258, 50259))]
+    torch.save({"encoder": (heard,), "text_decoder": steps, "sampler": (logits,)}, folder / "x.pt")
+    command = _optimum(name, "automatic-speech-recognition")
+    return Case(command, "out/model.pte", "decoder.layers.0.fc2", ["--inputs", "x.pt"])
+
+
+def ultralytics(folder: Path, small: bool) -> Case:
+    """With random weights, which are seeded and saved so that two exports can agree."""
+    name = "yolo11n-cls.yaml" if small else "yolo11n.yaml"
+    code = (
+        "from ultralytics import YOLO, settings; import torch; settings.update({'sync': False}); "
+        f"torch.manual_seed(0); YOLO({name!r}).save('yolo.pt')"
+    )
+    _run(folder, [sys.executable, "-c", code])
+    size = 32 if small else 160
+    torch.save(torch.rand(1, 3, size, size), folder / "image.pt")
+    command = ["yolo", "export", "model=yolo.pt", "format=executorch", f"imgsz={size}"]
+    return Case(command, "yolo_executorch_model/*.pte", "model.1.conv", ["--inputs", "image.pt"])
+
+
+def _script(*lines: str, backend: str = "xnnpack") -> Callable[[Path, bool], Case]:
+    def make(folder: Path, small: bool) -> Case:
+        model = "tests.support.nets import net" if small else "benchmarks.exporters import net"
+        head = ["import torch", f"from {model}", "torch.manual_seed(0)", "model, inputs = net()"]
+        tail = "open('model.pte', 'wb').write(program.buffer)"
+        (folder / "export.py").write_text("\n".join([*head, *lines, tail]))
+        module = "left" if small else "layer2.0.conv1"
+        return Case(["python", "export.py"], "model.pte", module, backend=backend)
+
+    return make
+
+
+def net() -> tuple[torch.nn.Module, tuple[torch.Tensor, ...]]:
+    from benchmarks import models
+
+    return models.load("resnet18")
+
+
+CASES: dict[str, Callable[[Path, bool], Case]] = {
+    "export_llm": export_llm,
+    "optimum-text": optimum_text,
+    "optimum-whisper": optimum_whisper,
+    "ultralytics": ultralytics,
+    "recipe": _script(
+        "from executorch.backends.xnnpack.recipes import XNNPackRecipeType",
+        "from executorch.export import ExportRecipe, export",
+        "recipe = ExportRecipe.get_recipe(XNNPackRecipeType.PT2E_INT8_STATIC_PER_CHANNEL)",
+        "program = export(model, [inputs], recipe).get_executorch_program_manager()",
+    ),
+    "to_backend": _script(
+        "from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner",
+        "from executorch.exir import to_edge",
+        "edge = to_edge(torch.export.export(model, inputs)).to_backend(XnnpackPartitioner())",
+        "program = edge.to_executorch()",
+    ),
+    "qnn": _script(
+        "from ettap.backends import backend_named",
+        "backend_named('qnn').set_up()",
+        "from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset",
+        "from executorch.backends.qualcomm.utils import utils",
+        "options = utils.generate_htp_compiler_spec(use_fp16=True)",
+        "specs = utils.generate_qnn_executorch_compiler_spec(QcomChipset.SM8650, options)",
+        "program = utils.to_edge_transform_and_lower_to_qnn(model, inputs, specs).to_executorch()",
+        backend="qnn",
+    ),
+    "coreml": _script(
+        "from executorch.backends.apple.coreml.partition import CoreMLPartitioner",
+        "from executorch.exir import to_edge_transform_and_lower",
+        "exported = torch.export.export(model, inputs)",
+        "edge = to_edge_transform_and_lower(exported, partitioner=[CoreMLPartitioner()])",
+        "program = edge.to_executorch()",
+        backend="coreml",
+    ),
+}
+
+
+def _run(
+    folder: Path, words: list[str], codes: tuple[int, ...] = (0,)
+) -> subprocess.CompletedProcess[str]:
+    (settings := folder / "settings").mkdir(exist_ok=True)
+    environment = os.environ | _QUIET | {"YOLO_CONFIG_DIR": str(settings)}
+    environment["PYTHONPATH"] = os.pathsep.join([str(_ROOT / "src"), str(_ROOT)])
+    environment["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    done = subprocess.run(words, cwd=folder, env=environment, capture_output=True, text=True)
+    if done.returncode not in codes:
+        raise RuntimeError(
+            f"{words[-8:]}: {done.returncode}\n{done.stdout[-3000:]}{done.stderr[-3000:]}"
+        )
+    return done
+
+
+def tried(name: str, folder: Path, *, small: bool) -> tuple[Case, Result]:
+    os.environ.update(_QUIET)
+    torch.manual_seed(0)
+    case = CASES[name](folder, small)
+
+    def written(words: list[str], codes: tuple[int, ...] = (0,)) -> tuple[bytes, float]:
+        start = time.monotonic()
+        _run(folder, words, codes)
+        (file,) = folder.glob(case.pte)
+        data = file.read_bytes()
+        file.unlink()
+        return data, time.monotonic() - start
+
+    command = ["--", *case.command]
+    alone, plain_time = written(case.command)
+    diagnose = [sys.executable, "-m", "ettap", "diagnose", "--json", "r.json", *case.flags]
+    watched, own_time = written([*diagnose, *command], (0, 1, 3))
+    same = watched == alone or (False if written(case.command)[0] == alone else None)
+
+    faulty = [sys.executable, "-c", _WITH_A_FAULT, case.backend, case.module, case.kind]
+    flags = ["--save", "fix.json", "--out", "verified.pte", *case.flags]
+    fixed = _run(folder, [*faulty, "fix", *flags, *command], (0, 3))
+    mended, _ = written([*faulty, "apply", "fix.json", *command])
+    applied = _is_the_same(mended, (folder / "verified.pte").read_bytes(), is_steady=bool(same))
+    report = ettap.Report.load(folder / "r.json")
+    seconds = plain_time, own_time
+    return case, Result(report, same, fixed.stdout, fixed.returncode == 0, applied, seconds)
+
+
+def _is_the_same(one: bytes, other: bytes, *, is_steady: bool) -> bool:
+    """Where an export's bytes change from run to run, its instructions must still agree."""
+    from ettap.devtools.record.pte import emitted
+
+    def instructions(data: bytes) -> object:
+        return [(plan.operators, plan.chains) for plan in emitted(data).execution_plan]
+
+    return one == other if is_steady else instructions(one) == instructions(other)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(CASES))
+    parser.add_argument("--small", action="store_true", help="Tiny models with random weights.")
+    parser.add_argument("--keep", type=Path, help="A folder for what each case writes.")
+    arguments = parser.parse_args()
+    for name in arguments.names or CASES:
+        with tempfile.TemporaryDirectory() as scratch:
+            (folder := (arguments.keep or Path(scratch)).absolute() / name).mkdir(parents=True)
+            _, result = tried(name, folder, small=arguments.small)
+        report, (alone, watched) = result.healthy, result.seconds
+        print(
+            f"{name}: {report.verdict}, {report.fidelity}, {len(report.rows)} rows, "
+            f"{watched / alone:.2f} times {alone:.0f} s; same bytes: {result.same_bytes}; "
+            f"verified: {result.verified}; applied: {result.applied}"
+        )
+        lines = (*str(report).splitlines(), *result.faulty.splitlines())
+        said = ("FAULTY", "INCON", "  also", "Text:", "FIXED", "NOT", "The fault")
+        print("\n".join(f"  {line}" for line in lines if line.startswith(said)), flush=True)
+
+
+if __name__ == "__main__":
+    main()

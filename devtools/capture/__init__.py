@@ -1,0 +1,1 @@
+"""Watching an export that somebody else's code makes."""

@@ -1,0 +1,45 @@
+"""One diagnosis of a job whose methods are built apart."""
+
+from dataclasses import replace
+
+from ettap.devtools.build.job import Job
+from ettap.devtools.diagnose.procedure import Diagnosis
+from ettap.devtools.judge.verdict import combined
+from ettap.devtools.reduce.fallback import diagnosis_of
+from ettap.devtools.reduce.origin import with_origins
+from ettap.devtools.report.report import Report
+from ettap.devtools.report.types import Failure
+from ettap.errors import StageError
+
+_NOT_AGAIN = (
+    "The command's own lowering failed, but each method lowers when ettap makes it again. Suspect "
+    "what they share, or a library of kernels that the command does not import."
+)
+
+
+def diagnosed(job: Job) -> Diagnosis:
+    return with_origins(job, diagnosis_of(job))
+
+
+def each_diagnosed(job: Job) -> list[tuple[Job, Diagnosis]]:
+    return [(part, diagnosed(part)) for part in job.apart()]
+
+
+def joined(job: Job, parts: list[tuple[Job, Diagnosis]]) -> Diagnosis:
+    report = joined_report([(part, diagnosis.report) for part, diagnosis in parts])
+    measured = {name: each for _, one in parts for name, each in one.measured.items()}
+    return Diagnosis(with_own_failure(job, report), measured)
+
+
+def joined_report(parts: list[tuple[Job, Report]]) -> Report:
+    if len(parts) == 1:
+        return parts[0][1]
+    return combined({next(iter(part.methods)): report for part, report in parts})
+
+
+def with_own_failure(job: Job, report: Report) -> Report:
+    """A lowering that was seen to fail is faulty, whatever ettap's own builds do."""
+    if isinstance(own := job.lowering.own_build, StageError) and report.failure is None:
+        failure = Failure(own.stage, own.said)
+        return replace(Report.of_failure(failure), doubts=[_NOT_AGAIN], builds=report.builds)
+    return report

@@ -1,0 +1,85 @@
+"""A fix as stored data: what to change in which lowering."""
+
+import json
+from dataclasses import dataclass
+
+import pydantic
+
+from ettap._files import StrPath, existing, write_text
+from ettap._limits import REPORT_FILE
+from ettap.errors import EttapError
+
+FORMAT, FORMAT_VERSION = "ettap-fix", 1
+# A misspelt key in a file that was edited by hand must not pass for an empty change.
+_strict = pydantic.with_config(pydantic.ConfigDict(extra="forbid"))
+
+
+@_strict
+@dataclass(frozen=True)
+class Place:
+    """The nodes of an edge graph that have all the properties given."""
+
+    module: str | None = None
+    op: str | None = None
+    node: str | None = None
+
+    def __post_init__(self) -> None:
+        if not (self.module or self.op or self.node):
+            raise ValueError("a place needs a module, an op or a node")
+
+
+@_strict
+@dataclass(frozen=True)
+class Change:
+    """To the partitioners of one method."""
+
+    off: tuple[Place, ...] = ()
+    fp32: tuple[Place, ...] = ()
+    without_passes: tuple[str, ...] = ()
+    cpu_only: bool = False
+
+
+@_strict
+@dataclass(frozen=True)
+class MethodFix:
+    graph: str
+    """A digest of the edge graph's structure. Weights and scales do not enter it."""
+    partitioners: tuple[str, ...]
+    """Their classes, as far as the lowering had come."""
+    change: Change
+
+
+@_strict
+@dataclass(frozen=True)
+class FixFile:
+    verified: bool
+    lowering: int
+    """Counted from 1, in the order in which the command's lowerings reach a partitioner."""
+    methods: dict[str, MethodFix]
+
+    def save(self, path: StrPath) -> None:
+        data = pydantic.TypeAdapter(FixFile).dump_python(self, mode="json", exclude_defaults=True)
+        head = {"format": FORMAT, "version": FORMAT_VERSION}
+        write_text(path, json.dumps(head | data, indent=2) + "\n")
+
+    @staticmethod
+    def load(path: StrPath) -> "FixFile":
+        try:
+            data = json.loads(existing(path, "fix", REPORT_FILE).read_bytes())
+            if not isinstance(data, dict) or data.pop("format", None) != FORMAT:
+                raise ValueError("it is JSON of another kind")
+            if (version := data.pop("version", None)) != FORMAT_VERSION:
+                raise EttapError(
+                    f"{str(path)!r} has format version {version!r}, and this ettap reads version "
+                    f"{FORMAT_VERSION}. Upgrade ettap."
+                )
+            return pydantic.TypeAdapter(FixFile).validate_python(data)
+        except (ValueError, RecursionError) as error:
+            cause = str(error)
+            if isinstance(error, pydantic.ValidationError):
+                first = error.errors()[0]
+                cause = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+            raise EttapError(
+                f"{str(path)!r} is not a whole ettap fix ({cause}). Give a file that "
+                "`ettap fix --save` wrote."
+            ) from error
