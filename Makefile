@@ -2,12 +2,13 @@
 PYTHON ?= python3
 VENV := .venv
 OLDEST := .venv-oldest
+EXPORTERS := .venv-exporters
 JOBS ?= 2
 
 # Without cached bytecode, importing torch and executorch takes three times as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-models test-oldest test-backends test-browser lint benchmarks
+.PHONY: demo test test-models test-oldest test-backends test-exporters test-browser lint benchmarks
 
 demo: $(VENV)/.ready
 	$(VENV)/bin/ettap demo
@@ -24,6 +25,10 @@ test-oldest: $(OLDEST)/.ready
 # Installs Qualcomm's SDK, which accepts its AI Stack License. See docs/backends.md.
 test-backends: $(VENV)/.backends
 	$(VENV)/bin/pytest -q -n $(JOBS) -m 'backends and not models'
+
+# Other people's export commands, unedited. It downloads two small pretrained models.
+test-exporters: $(EXPORTERS)/.ready
+	$(EXPORTERS)/bin/pytest -q -n $(JOBS) -m exporters
 
 test-browser: $(VENV)/.ready
 	@command -v chromium > /dev/null || { echo "Install chromium: apt-get install chromium"; exit 2; }
@@ -67,4 +72,13 @@ $(VENV)/.backends: $(VENV)/.ready
 $(OLDEST)/.ready: pyproject.toml constraints-oldest.txt | $(VENV)/bin/uv
 	$(PYTHON) -m venv --without-pip $(OLDEST)
 	$(VENV)/bin/uv pip install --quiet --python $(OLDEST) -c constraints-oldest.txt -e '.[test]'
+	touch $@
+
+# optimum-executorch pins an older transformers. Ultralytics comes without its platform's client.
+$(EXPORTERS)/.ready: pyproject.toml constraints.txt | $(VENV)/bin/uv
+	$(PYTHON) -m venv --without-pip $(EXPORTERS)
+	grep -Ev '^(transformers|huggingface.hub|tokenizers)==' constraints.txt > $(EXPORTERS)/pins.txt
+	$(VENV)/bin/uv pip install --quiet --python $(EXPORTERS) -c $(EXPORTERS)/pins.txt -e '.[test]' \
+		optimum-executorch==1.1.0 transformers==5.0.0rc1 matplotlib opencv-python-headless torchvision
+	$(VENV)/bin/uv pip install --quiet --python $(EXPORTERS) --no-deps ultralytics==8.4.190
 	touch $@

@@ -176,7 +176,7 @@ def _script(*lines: str, backend: str = "xnnpack") -> Callable[[Path, bool], Cas
 def net() -> tuple[torch.nn.Module, tuple[torch.Tensor, ...]]:
     from benchmarks import models
 
-    return models.load("resnet18")
+    return models.MODELS["resnet18"]()
 
 
 CASES: dict[str, Callable[[Path, bool], Case]] = {

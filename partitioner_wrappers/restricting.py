@@ -13,7 +13,7 @@ from ettap.backends import backend_for
 from ettap.errors import EttapError, EttapWarning
 from ettap.partitioner_wrappers.tapping import TappingPartitioner
 from ettap.partitioner_wrappers.wrapper import DeferredResult, Specs, Wrapper
-from ettap.passes.decompose import decompose
+from ettap.passes.decompose import decompose, is_torchaos
 from ettap.passes.flag_nodes import DEFAULT_FLAG, is_flagged
 from ettap.passes.graph.nodes import (
     all_graphs,
@@ -74,10 +74,15 @@ class Restricting(Wrapper):
             origins = untag(graph, _tags(graph, specs), off, constants)
             kept |= {tag: specs[origin] for tag, origin in origins.items()}
         delegable = {node for unit in units for node in unit} | constants
+        feeding = set(off)
+        for node in filter(feeding.__contains__, reversed(operators)):
+            feeding.update(constants.intersection(node.all_input_nodes))
         for node in operators:
             if node in delegable and node.meta.get("delegation_tag") not in kept:
                 node.meta[_KEPT_OFF] = True
-                decompose(program, node)
+                # Another layer's weights may be waiting for a later partitioner, or for a fusion.
+                if node in feeding or not is_torchaos(node):
+                    decompose(program, node)
         return kept
 
 

@@ -11,18 +11,34 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from ettap import _upstream
 from ettap.passes.graph.nodes import is_call, is_getitem, op_name
 
-_OWN_META = ("val", "tensor_meta", "delegation_tag", "unbacked_bindings")
+# By the last two, later passes would take the parts for the whole, and put it together wrongly.
+_OWN_META = (
+    "val",
+    "tensor_meta",
+    "delegation_tag",
+    "unbacked_bindings",
+    "source_fn_stack",
+    "torch_fn",
+)
+
+
+def is_torchaos(node: Node) -> bool:
+    """Its quantization primitives have no portable kernels."""
+    return (_upstream.qualified_name(node.target) or "").startswith("torchao::")
 
 
 def decompose(program: ExportedProgram, node: Node) -> None:
     """Put core operators in place of one that was kept whole for a backend which did not get it.
 
     The last of them takes over its name, and all of them its place in the model. An operator that
-    `to_edge` would not have decomposed stays.
+    `to_edge` would not have decomposed stays, unless it is torchao's.
     """
     operator = _upstream.aten_of(node.target)
     is_aten = (_upstream.qualified_name(operator) or "").startswith("aten::")
-    if not is_aten or op_name(node).endswith("_copy") or operator not in _upstream.decompositions():
+    is_whole = (
+        is_aten and not op_name(node).endswith("_copy") and operator in _upstream.decompositions()
+    )
+    if not (is_whole or is_torchaos(node)):
         return
     traced = _traced(node)
     parts = list(filter(is_call, traced.graph.nodes))

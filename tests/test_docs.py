@@ -6,6 +6,7 @@ A block that needs a device or another SDK is marked `<!-- not run -->`, and is 
 import re
 import runpy
 import shlex
+import sys
 from pathlib import Path
 
 import numpy
@@ -33,6 +34,12 @@ PRINTED = {
     "drop_in.py": r"aten_relu_default +0 +\[1\d\d\.\d+\].*aten__softmax_default +4 +\[",
     "kv_cache.py": r"^HEALTHY: All 7 observed values",
 }
+
+EXPORT = """
+from tests.support.lowering import lower
+from tests.test_docs import build
+open("model.pte", "wb").write(lower(*build()).buffer)
+"""
 
 
 def build():
@@ -71,6 +78,8 @@ def test_a_pages_code(page, tmp_path, monkeypatch):
     torch.export.save(exported := torch.export.export(model, inputs), "model.pt2")
     numpy.save("x.npy", inputs[0].numpy())
     Path("models.py").write_text("from tests.test_docs import build\n")
+    Path("export.py").write_text(EXPORT)
+    monkeypatch.setattr(sys, "path", list(sys.path))
     names = Names(model=model, inputs=inputs, ep=exported, ettap=ettap, torch=torch)
     names.update(
         XnnpackPartitioner=XnnpackPartitioner,
@@ -85,7 +94,7 @@ def test_a_pages_code(page, tmp_path, monkeypatch):
         for name, *arguments in commands_in(block):
             if not_run:
                 options = typer.main.get_command(app).commands[name].params
-                flags = {word for word in arguments if word.startswith("--")}
+                flags = {word for word in arguments if word.startswith("--")} - {"--"}
                 assert flags <= {flag for option in options for flag in option.opts}
             else:
                 result = command(name, *arguments)

@@ -3,8 +3,14 @@
 from pathlib import Path
 
 import pytest
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 
 import ettap
+from ettap.devtools.build.mending import mended
+from ettap.devtools.capture.apply import Mender
+from ettap.devtools.report.fix_file import FixFile
+from tests.support.lowering import lower
+from tests.support.nets import mlp
 from tests.support.reports import named
 
 pytestmark = pytest.mark.core
@@ -25,3 +31,14 @@ def test_a_stored_version(version):
             stored.culprits[0].local_sqnr, abs=0.01
         )
         assert [row.module for row in report.rows] == ["first", "act", "norm", "last"]
+
+
+def test_a_stored_fix():
+    stored = FixFile.load(Path(__file__).with_name("data") / "v1" / "fix.json")
+
+    partitioner = mended(XnnpackPartitioner(), stored.methods["forward"].change)
+    with Mender(stored).watching():
+        applied = lower(*(case := mlp()))
+
+    assert str(partitioner.selector) == "modules('last')"
+    assert applied.buffer == lower(*case, [partitioner]).buffer

@@ -54,6 +54,8 @@ class Recording:
     """How many lowerings had come that far, with this one."""
     checksum: int = 0
     constant_methods: Any = None
+    has_gradients: bool = True
+    """Whether they were enabled. A flag of each tensor in the program follows that."""
     steps: tuple[Step, ...] = ()
     backend_config: Any = None
     outcome: ExecutorchProgramManager | StageError | None = None

@@ -1,10 +1,12 @@
 """A recorded lowering, made again with other partitioners."""
 
+import contextlib
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+import torch
 from executorch.exir import EdgeProgramManager, ExecutorchProgramManager, to_edge
 from executorch.exir.backend.partitioner import Partitioner
 from torch.export import ExportedProgram
@@ -41,12 +43,20 @@ def replayable(recording: Recording) -> Recording:
     return replace(recording, edges=edges, steps=steps)
 
 
+@contextlib.contextmanager
+def _as_recorded(recording: Recording) -> Iterator[None]:
+    """The partitioners passed the user's own validation, or else the user had turned that off."""
+    gradients = torch.set_grad_enabled(recording.has_gradients)
+    with gradients, lowering_stage(), _upstream.validation_disabled():
+        yield
+
+
 def replayed(
     recording: Recording, edges: Programs, partitioners: Partitioners
 ) -> EdgeProgramManager:
     """The steps from partitioning on, for the methods in `edges`."""
     left = {name: iter(partitioners[name]) for name in edges}
-    with lowering_stage(), _upstream.validation_disabled():
+    with _as_recorded(recording):
         copies = {name: _upstream.copy_without_weights(edge) for name, edge in edges.items()}
         manager = _upstream.edge_manager(copies, recording.constant_methods)
         for step in recording.steps:
@@ -113,7 +123,7 @@ class Replay(Lowering):
         return self.emitted(self._partitioned(graphs))
 
     def emitted(self, edge: EdgeProgramManager) -> ExecutorchProgramManager:
-        with lowering_stage(), _upstream.validation_disabled():
+        with _as_recorded(self.recording):
             return edge.to_executorch(fresh_config(self.backend_config))
 
     def _partitioned(self, graphs: Programs) -> EdgeProgramManager:

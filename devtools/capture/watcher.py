@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+import torch
 from executorch import exir
 from executorch.exir import EdgeProgramManager
 from executorch.exir.backend.partitioner import Partitioner
@@ -158,6 +159,7 @@ class Watcher:
             edges=edges,
             number=self._count,
             checksum=checksum_of(list(edges.values())),
+            has_gradients=torch.is_grad_enabled(),
             constant_methods=_upstream.constant_methods_of(edge),
         )
         self.shown(recording)

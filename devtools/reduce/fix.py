@@ -22,7 +22,7 @@ from ettap.devtools.report.fix_file import Change, FixFile, MethodFix
 from ettap.devtools.report.report import Report
 from ettap.devtools.report.types import Failure
 from ettap.devtools.run.session import Session
-from ettap.errors import StageError
+from ettap.errors import EttapError, StageError
 from ettap.partitioner_wrappers.configuring import converter_of
 from ettap.passes.graph.nodes import all_operators, module_of
 from ettap.passes.graph.units import Unit
@@ -120,6 +120,8 @@ class _Search:
                 found = _Attempt.of(job, self._method, diagnosed(job))
             except StageError as error:  # Portable kernels may lack what was kept off.
                 found = _Attempt(Report.of_failure(Failure(error.stage, error.said)), None)
+            except EttapError as error:  # The search for that failure cut out what it selects.
+                found = _Attempt(Report.of_failure(Failure("lowering", str(error))), None)
             self._attempts[key] = found
         return self._attempts[key]
 

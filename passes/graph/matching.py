@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
 
 from torch.fx import Node
 
@@ -83,19 +84,31 @@ def _origins(nodes: Sequence[Node]) -> Origins:
 
 
 def _places(nodes: Sequence[Node]) -> Origins:
-    """Origins that outlive an export: the nth call of an operator in a module."""
+    """Origins that outlive an export: the nth of so many calls of an operator in a module.
+
+    Where one graph has lost a call, the others cannot be told apart, and so match nothing.
+    """
     counts: Counter[Hashable] = Counter()
-    places: dict[Hashable, Hashable] = {}
-    found: Origins = {}
+    places: dict[Hashable, tuple[Hashable, int]] = {}
+    found: dict[Node, set[tuple[Hashable, int]]] = {}
     for node in _layers(nodes):
-        oldest = [source for source in ancestors(node) if not source.from_node]
-        roots = {(s.graph_id, s.name): [*str(s.target).split("."), ""][1] for s in oldest}
+        roots = {
+            (s.graph_id, s.name): str(s.target).split(".")[1]
+            for s in _oldest(node.meta.get("from_node"))
+        }
         for root, op in (roots or {(0, node.name): op_name(node)}).items():
             if root not in places:
                 counts[kind := (module_of(node), op.rstrip("_"))] += 1
                 places[root] = (kind, counts[kind])
             found.setdefault(node, set()).add(places[root])
-    return found
+    return {node: {(*place, counts[place[0]]) for place in own} for node, own in found.items()}
+
+
+def _oldest(sources: Any) -> Iterator[Any]:
+    """Of those that are operators. Before them, a strict export has Python's functions."""
+    for source in sources or ():
+        is_operator = len(str(source.target).split(".")) == 3
+        yield from list(_oldest(source.from_node)) or [source] * is_operator
 
 
 def _last_by_origin(origins: Origins) -> dict[Hashable, Node]:

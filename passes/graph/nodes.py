@@ -164,14 +164,20 @@ def source_ops(node: Node) -> set[str]:
 
 def _layer_of(node: Node) -> Node:
     """The nearest node that knows its place in the model. Quantizers and passes leave it out."""
-    while node.all_input_nodes and (is_quantization(node) or "nn_module_stack" not in node.meta):
+    while node.all_input_nodes and (is_quantization(node) or _stack_of(node) is None):
         node = first_input(node)
     return node
 
 
+def _stack_of(node: Node) -> Any:
+    """Export gives a made-up one to the nodes that its own passes add."""
+    stack = node.meta.get("nn_module_stack")
+    return None if any(key.startswith("_empty_nn_module_stack") for key in stack or ()) else stack
+
+
 def module_of(node: Node) -> str:
     """The qualified name of the innermost module that `node` belongs to; "" for the root."""
-    stack = _layer_of(node).meta.get("nn_module_stack") or {}
+    stack = _stack_of(_layer_of(node)) or {}
     paths = [str(path) for path, _ in stack.values()]
     # Strict export puts this root before the names inside control flow.
     return paths[-1].removeprefix("_export_root").lstrip(".") if paths else ""
@@ -179,7 +185,7 @@ def module_of(node: Node) -> str:
 
 def class_of(node: Node) -> str:
     """The class of that module, such as `Softmax`."""
-    stack = _layer_of(node).meta.get("nn_module_stack") or {}
+    stack = _stack_of(_layer_of(node)) or {}
     classes = [getattr(kind, "__name__", str(kind)) for _, kind in stack.values()]
     return classes[-1].rpartition(".")[2] if classes else ""
 

@@ -77,12 +77,13 @@ def test_a_flow_is_watched_unchanged_and_its_own_build_is_the_untapped_one(flow)
     assert "export's examples" in report.notes[0]
 
 
-@pytest.mark.parametrize("flow", [step_by_step, by_the_function])
-def test_a_fault_is_named(flow):
-    with planted(Fault("last")):
-        with ettap.capture() as captured:
-            flow(*mlp())
-        assert modules(ettap.diagnose(captured)) == ["last"]
+def test_delegates_that_were_made_out_of_sight_are_opened_again():
+    model, inputs = wrong_cases.dropped_argument()
+    wrong_cases.skip_unless_wrong(model, inputs)
+    with ettap.capture() as captured:
+        by_the_function(model, inputs)
+
+    assert modules(ettap.diagnose(captured, inputs)) == ["bad"]
 
 
 def test_all_is_restored_even_after_an_error():
@@ -221,6 +222,28 @@ def test_torchao_with_two_partitioners_has_a_reference_and_a_fix():
 
     assert (fix.verified, fix.modules) == (True, ("2",)), fix
     assert all(10 < loss.local_sqnr < 40 for loss in fix.after.quantization[:2])
+
+
+def test_a_strict_export_that_loses_nodes_is_not_paired_with_the_wrong_ones():
+    def forward(self, x):
+        h = self.proj(x)
+        h[:, :8], (h * 2)[:, 8:16]  # Dead, and dropped by lowering.
+        return h[:, 16:24].sin() * h[:, 24:].cos()
+
+    model, inputs = Function(forward, proj=nn.Linear(32, 32)), (torch.randn(2, 32),)
+    with ettap.capture() as captured:
+        quantize_(
+            model,
+            Int8DynamicActivationIntxWeightConfig(
+                weight_granularity=PerGroup(32), weight_dtype=torch.int4
+            ),
+        )
+        lower(torch.export.export(model, inputs, strict=True).module(), inputs)
+
+    first, *others = ettap.diagnose(captured).quantization
+
+    assert first.module == "proj"
+    assert others and all(loss.local_sqnr > 80 for loss in others)
 
 
 def test_a_lowering_that_raises_is_a_crash_with_a_culprit_and_a_fix():
