@@ -8,6 +8,7 @@ import argparse
 import time
 import timeit
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 from unittest import mock
 
@@ -38,14 +39,26 @@ def dinov2_at_one_size() -> Setting:
     return setting
 
 
+def distilgpt2_with_its_own_cache() -> Setting:
+    """The cache stays with ExecuTorch, since the converter fails on it as state."""
+    setting = distilgpt2(is_dynamic=False)
+    partitioner = CORE_ML.partitioner_for([setting.model])
+    partitioner.take_over_mutable_buffer = False
+    return replace(setting, options={"partitioner": partitioner})
+
+
 CHOSEN = {
     "resnet50": SETTINGS["resnet50"],
     "minilm": lambda: Setting(*MODELS["minilm"](), Fault("model.encoder.layer.3.output.dense")),
     "whisper": SETTINGS["whisper"],
     "dinov2": dinov2_at_one_size,
-    "distilgpt2": lambda: distilgpt2(is_dynamic=False),
+    "distilgpt2": distilgpt2_with_its_own_cache,
 }
-UNCONVERTIBLE = {"dinov2-resizing": SETTINGS["dinov2"], "distilgpt2-dynamic": distilgpt2}
+UNCONVERTIBLE = {
+    "dinov2-resizing": lambda: Setting(*MODELS["dinov2"](), Fault("")),
+    "distilgpt2-state": lambda: distilgpt2(is_dynamic=False, blocks=2),
+    "distilgpt2-dynamic": lambda: distilgpt2(blocks=1),
+}
 FAULT_SIZE = 0.03
 
 
@@ -55,7 +68,7 @@ def delegates_of(program: Any) -> list[Any]:
 
 
 def as_it_is(setting: Setting) -> str:
-    counts, emit = list[tuple[int, Counter[str]]](), Lowering._emitted
+    counts, emit = list[tuple[int, Counter[str]]](), Lowering.emitted
 
     def counting(self: Lowering, edge: Any) -> Any:
         payloads = list(map(CORE_ML.read_payload, delegates_of(program := emit(self, edge))))
@@ -63,8 +76,8 @@ def as_it_is(setting: Setting) -> str:
         counts.append((sum(len(payload.outputs) for payload in payloads), operators))
         return program
 
-    with mock.patch.object(Lowering, "_emitted", counting):
-        report = ettap.diagnose(setting.model, setting.inputs, backend="coreml")
+    with mock.patch.object(Lowering, "emitted", counting):
+        report = ettap.diagnose(setting.model, setting.inputs, backend="coreml", **setting.options)
     plain = min(range(len(counts)), key=lambda index: counts[index][0])
     (_, tapped), (_, untapped) = counts[plain - 1 : plain + 1]
     change = f"{dict(tapped - untapped)} more, {dict(untapped - tapped)} fewer"
@@ -88,7 +101,12 @@ def as_it_fails(setting: Setting) -> str:
 def with_a_fault(setting: Setting) -> str:
     with planted(Fault(setting.fault.module, size=FAULT_SIZE), backend="coreml"):
         report = ettap.diagnose(
-            setting.model, setting.inputs, backend="coreml", check_fidelity=False, repeat=1
+            setting.model,
+            setting.inputs,
+            backend="coreml",
+            check_fidelity=False,
+            repeat=1,
+            **setting.options,
         )
     return f"planted in {setting.fault.module}; named {[c.module for c in report.culprits]}"
 

@@ -117,7 +117,7 @@ def optimum_text(folder: Path, small: bool) -> Case:
     else:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     torch.save(tokenizer(_PROMPT[1], return_tensors="pt"), folder / "text.pt")
-    module = "model.bert.encoder.layer.0.output.dense"
+    module = "bert.encoder.layer.0.output.dense"
     return Case(_optimum(name, "fill-mask"), "out/model.pte", module, ["--inputs", "text.pt"])
 
 

@@ -35,13 +35,13 @@ def _tokens(name: str) -> torch.Tensor:
     return AutoTokenizer.from_pretrained(name)(SENTENCE, return_tensors="pt")["input_ids"]
 
 
-def distilgpt2(*, is_dynamic: bool = True) -> Setting:
+def distilgpt2(*, is_dynamic: bool = True, blocks: int = 6) -> Setting:
     """With static shapes it takes one token at a time."""
     from transformers import AutoModelForCausalLM
     from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
 
     name = "distilbert/distilgpt2"
-    model = AutoModelForCausalLM.from_pretrained(name).eval()
+    model = AutoModelForCausalLM.from_pretrained(name, n_layer=blocks).eval()
     model.generation_config.update(use_cache=True, cache_implementation="static")
     cached = TorchExportableModuleWithStaticCache(model, 1, llama.CONTEXT).eval()
     calls = llama.steps(_tokens(name))

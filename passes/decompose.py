@@ -11,15 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from ettap import _upstream
 from ettap.passes.graph.nodes import is_call, is_getitem, op_name
 
-# By the last two, later passes would take the parts for the whole, and put it together wrongly.
-_OWN_META = (
-    "val",
-    "tensor_meta",
-    "delegation_tag",
-    "unbacked_bindings",
-    "source_fn_stack",
-    "torch_fn",
-)
+_OWN_META = ("val", "tensor_meta", "delegation_tag", "unbacked_bindings")
 
 
 def is_torchaos(node: Node) -> bool:
@@ -51,6 +43,8 @@ def decompose(program: ExportedProgram, node: Node) -> None:
             twin = twins[part] = graph.node_copy(part, twins.__getitem__)
             twin.meta = {key: value for key, value in node.meta.items() if key not in _OWN_META}
             twin.meta["val"] = part.meta["val"]
+            # Or `ConvertToLinearPass` would join the parts again, without their quantization.
+            twin.meta["source_fn_stack"] = [(twin.name, twin.target)]
     made = {twins[part] for part in parts}
     results: Any = map_arg(traced.graph.output_node().args[0], twins.__getitem__)
     items = [user for user in node.users if is_getitem(user)]
