@@ -65,7 +65,7 @@ class Fault:
 
     def plant(self, program: ExportedProgram) -> None:
         for node in program.graph.nodes:
-            if module_of(node) == self.module and applies(self.kind, node):
+            if self.module in (module_of(node), _joined(node)) and applies(self.kind, node):
                 KINDS[self.kind](program, node, self)
                 program.graph_module.recompile()
                 self.planted += 1
@@ -157,6 +157,11 @@ def module_of(node: Node) -> str | None:
     if not stack or node.op != "call_function":
         return None
     return str(list(stack.values())[-1][0]).removeprefix("_export_root.")
+
+
+def _joined(node: Node) -> str:
+    """Below a module whose `forward` was replaced, export's names are relative to it."""
+    return ".".join(str(path) for path, _ in [*node.meta.get("nn_module_stack", {}).values()][-2:])
 
 
 def applies(kind: str, node: Node) -> bool:

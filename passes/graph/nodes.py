@@ -177,10 +177,30 @@ def _stack_of(node: Node) -> Any:
 
 def module_of(node: Node) -> str:
     """The qualified name of the innermost module that `node` belongs to; "" for the root."""
-    stack = _stack_of(_layer_of(node)) or {}
-    paths = [str(path) for path, _ in stack.values()]
+    outer, own = _paths(layer := _layer_of(node))
+    return f"{outer}.{own}" if _is_relative(layer) else own
+
+
+def _paths(node: Node) -> list[str]:
+    """Of the module around its own, and of that."""
+    paths = ["", "", *(str(path) for path, _ in (_stack_of(node) or {}).values())]
     # Strict export puts this root before the names inside control flow.
-    return paths[-1].removeprefix("_export_root").lstrip(".") if paths else ""
+    return [path.removeprefix("_export_root").lstrip(".") for path in paths[-2:]]
+
+
+def _is_relative(node: Node) -> bool:
+    """Export loses the start of the names below a module whose `forward` was replaced.
+
+    A module that was passed in looks the same, so a weight's name must confirm it.
+    """
+    outer, own = _paths(node)
+    if not outer or f"{own}.".startswith(f"{outer}."):
+        return False
+    whole = f"_{outer}_{own}_".replace(".", "_").lower()
+    if any(each.op == "placeholder" and whole in each.name for each in node.all_input_nodes):
+        return True
+    before = (_layer_of(each) for each in node.all_input_nodes if is_call(each))
+    return any(_paths(each)[0] == outer and _is_relative(each) for each in list(before)[:1])
 
 
 def class_of(node: Node) -> str:

@@ -126,3 +126,26 @@ def test_a_culprit_has_a_sentence_a_place_and_a_next_step():
     assert culprit.advice in " ".join(text.split())
     assert report.outputs.against == "the module"
     assert "against the module" in text
+
+
+def test_layers_below_a_replaced_forward_keep_their_whole_names():
+    class Unit(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.proj, self.act = nn.Linear(4, 4), nn.Tanh()
+            self.forward = self.fused
+
+        def fused(self, x):
+            return self.act(self.proj(x))
+
+    def forward(self, x):
+        return self.user(self.second(self.first(x)), self.lent)
+
+    user = Function(lambda self, x, layer: layer(x))
+    model = Function(forward, first=Unit(), second=Unit(), user=user, lent=nn.Linear(4, 4))
+
+    report = ettap.diagnose(model, (torch.randn(2, 4),), check_fidelity=False)
+
+    assert [row.module for row in report.rows] == [
+        *("first.proj", "first.act", "second.proj", "second.act", "lent")
+    ]
