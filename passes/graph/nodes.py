@@ -19,6 +19,7 @@ _NOT_THE_USERS = re.compile(
     rf"<eval_with_key|{re.escape(str(Path(torch.__file__).parent))}[/\\]"
     r"|.*-packages[/\\](torch|torchao|executorch[/\\](exir|backends))[/\\]"
 )
+_MOST_STEPS_TO_A_WEIGHT = 4
 
 
 def is_call(node: Node) -> bool:
@@ -177,30 +178,36 @@ def _stack_of(node: Node) -> Any:
 
 def module_of(node: Node) -> str:
     """The qualified name of the innermost module that `node` belongs to; "" for the root."""
-    outer, own = _paths(layer := _layer_of(node))
-    return f"{outer}.{own}" if _is_relative(layer) else own
+    own, whole = _names(layer := _layer_of(node))
+    return whole if own != whole and _is_confirmed(layer, whole, _MOST_STEPS_TO_A_WEIGHT) else own
 
 
-def _paths(node: Node) -> list[str]:
-    """Of the module around its own, and of that."""
-    paths = ["", "", *(str(path) for path, _ in (_stack_of(node) or {}).values())]
-    # Strict export puts this root before the names inside control flow.
-    return [path.removeprefix("_export_root").lstrip(".") for path in paths[-2:]]
+def _names(node: Node) -> tuple[str, str]:
+    """Of its module: as export says, and as it is if export has lost the start of that.
 
-
-def _is_relative(node: Node) -> bool:
-    """Export loses the start of the names below a module whose `forward` was replaced.
-
-    A module that was passed in looks the same, so a weight's name must confirm it.
+    That happens below a module whose `forward` was replaced.
     """
-    outer, own = _paths(node)
-    if not outer or f"{own}.".startswith(f"{outer}."):
-        return False
-    whole = f"_{outer}_{own}_".replace(".", "_").lower()
-    if any(each.op == "placeholder" and whole in each.name for each in node.all_input_nodes):
+    own = whole = ""
+    for path, _ in (_stack_of(node) or {}).values():
+        # Strict export puts this root before the names inside control flow.
+        outer, own = own, str(path).removeprefix("_export_root").lstrip(".")
+        is_inside = not outer or f"{own}.".startswith(f"{outer}.")
+        whole += own[len(outer) :] if is_inside else f".{own}"
+    return own, whole
+
+
+def _is_confirmed(node: Node, whole: str, steps: int) -> bool:
+    """A module that was passed in looks the same, so the name of a weight must tell."""
+    inputs = node.all_input_nodes
+    if any(f"_{whole}_".replace(".", "_").lower() in n.name for n in inputs if not is_call(n)):
         return True
-    before = (_layer_of(each) for each in node.all_input_nodes if is_call(each))
-    return any(_paths(each)[0] == outer and _is_relative(each) for each in list(before)[:1])
+    before = ((n, *_names(n)) for n in map(_layer_of, filter(is_call, inputs)) if steps)
+    return any(
+        own != theirs
+        and theirs.startswith(whole.rpartition(".")[0])
+        and _is_confirmed(n, theirs, steps - 1)
+        for n, own, theirs in before
+    )
 
 
 def class_of(node: Node) -> str:
