@@ -195,5 +195,7 @@ class Backend:
     """Whether taps that hold one value can become one output of the payload."""
     has_etdump: bool = True
     """False if its runtime runs another model when it is asked to log tensors."""
+    finer: str | None = None
+    """The one of `quantizers` that a layer gets before it is left in float."""
     lost_state_hint: str | None = None
     """If the buffers that it takes over start as zeros: how to keep their initial values."""

@@ -127,13 +127,13 @@ def _lower(
         )
 
 
-def _quantizer() -> Any:
+def _quantizer(bits: str = "8a8w") -> Any:
     _set_up()
     from executorch.backends.qualcomm.quantizer.quantizer import QnnQuantizer, QuantDtype
 
     quantizer = QnnQuantizer()
     quantizer.set_default_quant_config(
-        QuantDtype.use_8a8w, is_conv_per_channel=True, is_linear_per_channel=True
+        QuantDtype[f"use_{bits}"], is_conv_per_channel=True, is_linear_per_channel=True
     )
     return quantizer
 
@@ -183,7 +183,8 @@ QNN = Backend(
     lower=_lower,
     script=_SCRIPT,
     script_set_up=_SCRIPT_SET_UP,
-    quantizers={"int8": _quantizer, "8a8w": _quantizer},
+    quantizers={"int8": _quantizer, "8a8w": _quantizer, "16a8w": lambda: _quantizer("16a8w")},
+    finer="16a8w",
     arithmetic=lambda compile_specs: _ARITHMETIC,
     folded_grid=lambda node: _grid(node.meta.get("quant_attrs")),
     reader_grid=lambda node, reader: _grid(node.meta.get("requantize", {}).get(reader.name)),

@@ -103,5 +103,6 @@ XNNPACK = Backend(
         "8da4w": partial(quantizer, is_dynamic=True, weight_qmin=-8, weight_qmax=7),
     },
     read_payload=_read_payload,
+    finer="dynamic_int8",
     group_sizes={"8da4w": 32},
 )

@@ -26,7 +26,7 @@ from benchmarks.quiet import be_quiet
 from benchmarks.seven_bits import with_seven_bit_weights
 from ettap.backends import backend_named
 from ettap.devtools.build.model import prepare_subject
-from ettap.devtools.build.quantize import Recipe, quantized
+from ettap.devtools.build.quantize import quantized, scheme_of
 
 PLANTED = list(
     itertools.product(("resnet18", "mobilenetv2", "minilm", "vit"), ("fp32", "fp16", "int8"))
@@ -55,7 +55,7 @@ def exported(name: str, precision: str, backend: str) -> tuple[ExportedProgram, 
             known = backend_named(backend)
             eight = precision.replace("int7", "int8")
             recipe = precision if eight == precision else with_seven_bit_weights(known, eight)
-            subject = quantized(subject, Recipe.of(recipe, known))
+            subject = quantized(subject, scheme_of(subject, recipe, known))
     return subject.exported, inputs
 
 

@@ -8,15 +8,16 @@ from typing import Any, Unpack
 from torch.export import ExportedProgram
 
 from ettap._files import StrPath
+from ettap.devtools.accuracy.mend import Means, fixed
 from ettap.devtools.build.job import AnyInputs, Job, Options, Source, opened_job
 from ettap.devtools.build.model import Model
 from ettap.devtools.build.to_files import lower_to_files
 from ettap.devtools.capture.recipe import by_recipe
+from ettap.devtools.diagnose.accuracy import with_float_score
 from ettap.devtools.diagnose.generate import with_prompt
 from ettap.devtools.diagnose.overlay import check_overlay, write_overlay
 from ettap.devtools.reduce.ablate import ablation, trials_of
 from ettap.devtools.reduce.fallback import diagnosis_of
-from ettap.devtools.reduce.fix import fixed
 from ettap.devtools.reduce.methods import each_diagnosed, joined
 from ettap.devtools.reduce.parts import Cutter
 from ettap.devtools.reduce.schedule import scheduled
@@ -24,6 +25,7 @@ from ettap.devtools.report.ablation import Ablation
 from ettap.devtools.report.fix import Fix
 from ettap.devtools.report.report import Report
 from ettap.devtools.repro.folder import Repro, check_folder, write_repro
+from ettap.errors import EttapError
 from ettap.passes.graph.units import units_with
 from ettap.passes.selectors import Predicate, Selector, as_selector
 
@@ -35,7 +37,7 @@ def _opened(
     if options.get("recipe") is not None and not isinstance(model, Source):
         model, options = by_recipe(model, inputs, options)
     with opened_job(model, inputs, options, runs=runs) as job:
-        yield with_prompt(job)
+        yield with_float_score(with_prompt(job))
 
 
 def diagnose(
@@ -74,7 +76,11 @@ def diagnose(
         check_fidelity: Also build without taps, and compare the outputs. True by default.
         first_output_only: Drop the other outputs, and the layers that only they need.
         metric: `metric(reference, actual)` scores the outputs; higher is better.
+        samples: What `metric` is taken over, in place of the inputs: an iterable of batches.
+        evaluate: In place of both, your own loop: `evaluate(run)` calls `run` as it would the
+            model, and returns a score. For `fix`, a pair's second scores held-out data.
         min_score: The least score that passes.
+        max_drop: In its place, how far the score may lie below the float model's.
         atol: With `rtol`, a tolerance that the outputs must meet, and that decides which of a
             culprit's elements are listed as mismatches.
         quantize: Quantize first: "int8", "dynamic_int8", "8da4w", or a PT2E quantizer.
@@ -105,14 +111,24 @@ def diagnose(
     return diagnosis.report
 
 
-def fix(model: Model | Source, inputs: AnyInputs = None, **options: Unpack[Options]) -> Fix:
-    """Keep the fewest nodes off the delegate, or in float, and check that the model is then right.
+def fix(
+    model: Model | Source,
+    inputs: AnyInputs = None,
+    *,
+    executor: Any = None,
+    workers: int | None = None,
+    journal: StrPath | None = None,
+    **options: Unpack[Options],
+) -> Fix:
+    """Make the cheapest change that mends the model, and check on the runtime that it does.
 
-    With a `metric`, culprits are mended in the order of their measured effect on it, until
-    `min_score` is met. The arguments are those of `diagnose`.
+    If quantization loses more than the user allows, a mix of precisions is searched for in PyTorch;
+    `executor`, `workers` and `journal` serve that search as they do in `ablate`. Layers that the
+    backend gets wrong are kept off the delegate, the most harmful first if there is a score. The
+    other arguments are those of `diagnose`.
     """
     with _opened(model, inputs, options) as job:
-        return fixed(job)
+        return fixed(job, Means(executor, workers, journal))
 
 
 def ablate(
@@ -137,6 +153,8 @@ def ablate(
     """
     with _opened(model, inputs, options) as job:
         name, method = job.only_method("ablate")
+        if job.criteria.has_own_data:
+            raise EttapError("ablate judges only `inputs`. Leave out evaluate= and samples=.")
         with scheduled(
             trials_of(job, name),
             job.progress,

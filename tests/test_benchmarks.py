@@ -15,7 +15,7 @@ from benchmarks.faults import Fault, planted, unit_of
 from benchmarks.meter import lowered
 from ettap.backends import backend_named
 from ettap.devtools.build.model import prepare_subject
-from ettap.devtools.build.quantize import Recipe, quantized
+from ettap.devtools.build.quantize import quantized, scheme_of
 
 
 class Heads(nn.Module):
@@ -56,7 +56,7 @@ def healthy(layer, precision):
     with torch.no_grad():
         subject = prepare_subject(model, inputs)
         if "int8" in precision:
-            subject = quantized(subject, Recipe.of(precision, backend_named("xnnpack")))
+            subject = quantized(subject, scheme_of(subject, precision, backend_named("xnnpack")))
     return model, inputs, subject.exported, ettap.run(lowered(subject.exported), inputs)[0].float()
 
 

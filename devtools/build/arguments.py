@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy
@@ -11,7 +12,7 @@ from torch.export import ExportedProgram
 
 from ettap._limits import CALLS
 from ettap._upstream import pytree
-from ettap.devtools.record.inputs import Call, flat_calls, slots_of_graph, split_calls
+from ettap.devtools.record.inputs import Call, Slot, flat_calls, slots_of_graph, split_calls
 from ettap.errors import EttapError
 
 Given = tuple[Any, ...] | Mapping[str, Any]
@@ -52,23 +53,44 @@ def for_export(module: nn.Module, call: Given, kwargs: Mapping[str, Any]) -> Arg
     return (), {**{key: named[key] for key in parameters if key in named}, **named, **kwargs}
 
 
+@dataclass(frozen=True)
+class Signature:
+    """How a program is called."""
+
+    slots: list[Slot]
+    names: list[str]
+    """Of the arguments, the keywords last."""
+    structure: tuple[Any, ...]
+    """The arguments, with a number for each flat input."""
+    keywords: list[str]
+    out_spec: Any
+
+    @staticmethod
+    def of(program: ExportedProgram) -> "Signature":
+        spec, slots = program.call_spec.in_spec, slots_of_graph(program)
+        places, keywords = pytree.tree_unflatten(range(spec.num_leaves), spec)
+        names = program.module_call_graph[0].signature.forward_arg_names or [s.name for s in slots]
+        names, structure = [*names[: len(places)], *keywords], (*places, *keywords.values())
+        return Signature(slots, names, structure, list(keywords), program.call_spec.out_spec)
+
+    def ordered(self, call: Given, kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
+        """What has a name goes by its name, at any depth."""
+        if isinstance(call, Mapping):
+            call = tuple(_by_key(_only(_as_tensors(call), self.names) | {**kwargs}, self.names))
+        elif kwargs:
+            rest = self.names[min(len(call), len(self.names) - len(self.keywords)) :]
+            call = (*call, *_by_key(_only(dict(kwargs), rest), rest))
+        ordered: tuple[Any, ...] = _in_order(call, self.structure)
+        return ordered
+
+
 def for_program(
     program: ExportedProgram, inputs: Any, kwargs: Mapping[str, Any] | None = None
 ) -> list[Call]:
-    """Flat calls. What has a name goes by its name, at any depth."""
-    spec, kwargs = program.call_spec.in_spec, dict(kwargs or {})
-    places, keywords = pytree.tree_unflatten(range(spec.num_leaves), spec)
-    slots, calls = slots_of_graph(program), []
-    names = program.module_call_graph[0].signature.forward_arg_names or [s.name for s in slots]
-    names = [*names[: len(places)], *keywords]
-    for call in calls_in(inputs):
-        if isinstance(call, Mapping):
-            named = _only(_as_tensors(call), names) | kwargs
-            call = tuple(_by_key(named, names))
-        elif kwargs:
-            call = (*call, *_by_key(kwargs, list(keywords)))
-        calls.append(_in_order(call, (*places, *keywords.values())))
-    return flat_calls(calls, slots)
+    """Flat calls."""
+    signature = Signature.of(program)
+    calls = [signature.ordered(call, kwargs or {}) for call in calls_in(inputs)]
+    return flat_calls(calls, signature.slots)
 
 
 def _by_key(given: Mapping[Any, Any], keys: list[Any]) -> list[Any]:

@@ -1,10 +1,13 @@
 """What the user asks of the outputs."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from ettap.errors import EttapError
+
+_OPTIONS = ("atol", "rtol", "metric", "min_score", "max_drop", "evaluate", "samples")
 
 
 @dataclass(frozen=True)
@@ -20,19 +23,50 @@ class Criteria:
     tolerance: Tolerance | None = None
     metric: Callable[[Any, Any], Any] | None = None
     min_score: float | None = None
+    max_drop: float | None = None
+    """Gives `min_score`, once the float model has been scored."""
+    evaluate: tuple[Callable[[Any], Any], ...] = ()
+    """The user's own loop, and perhaps a second one over held-out data."""
+    samples: Any = None
+    """What the metric is taken over, in place of the inputs. It can be gone through again."""
+    float_score: float | None = None
 
     @staticmethod
-    def of(
-        atol: float | None, rtol: float | None, metric: Any, min_score: float | None
-    ) -> "Criteria":
+    def of(options: Mapping[str, Any]) -> "Criteria":
+        atol, rtol, metric, min_score, max_drop, evaluate, samples = map(options.get, _OPTIONS)
         if any(not isinstance(x, int | float) or not x >= 0 for x in (atol or 0, rtol or 0)):
             raise EttapError(f"atol and rtol are numbers, 0 or more; got {atol!r} and {rtol!r}.")
-        if (min_score is not None or metric is not None) and not callable(metric):
+        loops: Any = (
+            tuple(evaluate) if isinstance(evaluate, tuple | list) else (evaluate,) * bool(evaluate)
+        )
+        if not all(map(callable, loops)) or len(loops) > 2:
             raise EttapError(
-                "min_score= needs a metric=: a function f(reference, actual) -> float."
+                "evaluate= is a function f(run) -> float; or a pair of them, the second over "
+                f"held-out data. Got {evaluate!r}."
             )
-        given = atol is not None or rtol is not None
-        return Criteria(Tolerance(atol or 0.0, rtol or 0.0) if given else None, metric, min_score)
+        if loops and (metric is not None or samples is not None):
+            raise EttapError(
+                "evaluate= brings its own score and data. Leave out metric= and samples=."
+            )
+        needs_metric = any(x is not None for x in (min_score, max_drop, metric, samples))
+        if needs_metric and not loops and not callable(metric):
+            raise EttapError(
+                "min_score= needs a metric=: a function f(reference, actual) -> float, such as "
+                "ettap.metrics.top1. So do max_drop= and samples=, unless there is evaluate=."
+            )
+        if max_drop is not None and (min_score is not None or not max_drop >= 0):
+            raise EttapError("max_drop= is a number, 0 or more, and stands in place of min_score=.")
+        if isinstance(samples, Iterator | str | os.PathLike):
+            raise EttapError(
+                "samples= is gone through several times. Give a list, a DataLoader, or a function "
+                "that returns an iterator."
+            )
+        tolerance = None if atol is None and rtol is None else Tolerance(atol or 0.0, rtol or 0.0)
+        return Criteria(tolerance, metric, min_score, max_drop, loops, samples)
+
+    @property
+    def has_own_data(self) -> bool:
+        return bool(self.evaluate) or self.samples is not None
 
     def fails(self, score: float | None) -> bool:
         return score is not None and self.min_score is not None and not score >= self.min_score

@@ -27,7 +27,8 @@ from ettap.devtools.build.model import (
     reference_program,
 )
 from ettap.devtools.build.prompt import Prompt
-from ettap.devtools.build.quantize import Recipe, quantized
+from ettap.devtools.build.quantize import checked_recipe, quantized, scheme_of
+from ettap.devtools.build.schemes import Scheme
 from ettap.devtools.run.command import Template
 from ettap.devtools.run.host import warm_up
 from ettap.devtools.run.target import Target
@@ -57,6 +58,9 @@ class Options(TypedDict, total=False):
     first_output_only: bool
     metric: Callable[[Any, Any], float] | None
     min_score: float | None
+    evaluate: Any
+    max_drop: float | None
+    samples: Any
     atol: float | None
     rtol: float | None
     quantize: Any
@@ -82,7 +86,8 @@ class Method:
     given: Subject
     subject: Subject
     """What is lowered: the given one, or its quantized form."""
-    recipe: Recipe | None
+    scheme: Scheme | None
+    """If it can be quantized again."""
     float_model: ExportedProgram | None
     lowering: Lowering | None = None
     """If it has its own, and is then built by itself."""
@@ -117,9 +122,9 @@ class Source(ABC):
 
     @abstractmethod
     def program(
-        self, options: Options, partitioners: Mapping[str, Sequence[Partitioner]]
+        self, options: Options, lowerings: Mapping[str, Lowering]
     ) -> ExecutorchProgramManager:
-        """With all its methods, and with other partitioners for these."""
+        """With all its methods, and with these in place of their own lowerings."""
 
 
 @dataclass(frozen=True)
@@ -170,7 +175,7 @@ def opened_job(
         near = difflib.get_close_matches(name, Options.__optional_keys__, n=3, cutoff=0)
         raise EttapError(f"There is no option {name}=. The nearest are: {', '.join(near)}.")
     get: Any = options.get
-    criteria = Criteria.of(get("atol"), get("rtol"), get("metric"), get("min_score"))
+    criteria = Criteria.of(options)
     if get("calibration") is not None and get("quantize") is None:
         raise EttapError("calibration= is for quantize=. Pass that too, or leave both out.")
     if not isinstance(repeat := get("repeat", 2), int) or repeat < 1:
@@ -255,22 +260,21 @@ def _method(
 ) -> Method:
     get: Any = options.get
     tell = get("progress") or (lambda step: None)
-    recipe = Recipe.of(get("quantize"), backend, get("calibration")) if get("quantize") else None
+    recipe = checked_recipe(get("quantize"), backend) if get("quantize") else None
     tell("Exporting")
     shapes = get("dynamic_shapes")
     given = prepare_subject(model, inputs, kwargs=get("kwargs"), dynamic_shapes=shapes, method=name)
     if get("first_output_only"):
         given = first_output_only(given)
-    subject, reference = given, get("reference")
+    subject, scheme, reference = given, None, get("reference")
     if recipe:
         tell("Quantizing")
-        subject, reference = (
-            quantized(given, recipe),
-            given.exported if reference is None else reference,
-        )
+        scheme = scheme_of(given, recipe, backend, get("calibration"))
+        subject = quantized(given, scheme)
+        reference = given.exported if reference is None else reference
     if reference is not None:
         reference = reference_program(reference, given.arguments(given.calls[0]), shapes, name)
-    return Method(given, subject, recipe, reference)
+    return Method(given, subject, scheme, reference)
 
 
 def _wrappers(

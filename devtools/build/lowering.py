@@ -58,6 +58,10 @@ class Lowering:
         """For other graphs than the model's."""
         return self
 
+    def for_another(self, program: ExportedProgram) -> "Lowering":
+        """For the model after it was quantized otherwise."""
+        return self
+
     def before_partitioning(self, method: str, program: ExportedProgram) -> ExportedProgram:
         """The graph that the partitioners are shown."""
         idle = replace(self, partitioners=list(map(_Idle, self.partitioners)))

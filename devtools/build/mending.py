@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from executorch.exir.backend.partitioner import Partitioner
-from torch.export import ExportedProgram
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from ettap._upstream import pytree
 from ettap.devtools.report.fix_file import Change, Place
@@ -31,7 +30,16 @@ def selector_of(*places: Place) -> Selector:
         parts: list[Selector] = [way(name) for way, name in ways.items() if name]
         return functools.reduce(operator.and_, parts)
 
-    return functools.reduce(operator.or_, map(one, places))
+    # Hundreds of nested brackets would be too deep for Python, so names of one kind go together.
+    modules = [place.module for place in places if place.module and not (place.op or place.node)]
+    nodes = [place.node for place in places if place.node and not (place.op or place.module)]
+    others = [p for p in places if p.op or (p.module and p.node)]
+    plain = [
+        way(*names)
+        for way, names in ((selectors.modules, modules), (selectors.nodes, nodes))
+        if names
+    ]
+    return functools.reduce(operator.or_, [*plain, *map(one, others)])
 
 
 def settings_of(change: Change) -> dict[str, Any]:
@@ -59,7 +67,7 @@ def classes_of(partitioners: Sequence[Partitioner]) -> tuple[str, ...]:
     return tuple(type(unwrapped(each)).__name__ for each in partitioners)
 
 
-def digest_of_graph(edge: ExportedProgram) -> str:
+def digest_of_graph(graph: GraphModule) -> str:
     """Calibration on other data, and training, leave it as it is."""
 
     def described(node: Node) -> Any:
@@ -74,5 +82,5 @@ def digest_of_graph(edge: ExportedProgram) -> str:
         ]
         return node.name, op_name(node), module_of(node), given, types
 
-    nodes = list(map(described, all_operators(edge.graph_module)))
+    nodes = list(map(described, all_operators(graph)))
     return hashlib.sha256(repr(nodes).encode()).hexdigest()[:32]

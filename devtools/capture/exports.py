@@ -5,20 +5,31 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
+from ettap._upstream import pytree
+from ettap.backends import Backend
+from ettap.devtools.build.schemes import ByGraph, ByWeights, Scheme
 from ettap.devtools.capture.hooks import Hook
-from ettap.devtools.capture.recording import Export, kept_module, kept_program
+from ettap.devtools.capture.recording import Export, Origin, Pt2e, kept_module, kept_program
 
 Call = Callable[[], Any]
+
+_MOST_CALIBRATION = 2**30
+"""Bytes."""
 
 
 class Exports:
     def __init__(self) -> None:
         self._seen: list[tuple[Any, Export]] = []
-        self._in_float = weakref.WeakKeyDictionary[nn.Module, nn.Module]()
+        self._origins = weakref.WeakKeyDictionary[nn.Module, Origin]()
+        self._spies: dict[int, Any] = {}
+
+    def close(self) -> None:
+        for spy in self._spies.values():
+            spy.remove()
 
     def hooks(self) -> dict[Any, Hook]:
         from torchao.quantization import quantize_
@@ -27,9 +38,9 @@ class Exports:
         return {
             torch.export.export: self._export,
             ExportedProgram.module: self._unlift,
-            prepare_pt2e: self._prepare,
+            prepare_pt2e: self.prepare,
             convert_pt2e: self._convert,
-            quantize_: self._quantize,
+            quantize_: self.quantize,
         }
 
     def behind(self, program: ExportedProgram) -> Export:
@@ -39,36 +50,56 @@ class Exports:
         """A program hands its example inputs on to those that passes make of it."""
         return next((e for key, e in reversed(self._seen) if key is program.example_inputs), None)
 
-    def _float_form(self, module: nn.Module) -> nn.Module | None:
-        twins = {
-            id(each): self._in_float[each] for each in module.modules() if each in self._in_float
-        }
-        return kept_module(module, twins) if twins else None
+    def _origin(self, module: nn.Module) -> Origin | None:
+        if module in self._origins:
+            return self._origins[module]
+        parts = {name: self._origins[m] for name, m in module.named_modules() if m in self._origins}
+        twins = {id(module.get_submodule(name)): part.in_float for name, part in parts.items()}
+        if not twins or (in_float := kept_module(module, twins)) is None:
+            return None
+        weights = {name: part.weights[""] for name, part in parts.items() if "" in part.weights}
+        return Origin(in_float, weights=weights if len(weights) == len(parts) else {})
 
     def _export(self, call: Call, arguments: dict[str, Any]) -> Any:
         module, *_ = arguments.values()
         if not isinstance(module, nn.Module):
             return call()
         own = None if isinstance(module, GraphModule) else kept_module(module)
-        in_float, program = self._float_form(module), call()
+        origin, program = self._origin(module), call()
         settings = {name: arguments[name] for name in ("dynamic_shapes", "strict")}
-        export = Export(kept_program(program), own, in_float, settings)
+        export = Export(kept_program(program), own, origin, settings)
         self._seen.append((program.example_inputs, export))
         return program
 
-    def _unlift(self, call: Call, arguments: dict[str, Any]) -> Any:
-        export = self._known(arguments["self"])
-        return self._noted(call(), export.float_module if export else None)
+    def _unlift(self, call: Call, arguments: dict[str, Any]) -> None:
+        if (export := self._known(arguments["self"])) and export.origin:
+            self._origins[call()] = export.origin
 
-    def _prepare(self, call: Call, arguments: dict[str, Any]) -> Any:
-        in_float = self._float_form(arguments["model"])
-        in_float = kept_module(arguments["model"]) if in_float is None else in_float
-        return self._noted(call(), in_float)
+    def prepare(self, call: Call, arguments: dict[str, Any]) -> None:
+        earlier, graph = self._origin(arguments["model"]), kept_module(arguments["model"])
+        if graph is None:
+            return
+        pt2e, size = Pt2e(graph, arguments["quantizer"]), 0
 
-    def _convert(self, call: Call, arguments: dict[str, Any]) -> Any:
-        return self._noted(call(), self._in_float.get(arguments["model"]))
+        def spy(module: nn.Module, *given: Any) -> None:
+            nonlocal size
+            size += sum(x.nbytes for x in pytree.tree_leaves(given) if isinstance(x, Tensor))
+            if pt2e.calibration is None or size > _MOST_CALIBRATION:
+                pt2e.calibration = None
+            else:
+                pt2e.calibration.append(_copied(given))
 
-    def _quantize(self, call: Call, arguments: dict[str, Any]) -> Any:
+        self._origins[prepared := call()] = Origin(earlier.in_float if earlier else graph, pt2e)
+        self._spies[id(prepared)] = prepared.register_forward_pre_hook(spy, with_kwargs=True)
+
+    def _convert(self, call: Call, arguments: dict[str, Any]) -> None:
+        if spy := self._spies.pop(id(arguments["model"]), None):
+            spy.remove()
+        if (origin := self._origins.get(arguments["model"])) and origin.pt2e:
+            origin.pt2e.fold_quantize = arguments["fold_quantize"]
+            self._origins[call()] = origin
+
+    def quantize(self, call: Call, arguments: dict[str, Any]) -> None:
         """It gives layers other weights, or puts other layers in their place."""
 
         def layers() -> dict[str, tuple[nn.Module, list[int]]]:
@@ -77,18 +108,39 @@ class Exports:
 
         before, alive = layers(), list(arguments["model"].parameters())
         twins = {
-            name: self._in_float[layer] if layer in self._in_float else kept_module(layer)
+            name: self._origins[layer].in_float if layer in self._origins else kept_module(layer)
             for name, (layer, weights) in before.items()
             if weights and not any(layer.children())
         }
-        result = call()
-        for name, now in layers().items():
-            if now != before.get(name):
-                self._noted(now[0], twins.get(name))
+        call()
+        for name, (layer, weights) in layers().items():
+            if (layer, weights) != before.get(name) and (twin := twins.get(name)) is not None:
+                is_swap = layer is before[name][0] and hasattr(layer, "weight")
+                made: Any = {"": (name, layer.weight)} if is_swap else {}
+                self._origins[layer] = Origin(twin, weights=made)
         del alive  # Until here, no new weight could get the id of an old one.
-        return result
 
-    def _noted(self, module: nn.Module, in_float: nn.Module | None) -> nn.Module:
-        if in_float is not None:
-            self._in_float[module] = in_float
-        return module
+
+def _copied(arguments: Any) -> Any:
+    return pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), arguments)
+
+
+def scheme_of(export: Export, backend: Backend) -> Scheme | None:
+    """If it was seen whole how the exported module was quantized."""
+
+    def exported(module: nn.Module) -> ExportedProgram:
+        args, kwargs = _copied(export.program.example_inputs)
+        return torch.export.export(module, args, kwargs, **export.settings)
+
+    if (origin := export.origin) is None:
+        return None
+    if pt2e := origin.pt2e:
+        if not (calls := pt2e.calibration):
+            return None
+        quantizer, fold = pt2e.quantizer, pt2e.fold_quantize
+        return ByGraph(
+            pt2e.graph, lambda: quantizer, lambda: map(_copied, calls), fold, backend, exported
+        )
+    weights = {layer: weight for layer, (_, weight) in origin.weights.items()}
+    names = {layer: name for layer, (name, _) in origin.weights.items()}
+    return ByWeights(origin.in_float, weights, backend, exported, names) if weights else None

@@ -18,13 +18,34 @@ from ettap.devtools.build.lowering import Programs
 from ettap.errors import StageError
 
 
+@dataclass
+class Pt2e:
+    """A model's way from `prepare_pt2e` to `convert_pt2e`."""
+
+    graph: Any
+    quantizer: Any
+    calibration: list[Any] | None = field(default_factory=list)
+    """None if it was too much to keep."""
+    fold_quantize: bool = True
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What is known of a quantized module."""
+
+    in_float: nn.Module
+    pt2e: Pt2e | None = None
+    weights: Mapping[str, tuple[str, Tensor]] = field(default_factory=dict)
+    """Those that `quantize_` made, by layer, each with the name that it knew the layer by."""
+
+
 @dataclass(frozen=True)
 class Export:
     """One method before lowering."""
 
     program: ExportedProgram
     module: nn.Module | None = None
-    float_module: nn.Module | None = None
+    origin: Origin | None = None
     settings: Mapping[str, Any] = field(default_factory=dict)
     """The other arguments of `torch.export.export`."""
 

@@ -101,6 +101,11 @@ class Replay(Lowering):
     def as_arguments(self) -> Lowering:
         return Lowering(*(getattr(self, field.name) for field in fields(Lowering)))
 
+    def for_another(self, program: ExportedProgram) -> Lowering:
+        edges = {self.method: self.before_partitioning(self.method, program)}
+        recording = replace(self.recording, edges=edges, outcome=None)
+        return replace(self, recording=recording, exported=program)
+
     def _has_edge_of(self, programs: Programs) -> bool:
         return bool(self.recording.edges) and programs.get(self.method) is self.exported
 

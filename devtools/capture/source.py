@@ -1,20 +1,19 @@
 """`ettap.capture()`, and the job that is made of what it saw."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
 from executorch.exir import ExecutorchProgramManager
-from executorch.exir.backend.partitioner import Partitioner
 from torch.export import ExportedProgram
 
 from ettap import _upstream
 from ettap.backends import Backend, backend_named, backend_of
 from ettap.devtools.build.arguments import for_program, is_by_method
 from ettap.devtools.build.job import AnyInputs, Method, Options, Source
-from ettap.devtools.build.lowering import NoDelegate
+from ettap.devtools.build.lowering import Lowering, NoDelegate
 from ettap.devtools.build.model import (
     Subject,
     made_up_inputs,
@@ -23,6 +22,7 @@ from ettap.devtools.build.model import (
     reference_program,
 )
 from ettap.devtools.capture.examples import as_examples
+from ettap.devtools.capture.exports import scheme_of
 from ettap.devtools.capture.recording import Export, Recording, checksum_of
 from ettap.devtools.capture.replay import Replay, replayable, replayed
 from ettap.devtools.capture.watcher import MOST_CALLS, Watcher
@@ -151,12 +151,13 @@ class Captured(Source):
                 ]
         subject = _with_module(subject, export, notes)
         constants = recording.constant_methods or {}
+        lowering = Replay.of(recording, name, subject.exported)
         return Method(
             subject,
             subject,
-            None,
+            scheme_of(export, lowering.backend),
             _reference(subject, export, name, options, notes),
-            Replay.of(recording, name, subject.exported),
+            lowering,
             context=constants.get("get_max_context_len") or constants.get("get_max_seq_len"),
             doubts=() if is_exported else (_OTHER_INTERFACE,),
             notes=tuple(notes),
@@ -179,13 +180,14 @@ class Captured(Source):
         return self.recording(options).number
 
     def program(
-        self, options: Options, partitioners: Mapping[str, Sequence[Partitioner]]
+        self, options: Options, lowerings: Mapping[str, Lowering]
     ) -> ExecutorchProgramManager:
         recording = replayable(self.recording(options))
-        all_of_them = {name: recording.partitioners(name) for name in recording.methods}
-        edge = replayed(recording, recording.edges, {**all_of_them, **partitioners})
-        first = recording.methods[0]
-        return Replay.of(recording, first, recording.edges[first]).emitted(edge)
+        each = {name: Replay.of(recording, name, edge) for name, edge in recording.edges.items()}
+        each |= {name: own for name, own in lowerings.items() if isinstance(own, Replay)}
+        edges = {name: own.recording.edges[name] for name, own in each.items()}
+        edge = replayed(recording, edges, {name: own.partitioners for name, own in each.items()})
+        return next(iter(each.values())).emitted(edge)
 
 
 def _described(recording: Recording) -> str:
@@ -278,11 +280,13 @@ def _reference(
     if (given := options.get("reference")) is not None:
         method = name if isinstance(given, Mapping) or hasattr(given, name) else "forward"
         return reference_program(given, examples, export.settings.get("dynamic_shapes"), method)
-    if export.float_module is None:
+    if export.origin is None:
         return None
     (options.get("progress") or str)("Exporting the float model")
     try:
-        return torch.export.export(private_copy(export.float_module), *examples, **export.settings)
+        return torch.export.export(
+            private_copy(export.origin.in_float), *examples, **export.settings
+        )
     except Exception as error:
         notes.append(
             f"The float model does not export ({first_line(error)}), so what quantization loses "

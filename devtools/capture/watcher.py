@@ -46,14 +46,16 @@ class Watcher:
         trouble: What went wrong in watching. The user's code never gets that as an exception.
     """
 
-    def __init__(self, guard: Guard = contextlib.nullcontext) -> None:
+    def __init__(
+        self, guard: Guard = contextlib.nullcontext, exports: Exports | None = None
+    ) -> None:
         """`guard` is entered around each step that runs native code."""
         self.finished: list[Recording] = []
         self.unfinished: dict[int, Recording] = {}
         self.calls = defaultdict[tuple[int, str], list[list[Any]]](list)
         self.trouble: str | None = None
         self.is_open = self.has_used_the_runtime = False
-        self._guard, self._exports, self._count = guard, Exports(), 0
+        self._guard, self._exports, self._count = guard, exports or Exports(), 0
         self._of = weakref.WeakKeyDictionary[EdgeProgramManager, Recording]()
         self._on_partitioning: Callable[[EdgeProgramManager], None] | None = None
 
@@ -90,6 +92,7 @@ class Watcher:
             yield
 
     def _close(self) -> None:
+        self._exports.close()
         self.is_open, self._exports = False, Exports()
 
     def _outermost(self, hook: Hook, call: Call, arguments: dict[str, Any]) -> Any:

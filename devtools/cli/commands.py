@@ -58,7 +58,7 @@ class Given:
         from ettap.devtools.cli.loading import load_case
 
         flags = {k: v for k, v in context.params.items() if k not in ("model", "verbose", *but)}
-        for name in flags.keys() & {"inputs", "calibration", "device_outputs"}:
+        for name in flags.keys() & {"inputs", "calibration", "device_outputs", "samples"}:
             flags[name] = list(map(Path, flags[name] or ())) or None
         case = load_case(self.model, **flags)
         case.pop("progress", None)
@@ -82,8 +82,9 @@ def given_model(context: typer.Context) -> Given:
         return Given(flags["model"])
     for name in filter(flags.get, ("quantize", "calibration")):
         raise EttapError(f"The command decides how to quantize. Leave out --{name}.")
-    for path in flags.get("inputs") or ():
-        existing(path, "inputs file")
+    for path in (*(flags.get("inputs") or ()), *(flags.get("samples") or ())):
+        if not os.path.isdir(path):
+            existing(path, "inputs file")
     from ettap.devtools.capture.command import Command
 
     command = Command.of(words)
@@ -133,6 +134,7 @@ def apply(
             status = command.run()
         mender.check(status)
     if status == 0:
-        said = f"Mended {', '.join(stored.methods)}." if stored.methods else "Nothing to mend."
+        parts = [*stored.methods, *["the quantization"] * bool(stored.mixes)]
+        said = f"Mended {' and '.join(parts)}." if parts else "Nothing to mend."
         print(said + " The fix was NOT VERIFIED." * (not stored.verified), file=sys.stderr)
     raise typer.Exit(status)

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 _ABOUT_THE_MODEL = {
     *("backend", "inputs", "method", "quantize", "calibration", "reference", "metric"),
     *("min_score", "atol", "rtol", "precision", "runner", "timeout"),
-    *("lowering", "prompt", "tokenizer", "new_tokens"),
+    *("lowering", "prompt", "tokenizer", "new_tokens", "samples", "evaluate", "max_drop"),
 }
 
 
@@ -56,6 +56,9 @@ def diagnose(
     ] = None,
     metric: o.Metric = None,
     min_score: o.MinScore = None,
+    samples: o.Samples = None,
+    evaluate: o.Evaluate = None,
+    max_drop: o.MaxDrop = None,
     atol: o.Atol = None,
     rtol: o.Rtol = None,
     precision: o.Precision = None,

@@ -5,7 +5,7 @@ import inspect
 import os
 import sys
 from collections import UserDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,10 +17,11 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from ettap._files import existing
-from ettap._limits import SMALL_FILE
+from ettap._limits import LARGE_FILE, SMALL_FILE
 from ettap.devtools.build.arguments import Given, is_by_method
 from ettap.devtools.build.model import load_pt2, open_model
 from ettap.devtools.cli.options import is_reference_to_code
+from ettap.devtools.eager.scores import READY_MADE
 from ettap.devtools.record.inputs import slots_of_graph
 from ettap.devtools.run.raw import from_bytes
 from ettap.errors import EttapError, first_line
@@ -28,6 +29,7 @@ from ettap.errors import EttapError, first_line
 Loaded = nn.Module | ExportedProgram | Mapping[str, ExportedProgram]
 
 _SUFFIXES = (".pt", ".pth", ".npy", ".npz", ".safetensors", ".bin", ".raw")
+_MOST_FILES_TAPPED = 4
 _TOKENIZERS_OWN = ("transformers.tokenization_utils_base.BatchEncoding", "tokenizers.Encoding")
 
 
@@ -91,18 +93,54 @@ def load_case(name: Any, inputs: Sequence[Path] | None, **flags: Any) -> dict[st
     given = {flag: value for flag, value in flags.items() if value is not None}
     method = (options | given).get("method") or "forward"
     readers: dict[str, Callable[[Any], Any]] = {
-        "calibration": lambda paths: load_calls(paths, model, method),
+        "calibration": lambda paths: (
+            Samples(paths) if any(map(Path.is_dir, paths)) else load_calls(paths, model, method)
+        ),
+        "samples": Samples,
+        "evaluate": load_attribute,
         "reference": lambda other: load_model(other)[0],
-        "metric": load_attribute,
+        "metric": _metric,
         "device_outputs": load_outputs,
     }
     given |= {flag: read(given[flag]) for flag, read in readers.items() if flag in given}
+    if inputs and any(map(Path.is_dir, inputs)):  # Too many to tap: the rest are only scored.
+        every, has = Samples(inputs), (options | given).get
+        inputs = every.files[:_MOST_FILES_TAPPED]
+        for wanted, use in (("metric", "samples"), ("quantize", "calibration")):
+            given |= {use: every} if has(wanted) and has(use) is None else {}
     calls = own_inputs
     if inputs:
         calls = _by_method(inputs) or partial(load_calls, inputs)
         if callable(calls) and isinstance(name, str):
             calls = calls(model, method)
     return {"model": model, "inputs": calls, **options, **given}
+
+
+def _metric(name: str) -> Any:
+    if ":" not in name and name.lower() not in READY_MADE:
+        raise EttapError(f"No metric {name!r}. Give {', '.join(READY_MADE)}, or file.py:function.")
+    return load_attribute(name) if ":" in name else READY_MADE[name.lower()]
+
+
+class Samples:
+    """Files of inputs, and folders of them. One is mapped into memory at a time."""
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        def inside(folder: Path) -> list[Path]:
+            files = (f for f in sorted(folder.rglob("[!.]*")) if f.suffix.lower() in _SUFFIXES[:-2])
+            if not (found := list(files)):
+                raise EttapError(f"{str(folder)!r} holds no {', '.join(_SUFFIXES[:-2])} file.")
+            return found
+
+        self.files = [
+            f for p in paths for f in (inside(p) if p.is_dir() else [existing(p, "samples file")])
+        ]
+
+    def __iter__(self) -> Iterator[Any]:
+        for content in (_read(file, mapped=True) for file in self.files):
+            for item in content if isinstance(content, list) else [content]:
+                is_named = isinstance(item, Mapping) and len(item) > 1 and "arr_0" not in item
+                yield tuple(item.values()) if isinstance(item, Mapping) and not is_named else item
 
 
 def _by_method(paths: Sequence[Path]) -> Any:
@@ -185,8 +223,11 @@ def _as_call(content: Any, names: list[str], path: Path) -> Given:
     )
 
 
-def _read(path: Path) -> Any:
-    file, suffix = existing(path, "inputs file", SMALL_FILE), path.suffix.lower()
+def _read(path: Path, *, mapped: bool = False) -> Any:
+    file, suffix = (
+        existing(path, "inputs file", LARGE_FILE if mapped else SMALL_FILE),
+        path.suffix.lower(),
+    )
     if suffix not in _SUFFIXES:
         raise EttapError(f"{str(path)!r} is no inputs file. Give one of: {', '.join(_SUFFIXES)}.")
     try:
@@ -196,8 +237,8 @@ def _read(path: Path) -> Any:
             return safetensors.torch.load_file(file)
         if suffix in (".pt", ".pth"):
             with torch.serialization.safe_globals([(_Tokens, name) for name in _TOKENIZERS_OWN]):
-                return torch.load(file, weights_only=True, map_location="cpu")
-        loaded = numpy.load(file, allow_pickle=False)
+                return torch.load(file, weights_only=True, map_location="cpu", mmap=mapped)
+        loaded = numpy.load(file, "c" if mapped else None, allow_pickle=False)
         if isinstance(loaded, numpy.ndarray):
             return _from_numpy(loaded)
         with loaded:
@@ -212,4 +253,4 @@ def _read(path: Path) -> Any:
 
 def _from_numpy(array: Any) -> Tensor:
     """Fortran order and byte order are how NumPy stored the array, and no wish of the user's."""
-    return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
+    return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C", copy=False))

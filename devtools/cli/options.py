@@ -31,7 +31,7 @@ Inputs = Annotated[
     ),
 ]
 Quantize = Annotated[str | None, Option(help="Quantize first: int8, dynamic_int8 or 8da4w.")]
-Calibration = Annotated[Files, Option(help="Inputs that calibrate --quantize, as for --inputs.")]
+Calibration = Annotated[Files, Option(help="Inputs that calibrate --quantize: files, or a folder.")]
 Reference = Annotated[
     str | None, Option(help="The float model of a quantized one: a .pt2 or a factory.")
 ]
@@ -59,8 +59,17 @@ Markdown = Annotated[Path | None, Option(help="Also write it as Markdown.")]
 Overlay = Annotated[Path | None, Option(help="A folder for Model Explorer's graph and colours.")]
 Method = Annotated[str | None, Option(help="The one method to work on.")]
 Metric = Annotated[
-    str | None, Option(help="package.module:function that scores (reference, actual) outputs.")
+    str | None,
+    Option(help="sqnr, cosine, top1, kl, or package.module:function of (reference, actual)."),
 ]
+Samples = Annotated[Files, Option(help="A folder or file of inputs that --metric is taken over.")]
+Evaluate = Annotated[
+    str | None, Option(help="package.module:function that scores a callable which is the model.")
+]
+MaxDrop = Annotated[float | None, Option(help="How far the score may lie below the float model's.")]
+Workers = Annotated[int | None, Option(help="How many trials run at once.")]
+Dask = Annotated[str | None, Option(help="The address of a Dask scheduler of yours.")]
+Journal = Annotated[Path | None, Option(help="Keep the finished trials in this file.")]
 MinScore = Annotated[float | None, Option(help="The least score of --metric that passes.")]
 Atol = Annotated[float | None, Option(help="Absolute tolerance that the outputs must meet.")]
 Rtol = Annotated[float | None, Option(help="Relative tolerance that the outputs must meet.")]

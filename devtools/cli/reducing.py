@@ -36,6 +36,13 @@ def fix(
     calibration: o.Calibration = None,
     reference: o.Reference = None,
     metric: o.Metric = None,
+    samples: o.Samples = None,
+    evaluate: o.Evaluate = None,
+    max_drop: o.MaxDrop = None,
+    workers: o.Workers = None,
+    dask: o.Dask = None,
+    journal: o.Journal = None,
+    html: o.Html = None,
     min_score: o.MinScore = None,
     atol: o.Atol = None,
     rtol: o.Rtol = None,
@@ -45,18 +52,21 @@ def fix(
     timeout: o.Timeout = None,
     verbose: o.Verbose = False,
 ) -> None:
-    """Keep the culprits off the delegate, check that, and print the lines to paste.
+    """Mend the model in the cheapest way, check that, and print the lines to paste.
 
     Exit 0 if the model is then right, 1 if it is not, 3 if that cannot be told.
     """
     with errors_reported(verbose):
-        Forms(force, fix=save, program=out)
+        Forms(force, fix=save, program=out, html=html)
         given = given_model(context)
-    with working(verbose) as progress:
-        found = ettap.fix(**given.case(context, "save", "out", "force"), progress=progress)
+    with working(verbose) as progress, _cluster(dask) as client:
+        case = given.case(context, "save", "out", "force", "dask", "html")
+        found = ettap.fix(**case, executor=client, progress=progress)
         given.check(found.before.verdict == "faulty")
     print(found)
     with errors_reported(verbose):
+        if html:
+            found.after.to_html(html)
         if (save or out) and found.after.verdict == "faulty" and not found.verified:
             print("Nothing was written.")
         else:
@@ -85,9 +95,9 @@ def _write(
 def ablate(
     context: typer.Context,
     model: o.Model = None,
-    workers: Annotated[int | None, Option(help="How many trials run at once.")] = None,
-    dask: Annotated[str | None, Option(help="The address of a Dask scheduler of yours.")] = None,
-    journal: Annotated[Path | None, Option(help="Keep the finished trials in this file.")] = None,
+    workers: o.Workers = None,
+    dask: o.Dask = None,
+    journal: o.Journal = None,
     backend: o.BackendName = None,
     inputs: o.Inputs = None,
     method: o.Method = None,

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ettap.backends import Backend, Payload, backend_named
 from ettap.devtools.build.lowering import Lowering
 from ettap.devtools.build.model import prepare_subject
-from ettap.devtools.build.quantize import Recipe, quantized
+from ettap.devtools.build.quantize import quantized, scheme_of
 from ettap.devtools.conformance.probes import (
     CONSUMERS,
     PRODUCERS,
@@ -105,7 +105,7 @@ class _Probe:
             model, self.inputs = make()
             subject = prepare_subject(model.eval(), self.inputs)
             self._exported = (
-                quantized(subject, Recipe.of(recipe, kit.backend)) if recipe else subject
+                quantized(subject, scheme_of(subject, recipe, kit.backend)) if recipe else subject
             ).exported
 
     def _lower(self, *, tapped: bool) -> ExecutorchProgramManager:

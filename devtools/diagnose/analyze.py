@@ -62,7 +62,7 @@ def analyze(
     Raises:
         EttapError: If a file is missing, cut short, or from another program or other inputs.
     """
-    criteria = Criteria.of(atol, rtol, metric, min_score)
+    criteria = Criteria.of({"atol": atol, "rtol": rtol, "metric": metric, "min_score": min_score})
     if (outputs is None) == (etdump is None):
         raise EttapError("Give one run: etdump= with debug_buffer=, or outputs= from ettap.run.")
     if etdump is not None and debug_buffer is None:

@@ -1,5 +1,6 @@
 """The last evidence of any diagnosis: the user's criteria, and the loss against the float model."""
 
+import math
 from dataclasses import replace
 
 from torch.export import ExportedProgram
@@ -7,10 +8,11 @@ from torch.export import ExportedProgram
 from ettap.devtools.build.criteria import Criteria
 from ettap.devtools.judge.status import prove
 from ettap.devtools.measure.evidence import Comparison, Evidence
-from ettap.devtools.measure.float_model import measure_losses
+from ettap.devtools.measure.float_model import lost_to, measure_losses, overflows
+from ettap.devtools.measure.harm import ranked
 from ettap.devtools.measure.outputs import Results, score_of, unmet, worst_sqnr
 from ettap.devtools.measure.run import Measured
-from ettap.devtools.report.types import Culprit, OutputCheck
+from ettap.devtools.report.types import Culprit, Loss, OutputCheck
 
 
 def with_criteria(
@@ -20,23 +22,39 @@ def with_criteria(
     float_model: ExportedProgram | None,
     model: tuple[str, Results],
     actual: Results,
+    score: float | None = None,
 ) -> Evidence:
-    """`model` is a name and its outputs in PyTorch; `actual` are those of what would ship."""
+    """`model` is a name and its outputs in PyTorch; `actual` are those of what would ship.
+
+    `score` is on the user's own data, if there is any.
+    """
     against, expected = model
-    sqnr, score = worst_sqnr(reference=expected, actual=actual), None
+    sqnr, wanted = worst_sqnr(reference=expected, actual=actual), expected
     losses = measure_losses(measured, float_model) if float_model else None
     if losses:
-        ranking = tuple(sorted(losses.by_node.values(), key=lambda loss: loss.local_sqnr))
         evidence = replace(
-            evidence, losses=ranking, reference_sqnr=losses.sqnr, unmatched=losses.unmatched
+            evidence, losses=ranked(losses), reference_sqnr=losses.sqnr, unmatched=losses.unmatched
         )
     if not measured.is_random:
-        wanted = losses.influence.expected if losses else expected
-        score = score_of(criteria, measured.graph, reference=wanted, actual=actual)
+        culprits = prove(measured.run).culprits
+        if losses:
+            wanted = losses.influence.expected
+            gap = worst_sqnr(reference=wanted, actual=actual)
+            loss = Loss(lost_to(measured), gap, criteria.float_score)
+            evidence = replace(evidence, loss=loss, has_criterion=criteria.min_score is not None)
+            named = {finding.measurement.suspect.module for finding in culprits}
+            if found := tuple(c for c in overflows(losses, gap) if c.module not in named):
+                problem = "are spoiled by an overflow that the float model does not have"
+                evidence = evidence.with_(Comparison("overflow", gap, (problem,), suspects=found))
+        if not criteria.has_own_data:
+            score = score_of(criteria, measured.graph, reference=wanted, actual=actual)
         problems = tuple(unmet(criteria, score, reference=expected, actual=actual))
         suspects: tuple[Culprit, ...] = ()
-        if problems and not prove(measured.run).culprits:
-            suspects = losses.most_harmful() if losses and criteria.fails(score) else ()
+        if problems and not culprits:
+            lossy = (
+                each for each in evidence.losses[:1] if each.harm and each.harm.sqnr < math.inf
+            )
+            suspects = tuple(lossy) if criteria.fails(score) else ()
             suspects = suspects or measured.influence.blown_up(
                 measured.measurements, measured.run.outputs.sqnr
             )

@@ -8,6 +8,7 @@ from executorch.exir import ExecutorchProgramManager
 from ettap.devtools.build.builder import Build, Builder
 from ettap.devtools.build.job import Job, Method
 from ettap.devtools.build.planning import overlaps_live_values
+from ettap.devtools.diagnose.accuracy import on_the_target, scorer_of
 from ettap.devtools.diagnose.conclude import with_criteria
 from ettap.devtools.diagnose.control_flow import with_branches
 from ettap.devtools.diagnose.hidden_by_taps import find_hidden
@@ -48,13 +49,22 @@ def examine(job: Job) -> Diagnosis:
         prober = Prober(builder, name, method.subject.calls)
         evidence, measured[name], actual = _of_the_program(prober, method, build)
         job.progress("Checking the export and the graph passes")
-        evidence = _with_the_graphs(evidence, job, method, build, measured[name], actual)
+        score = _on_own_data(prober, build, measured[name]) if job.criteria.has_own_data else None
+        evidence = _with_the_graphs(evidence, job, method, build, measured[name], actual, score)
         reports[name] = judge(with_shipped(evidence, prober, measured[name]))
     report = combined(reports)
     report = replace(
         report, builds=builder.builds, notes=builder.notices + report.notes + job.notes
     )
     return Diagnosis(report, measured, None if report.fidelity == "unchecked" else builder.untapped)
+
+
+def _on_own_data(prober: Prober, build: Build, measured: Measured) -> float:
+    job = prober.job
+    job.progress("Scoring the lowered program")
+    program = prober.builder.untapped if job.options.get("check_fidelity", True) else build.program
+    with on_the_target(job, prober.method, program, measured.graph) as start:
+        return scorer_of(job, prober.method).score(start).value
 
 
 def _planned(job: Job, method: Method) -> dict[Check, int]:
@@ -186,7 +196,13 @@ def _input_layout(method: Method, probe: Probe) -> tuple[list[Comparison], list[
 
 
 def _with_the_graphs(
-    evidence: Evidence, job: Job, method: Method, build: Build, measured: Measured, actual: Results
+    evidence: Evidence,
+    job: Job,
+    method: Method,
+    build: Build,
+    measured: Measured,
+    actual: Results,
+    score: float | None,
 ) -> Evidence:
     """Hold each graph against the one before it, and the outputs against the earliest."""
     given, subject = method.given, method.subject
@@ -207,5 +223,5 @@ def _with_the_graphs(
     if method.prompt:
         evidence = replace(evidence, text=method.prompt.continued(actual))
     return with_criteria(
-        evidence, measured, job.criteria, method.float_model, (against, expected), actual
+        evidence, measured, job.criteria, method.float_model, (against, expected), actual, score
     )

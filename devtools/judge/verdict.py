@@ -13,8 +13,17 @@ from typing import Any
 from ettap.devtools.judge import shipped, wording
 from ettap.devtools.judge.status import Proof, prove
 from ettap.devtools.measure.evidence import Check, Evidence, Run
+from ettap.devtools.noise.constants import USELESS_DB
 from ettap.devtools.report.report import Report
-from ettap.devtools.report.types import Cause, Culprit, Fidelity, OutputCheck, Verdict
+from ettap.devtools.report.types import (
+    Cause,
+    Culprit,
+    Fidelity,
+    Loss,
+    OutputCheck,
+    Verdict,
+    by_harm,
+)
 
 _SPOILED_BY_TAPS = (
     "The taps themselves make the outputs wrong; without taps they are right. The rows describe "
@@ -27,7 +36,18 @@ _UNLIKE_THEIR_TAPS = (
 
 
 def judge(evidence: Evidence) -> Report:
-    """A pure function."""
+    """A pure function. Whether the backend is faithful is the verdict without the float model."""
+    report = _judged(evidence)
+    if evidence.loss is None:
+        return report
+    own = tuple(c for c in evidence.comparisons if c.check != "overflow")
+    own = tuple(replace(c, problems=()) if c.check == "criteria" else c for c in own)
+    verdict = _judged(replace(evidence, comparisons=own, loss=None)).verdict
+    is_faithful = None if verdict == "inconclusive" else verdict == "healthy"
+    return replace(report, loss=replace(evidence.loss, is_faithful=is_faithful))
+
+
+def _judged(evidence: Evidence) -> Report:
     runs = [(run, prove(run)) for run in {id(run): run for run in evidence.runs}.values()]
     run, proof = max(runs, key=lambda pair: bool(pair[1].culprits), default=(None, Proof([], {})))
     passes = [(evidence.passes, prove(evidence.passes))] if evidence.passes else []
@@ -127,6 +147,8 @@ def _causes(evidence: Evidence, proof: Proof) -> Iterator[Cause]:
 
 def _doubts(evidence: Evidence, runs: list[tuple[Run, Proof]]) -> Iterator[str]:
     yield from evidence.doubts
+    if evidence.loss and not evidence.has_criterion and not evidence.loss.sqnr >= USELESS_DB:
+        yield wording.needs_a_criterion(evidence.loss)
     for run, proof in runs:
         if (missing := evidence.calls - len(run.calls)) > 0:
             yield f"The run lacks the last {missing} of the record's calls."
@@ -185,15 +207,26 @@ def combined(reports: dict[str, Report]) -> Report:
             next(r.outputs.against for _, r in each),
         ),
         rows=gathered("rows"),
-        quantization=sorted(gathered("quantization"), key=_badness),
+        quantization=sorted(gathered("quantization"), key=by_harm),
         unmatched=[item for _, r in each for item in r.unmatched],
         shipped=max(shipped, key=lambda item: item.wrong_on != "neither", default=None),
         failure=next((r.failure for _, r in each if r.failure), None),
         calls=max(r.calls for _, r in each),
         simulated=any(r.simulated for _, r in each),
+        loss=_worst_loss([r for _, r in each]),
+        curve=next((r.curve for _, r in each if r.curve), ()),
         trials=sum(r.trials for _, r in each),
         text=next((r.text for _, r in each if r.text), None),
     )
+
+
+def _worst_loss(reports: list[Report]) -> Loss | None:
+    if not (losses := [report.loss for report in reports if report.loss]):
+        return None
+    by_verdict = {"healthy": True, "faulty": False, "inconclusive": None}
+    each = [r.loss.is_faithful if r.loss else by_verdict[r.verdict] for r in reports]
+    is_faithful = min(each, key=(False, None, True).index)
+    return replace(min(losses, key=lambda loss: loss.sqnr), is_faithful=is_faithful)
 
 
 def _badness(culprit: Culprit) -> float:

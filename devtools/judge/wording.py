@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ettap.devtools.judge.status import Finding, Proof
 from ettap.devtools.measure.evidence import Check, Comparison, Measurement, Run
-from ettap.devtools.report.types import Culprit
+from ettap.devtools.report.types import Culprit, Loss
 from ettap.devtools.report.words import MOST_LISTED, OR_ANOTHER, decibels
 
 _KEEP_OFF = "`ettap fix MODEL` keeps it off the delegate and checks the result"
@@ -18,7 +18,7 @@ _ADVICE = {
     "kernel": "`ettap repro MODEL` writes a bug report for ExecuTorch.",
     "pass": f"Leave out your graph passes one by one, or write the layer otherwise, {_AGAIN}",
     "export": f"Write the layer otherwise, {_AGAIN}",
-    "quantization": "`ettap fix MODEL` keeps it in float and checks the result.",
+    "quantization": "`ettap fix MODEL` finds the cheapest mix of precisions that is good enough.",
     "precision": "Give it a wider float type, or scale its inputs. If it is delegated, "
     "`ettap fix MODEL` keeps it in fp32 or off the delegate, and checks the result.",
 }
@@ -31,6 +31,7 @@ _CHECKS: dict[Check, str] = {
     "passes": "the check of the graph passes",
     "export": "the comparison with the module",
     "criteria": "the check of your criteria",
+    "overflow": "the search for an overflow that the float model does not have",
     "shipped": "a run of the shipped file, which cannot run here. Pass a runner",
 }
 
@@ -127,6 +128,13 @@ def _gap(finding: Finding | None) -> str:
     if math.isnan(item.excess):
         return "PyTorch cannot run {} on the values that the runtime gave it."
     return _FOLLOWS
+
+
+def needs_a_criterion(loss: Loss) -> str:
+    return (
+        f"So much is lost to {loss.to} that the model may be useless. Say what is good enough: "
+        "--metric top1 --min-score 0.9, for example, or evaluate= with max_drop=."
+    )
 
 
 def not_made(check: Check) -> str:

@@ -4,10 +4,27 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from ettap.devtools.report.types import Cause, Continuation, Culprit, OutputCheck, Row, Unmatched
+from ettap.devtools.report.types import (
+    Cause,
+    Continuation,
+    Culprit,
+    Loss,
+    OutputCheck,
+    Row,
+    Unmatched,
+)
 
 Check = Literal[
-    "run", "untapped", "memory", "layout", "state", "passes", "export", "criteria", "shipped"
+    "run",
+    "untapped",
+    "memory",
+    "layout",
+    "state",
+    "passes",
+    "export",
+    "criteria",
+    "shipped",
+    "overflow",
 ]
 _NOT_COMPARED = OutputCheck(float("nan"))
 
@@ -126,13 +143,16 @@ class Evidence:
     shipped_gap: float | None = None
     """The SQNR between the shipped file's worst outputs on the host and on the device."""
     losses: tuple[Culprit, ...] = ()
-    """Of each layer against the float model, the largest first."""
+    """Of each layer against the float model, the most harmful first."""
     reference_sqnr: Mapping[str, float] = field(default_factory=dict)
     unmatched: tuple[Unmatched, ...] = ()
     """The observed values that the float model does not have."""
     unmatched_by_passes: tuple[Unmatched, ...] = ()
     notes: tuple[str, ...] = ()
     text: Continuation | None = None
+    loss: Loss | None = None
+    has_criterion: bool = False
+    """Whether the user has said how much loss is too much."""
 
     def with_(self, *comparisons: Comparison) -> "Evidence":
         return replace(self, comparisons=(*self.comparisons, *comparisons))

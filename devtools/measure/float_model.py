@@ -1,7 +1,7 @@
 """What each layer loses against the float model, or against any other reference."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,10 +13,11 @@ from torch.fx import Node
 
 from ettap.devtools.eager.forced import ForcedCall, forced_calls
 from ettap.devtools.eager.interpreter import Interpreter, functional
-from ettap.devtools.eager.metrics import compare
+from ettap.devtools.eager.metrics import compare, is_finite
 from ettap.devtools.measure.influence import Influence
 from ettap.devtools.measure.layers import culprit_of
 from ettap.devtools.measure.run import Measured
+from ettap.devtools.noise.constants import FP16_MAX, MOST_FLOAT_LOSS
 from ettap.devtools.record.inputs import slots_of_graph
 from ettap.devtools.report.types import Culprit, Range, Unmatched
 from ettap.devtools.report.words import OR_ANOTHER
@@ -28,14 +29,20 @@ from ettap.passes.graph.nodes import (
     is_dequantize,
     is_quantization,
     is_quantize,
+    is_tensor,
     module_of,
+    op_name,
 )
 from ettap.passes.graph.qparams import is_static, representable
 from ettap.passes.graph.stretches import Stretch, stretch_of
 
+_BINS = 48
+_HARMLESS_DB = -20 * math.log10(MOST_FLOAT_LOSS)
+_WIDER = "Compute it in fp32, or scale its inputs down, and run `ettap diagnose MODEL` again."
+
 
 @dataclass(frozen=True)
-class _Link:
+class Link:
     """An observed node, and the node that holds its value as a float."""
 
     observed: Node
@@ -50,12 +57,8 @@ class Losses:
     sqnr: Mapping[str, float]
     """The same losses, by the name of the observed value."""
     unmatched: tuple[Unmatched, ...]
-
-    def most_harmful(self) -> tuple[Culprit, ...]:
-        """An outlier can keep a layer's SQNR high while all else drowns, so the effect is tried."""
-        lossy = [node for node, loss in self.by_node.items() if loss.local_sqnr < math.inf]
-        found = self.influence.most_harmful(lossy)
-        return (self.by_node[found[0]],) if found else ()
+    measured: Measured
+    links: Mapping[Node, Link]
 
 
 def measure_losses(measured: Measured, reference: ExportedProgram) -> Losses:
@@ -71,13 +74,13 @@ def measure_losses(measured: Measured, reference: ExportedProgram) -> Losses:
         for call in own
     ]
     pairs = match(graph.operators, measured.graph.operators)
-    links: dict[Node, _Link] = {}
+    links: dict[Node, Link] = {}
     unmatched = []
     for node in own[0].observed:
         layer = _layer_behind(node)
         if layer in pairs:
             if layer.meta["val"].is_floating_point() and (twin := _as_float(node)):
-                links[pairs[layer]] = _Link(node, twin)
+                links[pairs[layer]] = Link(node, twin)
         elif layer.op != "placeholder" and not is_quantization(layer):
             reason = "the reference has no node with this value"
             unmatched.append(Unmatched(node.name, module_of(node), reason))
@@ -88,6 +91,8 @@ def measure_losses(measured: Measured, reference: ExportedProgram) -> Losses:
 
     observed = [LazyTensors({n: partial(as_reference, call, n) for n in links}) for call in own]
     calls = forced_calls(graph, inputs, observed)
+
+    cause = lost_to(measured)
 
     def loss(node: Node) -> Culprit:
         floats = [call.local(node) for call in calls]
@@ -100,13 +105,63 @@ def measure_losses(measured: Measured, reference: ExportedProgram) -> Losses:
             limits = representable(held, {n: own[index].value(n) for n in held.all_input_nodes})
         stretch = Stretch.of(stretch_of(node, links), graph.constants)
         problem = OR_ANOTHER * stretch.has_several_layers()
-        problem += "loses most to quantization; the backend computes it faithfully"
+        problem += f"does most harm with what it loses to {cause}"
         extent = limits and _range(limits, floats)
         return culprit_of(stretch, "quantization", problem, sqnr, call=index, range=extent)
 
     losses = {node: loss(node) for node in links}
     by_name = {links[node].observed.name: item.local_sqnr for node, item in losses.items()}
-    return Losses(Influence(graph, calls, graph.results(inputs)), losses, by_name, tuple(unmatched))
+    return Losses(
+        Influence(graph, calls, graph.results(inputs)),
+        losses,
+        by_name,
+        tuple(unmatched),
+        measured,
+        links,
+    )
+
+
+def lost_to(measured: Measured) -> Any:
+    if any(map(is_quantization, measured.graph.operators)):
+        return "quantization"
+    is_half = (m.row.precision in ("fp16", "bf16") for m in measured.measurements if m.row)
+    return "half precision" if any(is_half) else "the rewrite"
+
+
+def overflows(losses: Losses, sqnr: float) -> Iterator[Culprit]:
+    """Where the model's own graph makes Inf in fp16, the float model does not, and that does harm.
+
+    `sqnr` is that of the outputs against the float model's.
+    """
+    graph = losses.measured.graph
+    halves = {n for n in graph.operators if is_tensor(n) and n.meta["val"].dtype == torch.float16}
+    for node, link in losses.links.items() if halves and not sqnr >= _HARMLESS_DB else ():
+        for index, meter in enumerate(losses.measured.meters):
+            values = meter.call.run(stretch := meter.call.stretch(link.observed)) or {}
+            made = (
+                each
+                for each in stretch
+                if each in halves and each in values and values[each].isinf().any()
+                if all(is_finite(values[source]) for source in each.all_input_nodes)
+            )
+            if (first := next(made, None)) is None:
+                continue
+            wide = losses.influence.calls[index]
+            sizes = [
+                float(value.abs().max())
+                for value in (wide.run(wide.stretch(node)) or {}).values()
+                if isinstance(value, Tensor) and value.is_floating_point() and value.numel()
+            ]
+            is_new = all(map(math.isfinite, sizes)) and max(sizes, default=0) > FP16_MAX
+            if is_new and (harm := losses.influence.harm({node})) < _HARMLESS_DB:
+                problem = (
+                    f"has an fp16 overflow in the model itself: its {op_name(first)} reaches "
+                    f"{max(sizes):.3g} in the float model, and fp16 ends at 65504"
+                )
+                facts = {"call": index, "computed_by": "the model itself", "advice": _WIDER}
+                yield culprit_of(Stretch.of([first]), "precision", problem, harm, **facts)
+            if is_new:
+                break
 
 
 def _layer_behind(node: Node) -> Node:
@@ -126,4 +181,6 @@ def _range(limits: tuple[float, float], tensors: Sequence[Tensor]) -> Any:
     # A value within half a step of the range is rounded, not clipped.
     slack = (limits[1] - limits[0]) / 510
     clipped = (values < limits[0] - slack) | (values > limits[1] + slack)
-    return Range(limits, (float(values.min()), float(values.max())), float(clipped.float().mean()))
+    counts = tuple(map(int, torch.histc(values, _BINS))) if is_finite(values) else ()
+    needed = float(values.min()), float(values.max())
+    return Range(limits, needed, float(clipped.float().mean()), counts)

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ettap._upstream import pytree
 from ettap.devtools.build.criteria import Criteria
 from ettap.devtools.eager.interpreter import Interpreter
 from ettap.devtools.eager.metrics import (
@@ -21,12 +20,12 @@ from ettap.devtools.eager.metrics import (
     unequal,
 )
 from ettap.devtools.measure.evidence import Check, Comparison
+from ettap.devtools.measure.scoring import score_by
 from ettap.devtools.noise import constants
 from ettap.devtools.noise.bounds import explain
 from ettap.devtools.noise.perturb import Perturbation
 from ettap.devtools.noise.rounding import Rounding, coarsest, format_of
 from ettap.devtools.record.inputs import Call
-from ettap.errors import EttapError
 from ettap.passes.graph.nodes import is_quantize, is_tensor
 
 Results = Sequence[Sequence[Any]]
@@ -129,21 +128,10 @@ class Expected:
 def score_of(
     criteria: Criteria, graph: Interpreter, *, reference: Results, actual: Results
 ) -> float | None:
-    """The metric's worst score. It is shown the outputs in the model's own structure."""
     if criteria.metric is None:
         return None
-    structure = graph.program.call_spec.out_spec
-    try:
-        scores = [
-            float(criteria.metric(*(pytree.tree_unflatten(side, structure) for side in pair)))
-            for pair in zip(reference, actual, strict=True)
-        ]
-    except Exception as error:
-        raise EttapError(
-            f"The metric failed: {error!r}. It is called as metric(reference, actual) with "
-            "the model's outputs, and returns one number."
-        ) from error
-    return math.nan if any(map(math.isnan, scores)) else min(scores)
+    pairs = zip(reference, actual, strict=True)
+    return score_by(criteria, graph.program.call_spec.out_spec, pairs).value
 
 
 def unmet(

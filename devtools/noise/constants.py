@@ -85,6 +85,14 @@ it read another value."""
 VOID_TAP_LOSS = 0.5
 """A tap that is this far off, as an unwritten one is, does not tell what a wrong reader got."""
 
+# Loss against the float model.
+USELESS_DB = 10.0
+"""Below this the error is a third of the signal, and no model is called healthy unasked."""
+VERY_DIFFERENT = 8.0
+"""A range that is this much wider than most values need costs them three of their eight bits."""
+MOST_LOSSES_TRIED, MOST_LOSSES_EXPLAINED, MOST_CALLS_RANKED = 96, 8, 4
+"""Each try is an eager run of that many calls. Each explanation takes two more."""
+
 # Limits on searches. Past them the verdict is no better, only less precise.
 MOST_HARMS_TRIED = 8
 """Each try is one eager run of the model."""

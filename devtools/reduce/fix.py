@@ -1,9 +1,8 @@
-"""Keep the fewest nodes off the delegate, or in float, and measure that this is enough."""
+"""Keep the fewest nodes off the delegate, and measure that this is enough."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 from executorch.exir import ExecutorchProgramManager
 from torch.fx import Node
@@ -11,12 +10,12 @@ from torch.fx import Node
 from ettap.devtools.build.job import Job
 from ettap.devtools.build.mending import classes_of, digest_of_graph
 from ettap.devtools.diagnose.procedure import Diagnosis
+from ettap.devtools.eager.interpreter import Interpreter
 from ettap.devtools.record.plans import plan_of
 from ettap.devtools.reduce.ablate import delegable_units, trials_of
 from ettap.devtools.reduce.methods import diagnosed
 from ettap.devtools.reduce.parts import smallest_failing_part
 from ettap.devtools.reduce.remedies import Plan, Remedy, is_delegated, narrower, remedies_for
-from ettap.devtools.reduce.whole_fix import whole_fix
 from ettap.devtools.report.fix import Cost, Fix
 from ettap.devtools.report.fix_file import Change, FixFile, MethodFix
 from ettap.devtools.report.report import Report
@@ -37,21 +36,27 @@ class _Attempt:
     cost: Cost | None
     program: ExecutorchProgramManager | None = None
     """Untapped."""
+    graph: Interpreter | None = None
 
     @staticmethod
     def of(job: Job, method: str, diagnosis: Diagnosis) -> "_Attempt":
-        return _Attempt(diagnosis.report, _cost(job, method, diagnosis), diagnosis.untapped)
+        graph = diagnosis.measured[method].graph if diagnosis.measured else None
+        return _Attempt(
+            diagnosis.report, cost_of(job, method, diagnosis), diagnosis.untapped, graph
+        )
 
 
-def fixed(job: Job) -> Fix:
-    options: Any = {**job.options, "check_fidelity": True, "shipped": None, "device_outputs": None}
-    job = replace(job, options=options)
-    return whole_fix(job, [(part, _fixed(part)) for part in job.apart()])
+@dataclass(frozen=True)
+class Mended:
+    job: Job
+    """With the fix."""
+    fix: Fix
+    graph: Interpreter | None
+    """Its edge graph, if it ran."""
 
 
-def _fixed(job: Job) -> Fix:
-    name, method = job.only_method("fix")
-    diagnosis = diagnosed(job)
+def fix_of_the_backend(job: Job, diagnosis: Diagnosis) -> Mended:
+    name = job.only_method("fix")[0]
     search = _Search(job, name, _Attempt.of(job, name, diagnosis))
     chosen = search.pared_down(search.enough())
     before, after, plan = search.attempt([]), search.attempt(chosen), search.plan(chosen)
@@ -71,16 +76,16 @@ def _fixed(job: Job) -> Fix:
     stored = {}
     if plan.change != Change():
         classes = classes_of(job.lowering.partitioners)
-        stored[name] = MethodFix(digest_of_graph(search.trials.edge), classes, plan.change)
-    return Fix(
+        stored[name] = MethodFix(
+            digest_of_graph(search.trials.edge.graph_module), classes, plan.change
+        )
+    fix = Fix(
         verified=verified,
         partitioner=partitioners[0] if len(partitioners) == 1 else partitioners,
-        quantizer=plan.quantizer(method),
+        quantizer=None,
         nodes=tuple(node.name for node in plan.nodes),
         modules=kept_off,
-        in_float=tuple(
-            dict.fromkeys(n for remedy in chosen if remedy.how == "float" for n in remedy.names)
-        ),
+        in_float=(),
         needs=tuple(module for module in dict.fromkeys(needs) if module not in kept_off),
         ranking=tuple(search.ranking),
         code=plan.code(job),
@@ -94,6 +99,7 @@ def _fixed(job: Job) -> Fix:
         program=after.program if verified or after.report.verdict != "faulty" else None,
         _file=FixFile(verified, job.source.number(job.options) if job.source else 1, stored),
     )
+    return Mended(plan.applied_to(job), fix, after.graph)
 
 
 class _Search:
@@ -141,17 +147,13 @@ class _Search:
     def enough(self) -> list[Remedy]:
         """One fault can hide another, so what is left is diagnosed again."""
         chosen: list[Remedy] = []
-        can_requantize = self._job.methods[self._method].recipe is not None
         for _ in range(_MOST_ROUNDS):
             report = self.attempt(chosen).report
             if not self._is_enough(chosen) and (dearer := self._dearer(chosen, report)) != chosen:
                 chosen = dearer
                 continue
-            new = [
-                r
-                for r in remedies_for(report, has_settings=self.has_settings)
-                if r not in chosen and (can_requantize or r.how != "float")
-            ]
+            found = remedies_for(report, has_settings=self.has_settings)
+            new = [remedy for remedy in found if remedy not in chosen]
             if self._is_enough(chosen) or not new:
                 break
             if report.outputs.score is None:
@@ -184,13 +186,13 @@ class _Search:
         return chosen
 
 
-def _cost(job: Job, method: str, diagnosis: Diagnosis) -> Cost | None:
+def cost_of(job: Job, method: str, diagnosis: Diagnosis) -> Cost | None:
     """Of the untapped program. A runner's time would be mostly that of starting it."""
     if (program := diagnosis.untapped) is None:
         return None
     delegates = len(plan_of(program.executorch_program, method).delegates)
     if job.target.runner or job.is_simulated:
-        return Cost(delegates, None)
+        return Cost(delegates, None, len(program.buffer))
     with Session(program, method, job.target) as session:
         runs = session.call(job.methods[method].subject.calls[:1] * _TIMED_CALLS)
-    return Cost(delegates, min(run.seconds or 0.0 for run in runs))
+    return Cost(delegates, min(run.seconds or 0.0 for run in runs), len(program.buffer))

@@ -7,33 +7,26 @@ from typing import Literal
 from executorch.exir.backend.partitioner import Partitioner
 from torch.fx import Node
 
-from ettap.devtools.build.job import Job, Method
+from ettap.devtools.build.job import Job
 from ettap.devtools.build.mending import mended, selector_of, settings_of
-from ettap.devtools.build.quantize import modules_in, quantized
 from ettap.devtools.report.fix_file import Change, Place
 from ettap.devtools.report.report import Report
 from ettap.devtools.report.types import Culprit
 from ettap.partitioner_wrappers.configuring import converter_of
-from ettap.passes import selectors
-from ettap.passes.excluding_quantizer import ExcludingQuantizer
 from ettap.passes.graph.nodes import module_of, op_name
 from ettap.passes.graph.stretches import is_product, role_of
 from ettap.passes.graph.units import Unit, layers_in, units_with
-from ettap.passes.selectors import Selector
 
-_LOSSIEST = 3
-
-
-How = Literal["off", "float", "fp32", "pass", "cpu"]
+How = Literal["off", "fp32", "pass", "cpu"]
 
 
 @dataclass(frozen=True)
 class Remedy:
-    """Nodes to keep off the delegate or in fp32, modules to keep in float, or a setting."""
+    """Nodes to keep off the delegate or in fp32, or a setting."""
 
     how: How
     names: tuple[str, ...]
-    """Nodes of the edge graph, modules, or passes of the converter."""
+    """Nodes of the edge graph, or passes of the converter."""
     culprit: Culprit = field(compare=False)
     fallback: "Remedy | None" = field(default=None, compare=False)
     """The next cheapest."""
@@ -44,17 +37,12 @@ class Remedy:
 
 
 def is_delegated(culprit: Culprit) -> bool:
-    is_portable = culprit.computed_by.startswith(("the portable", "a graph pass"))
+    is_portable = culprit.computed_by.startswith(("the portable", "a graph pass", "the model"))
     return culprit.kind == "backend" or (culprit.kind == "precision" and not is_portable)
 
 
 def remedies_for(report: Report, *, has_settings: bool) -> list[Remedy]:
     found = [_cheapest(c, has_settings) for c in report.culprits if is_delegated(c) and c.nodes]
-    if lossy := [culprit for culprit in report.culprits if culprit.kind == "quantization"]:
-        candidates = (*lossy, *report.quantization[:_LOSSIEST])
-        found += [
-            Remedy("float", tuple(filter(None, c.modules)), c) for c in candidates if any(c.modules)
-        ]
     return list(dict.fromkeys(found))
 
 
@@ -83,10 +71,9 @@ def narrower(remedy: Remedy, units: Sequence[Unit]) -> Iterator[Remedy]:
 
 @dataclass(frozen=True)
 class Plan:
-    """Remedies as a change to the partitioners, and the modules to keep in float."""
+    """Remedies as a change to the partitioners."""
 
     change: Change
-    in_float: Selector | None
     nodes: tuple[Node, ...]
     """The layers that it takes from the delegate."""
     in_fp32: tuple[Node, ...]
@@ -112,39 +99,21 @@ class Plan:
         )
         return Plan(
             change,
-            selectors.modules(*names("float")) if names("float") else None,
             tuple(node for unit in off for node in layers_in(unit)),
             tuple(node for unit in wide for node in layers_in(unit)),
         )
 
     def applied_to(self, job: Job) -> Job:
-        name, method = job.only_method("fix")
-        if self.in_float and method.recipe:
-            recipe = replace(method.recipe, keep_float=self.in_float)
-            method = replace(method, recipe=recipe, subject=quantized(method.given, recipe))
-            job = replace(job, methods={name: method})
+        if self.change == Change():
+            return job
         return replace(job, lowering=replace(job.lowering, partitioners=self.partitioners(job)))
 
     def partitioners(self, job: Job) -> list[Partitioner]:
         return [mended(partitioner, self.change) for partitioner in job.lowering.partitioners]
 
-    def quantizer(self, method: Method) -> ExcludingQuantizer | None:
-        if self.in_float and method.recipe and not method.recipe.is_by_groups(method.given):
-            return ExcludingQuantizer(method.recipe.quantizer(), self.in_float)
-        return None
-
     def code(self, job: Job) -> str:
         """The lines to paste."""
-        method = job.only_method("fix")[1]
-        lines, off = [], self.change.off and selector_of(*self.change.off)
-        if self.in_float and method.recipe and method.recipe.is_by_groups(method.given):
-            kept = sorted(modules_in(self.in_float, method.given))
-            lines += [
-                "# In the filter_fn of torchao's quantize_, return False for these names.",
-                f"keep_in_float = {kept!r}",
-            ]
-        elif self.in_float:
-            lines += [f"quantizer = ettap.ExcludingQuantizer(quantizer, {self.in_float})"]
+        lines, off = list[str](), self.change.off and selector_of(*self.change.off)
         if settings := ", ".join(f"{k}={v!r}" for k, v in settings_of(self.change).items()):
             own = job.lowering.partitioners
             places = [f"partitioners[{i}]" for i, each in enumerate(own) if converter_of(each)]

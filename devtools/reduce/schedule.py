@@ -61,7 +61,16 @@ def scheduled(
     workers: int | None = None,
     journal: StrPath | bool = False,
 ) -> Iterator[Schedule]:
-    """If `journal` is True it is kept in the user's cache, until the search has finished."""
+    executor, width = checked_executor(executor, workers)
+    search = _fingerprint(trials) if journal else ""
+    with kept_journal(journal, search, trials.timeout) as kept, contextlib.ExitStack() as stack:
+        if executor is None:  # Each of these threads only waits for the process of its trial.
+            executor = stack.enter_context(ThreadPoolExecutor(width))
+        yield Schedule(trials, executor, width, kept, progress)
+
+
+def checked_executor(executor: Any, workers: int | None) -> tuple[Executor | None, int]:
+    """And how many trials are worth starting at once."""
     if workers is not None and (not isinstance(workers, int) or workers < 1):
         raise EttapError(f"workers is a number of processes, 1 or more; got {workers!r}.")
     if hasattr(executor, "get_executor"):  # A Dask client.
@@ -70,13 +79,15 @@ def scheduled(
         raise EttapError(
             f"executor is a concurrent.futures.Executor or a Dask client, not {executor!r}."
         )
-    width = workers or (_MOST_WORKERS if executor else min(_MOST_WORKERS, os.cpu_count() or 1))
-    search = _fingerprint(trials) if journal else ""
+    local = min(_MOST_WORKERS, os.cpu_count() or 1)
+    return executor, workers or (_MOST_WORKERS if executor else local)
+
+
+@contextlib.contextmanager
+def kept_journal(journal: StrPath | bool, search: str, timeout: float) -> Iterator[Journal]:
+    """If `journal` is True it is kept in the user's cache, until the search has finished."""
     path = _in_cache(search) if journal is True else Path(journal) if journal else None
-    with contextlib.ExitStack() as stack:
-        if executor is None:  # Each of these threads only waits for the process of its trial.
-            executor = stack.enter_context(ThreadPoolExecutor(width))
-        yield Schedule(trials, executor, width, Journal(path, search, trials.timeout), progress)
+    yield Journal(path, search, timeout)
     if path and journal is True:
         path.unlink(missing_ok=True)
 

@@ -7,6 +7,7 @@ from executorch.exir import ExecutorchProgramManager
 
 from ettap.devtools.build.job import Job
 from ettap.devtools.measure.outputs import same_results
+from ettap.devtools.reduce.fix import Mended
 from ettap.devtools.reduce.methods import joined_report, with_own_failure
 from ettap.devtools.report.fix import Cost, Fix
 from ettap.devtools.report.report import Report
@@ -14,21 +15,33 @@ from ettap.devtools.report.types import Failure
 from ettap.devtools.run.session import Session
 from ettap.errors import StageError
 
-_GATHERED = ("nodes", "modules", "in_float", "needs", "ranking", "in_fp32", "without_passes")
+_GATHERED = (
+    "nodes",
+    "modules",
+    "in_float",
+    "needs",
+    "ranking",
+    "in_fp32",
+    "without_passes",
+    "finer",
+    "curve",
+)
 
 
-def whole_fix(job: Job, parts: list[tuple[Job, Fix]]) -> Fix:
+def whole_fix(job: Job, mended: list[Mended]) -> Fix:
+    parts = [(each.job, each.fix) for each in mended]
     fix = parts[0][1] if len(parts) == 1 else _joined(parts)
     fix = replace(fix, before=with_own_failure(job, fix.before))
-    if not fix._file.methods and fix.before.failure:
+    is_changed = fix._file.methods or fix._file.mixes
+    if not is_changed and fix.before.failure:
         return _spoiled(fix, fix.before)
-    if job.source is None or not fix._file.methods or fix.program is None:
+    if job.source is None or not is_changed or fix.program is None:
         return fix
     by_name = {next(iter(part.methods)): (part, own) for part, own in parts}
     if len(parts) == 1 and fix.program.methods == job.source.all_methods(job.options):
         return fix
     job.progress("Lowering all methods together")
-    chosen = {name: _listed(own.partitioner) for name, (_, own) in by_name.items()}
+    chosen = {name: part.lowering for name, (part, _) in by_name.items()}
     try:
         program = job.source.program(job.options, chosen)
         differing = [
@@ -69,6 +82,7 @@ def _joined(parts: list[tuple[Job, Fix]]) -> Fix:
     }
     verified = all(fix.verified for fix in each)
     stored = {name: own for fix in each for name, own in fix._file.methods.items()}
+    mixes = tuple(mix for fix in each for mix in fix._file.mixes)
     return replace(
         each[0],
         verified=verified,
@@ -80,7 +94,9 @@ def _joined(parts: list[tuple[Job, Fix]]) -> Fix:
         cost_after=_summed([fix.cost_after for fix in each]),
         cpu_only=any(fix.cpu_only for fix in each),
         program=each[0].program if all(fix.program for fix in each) else None,
-        _file=replace(each[0]._file, verified=verified, methods=stored),
+        _file=replace(each[0]._file, verified=verified, methods=stored, mixes=mixes),
+        ranges={name: limits for fix in each for name, limits in fix.ranges.items()},
+        held_back=" ".join(dict.fromkeys(filter(None, (fix.held_back for fix in each)))),
         **gathered,
     )
 
@@ -89,4 +105,8 @@ def _summed(costs: list[Cost | None]) -> Cost | None:
     if len(known := list(filter(None, costs))) < len(costs):
         return None
     times = [cost.seconds for cost in known if cost.seconds is not None]
-    return Cost(sum(c.delegates for c in known), sum(times) if len(times) == len(known) else None)
+    return Cost(
+        sum(c.delegates for c in known),
+        sum(times) if len(times) == len(known) else None,
+        sum(c.size for c in known),
+    )

@@ -1,13 +1,22 @@
 """The result of `ettap.fix`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from ettap._files import StrPath
 from ettap.devtools.report.fix_file import FixFile
 from ettap.devtools.report.report import Report
-from ettap.devtools.report.words import decibels, listed, name_of, printable, qualified, reasons
+from ettap.devtools.report.types import Step
+from ettap.devtools.report.words import (
+    MOST_LISTED,
+    decibels,
+    listed,
+    name_of,
+    printable,
+    qualified,
+    reasons,
+)
 from ettap.errors import EttapError
 
 
@@ -16,6 +25,8 @@ class Cost:
     delegates: int
     seconds: float | None
     """The least of several calls on this machine. None through a runner, or in simulation."""
+    size: int = 0
+    """Of the .pte, in bytes."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -27,7 +38,7 @@ class Fix:
     partitioner: Any
     """To lower with: one, or a list if a list was given; for several methods, a dict of lists."""
     quantizer: Any
-    """To quantize with, if layers are kept in float by PT2E; otherwise None."""
+    """To quantize with, if a PT2E quantization was changed; otherwise None."""
     nodes: tuple[str, ...]
     """The operators that are kept off the delegate."""
     modules: tuple[str, ...]
@@ -51,14 +62,20 @@ class Fix:
     cpu_only: bool = False
     program: Any = None
     """The mended `ExecutorchProgramManager` that was run and checked. None if it is faulty."""
+    finer: tuple[str, ...] = ()
+    """The modules with dynamic or 16-bit activations, or with 8-bit weights in place of 4."""
+    ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    """The activations that get another range than calibration's."""
+    curve: tuple[Step, ...] = ()
+    """Score against size, for each mix of precisions that was tried in PyTorch."""
+    held_back: str = ""
+    """The score on data that the search has not seen, or why there is none, in words."""
     _file: FixFile = field(kw_only=True)
 
     def save(self, path: StrPath) -> None:
         """Write the fix as a small JSON file, for `ettap apply`."""
         if self.after.verdict == "faulty" and not self.verified:
             raise EttapError(f"There is no fix to save: {reasons(self.after)[0]}")
-        if self.in_float:
-            raise EttapError("A file cannot say which layers stay in float. Paste the fix's lines.")
         self._file.save(path)
 
     def __repr__(self) -> str:
@@ -68,11 +85,13 @@ class Fix:
         kept = {
             "off the delegate": self.modules,
             "in float": self.in_float,
+            "at a finer precision": self.finer,
             "in fp32": self.in_fp32,
         }
         steps = " and ".join(
             [f"leaving out the converter's pass {name}" for name in self.without_passes]
-            + [f"keeping {listed(names)} {where}" for where, names in kept.items() if names]
+            + ([f"setting the range of {_some(list(self.ranges))}"] if self.ranges else [])
+            + [f"keeping {_some(names)} {where}" for where, names in kept.items() if names]
             + ["using the CPU alone"] * self.cpu_only
         )
         if not steps:
@@ -103,9 +122,21 @@ class Fix:
             yield f"The metric, with one culprit mended: {', '.join(scores)}."
         yield f"Before: {_state(self.before, self.cost_before)}."
         yield f"After:  {_state(self.after, self.cost_after)}."
+        yield from filter(None, [self.held_back])
+
+
+def _some(names: Sequence[str]) -> str:
+    more = len(names) - MOST_LISTED
+    return listed([*names[:MOST_LISTED], f"{more} more"] if more > 1 else names)
 
 
 def _no_remedy(report: Report) -> str:
+    if report.curve:
+        return (
+            f"No mix of precisions is good enough. The best scores {max(report.curve).score:.6g}."
+        )
+    if report.loss and report.loss.is_faithful and not report.culprits:
+        return "To search for a mix of precisions, ettap needs a metric or evaluate=, and a target."
     if any(culprit.kind == "quantization" for culprit in report.culprits):
         return (
             "To keep a layer in float, ettap must quantize the model itself: pass the float model, "
@@ -119,6 +150,7 @@ def _state(report: Report, cost: Cost | None) -> str:
         return f"it fails at {report.failure.stage}"
     parts = [f"outputs at {decibels(report.outputs.sqnr)}"]
     parts += [] if report.outputs.score is None else [f"metric {report.outputs.score:.6g}"]
+    parts += [f"{cost.size / 2**20:.3g} MiB"] if cost and report.curve else []
     parts += [f"{cost.delegates} delegate(s)"] if cost else []
     parts += [f"{cost.seconds * 1000:.3g} ms a call"] if cost and cost.seconds else []
     return ", ".join(parts)

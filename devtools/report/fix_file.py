@@ -1,7 +1,7 @@
 """A fix as stored data: what to change in which lowering."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import pydantic
 
@@ -51,11 +51,32 @@ class MethodFix:
 
 @_strict
 @dataclass(frozen=True)
+class Mix:
+    """Where a model is quantized otherwise than its quantizer would."""
+
+    in_float: tuple[Place, ...] = ()
+    finer: tuple[Place, ...] = ()
+    """With dynamic or 16-bit activations; or, in place of 4-bit weights, with 8-bit ones."""
+    ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
+
+
+@_strict
+@dataclass(frozen=True)
+class MixFix:
+    model: str
+    """A digest of what is quantized: of its graph for PT2E, and else of these layers' shapes."""
+    backend: str
+    mix: Mix
+
+
+@_strict
+@dataclass(frozen=True)
 class FixFile:
     verified: bool
     lowering: int
     """Counted from 1, in the order in which the command's lowerings reach a partitioner."""
     methods: dict[str, MethodFix]
+    mixes: tuple[MixFix, ...] = ()
 
     def save(self, path: StrPath) -> None:
         data = pydantic.TypeAdapter(FixFile).dump_python(self, mode="json", exclude_defaults=True)

@@ -2,6 +2,8 @@
 
 import html
 import json
+import math
+from dataclasses import asdict
 from importlib.resources import files
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +16,7 @@ from ettap.devtools.report.types import Row
 if TYPE_CHECKING:
     from ettap.devtools.report.report import Report
 
+_MOST_LOSSES = 24
 _ROWS = pydantic.TypeAdapter(list[Row], config=pydantic.ConfigDict(ser_json_inf_nan="strings"))
 
 
@@ -33,7 +36,9 @@ def page(report: "Report") -> str:
         facts=list(words.facts(report)),
         data=_data(report) if report.rows else None,
         style=source("report.css"),
-        scripts=[get_plotlyjs(), source("charts.js"), source("report.js")] if report.rows else [],
+        scripts=[get_plotlyjs(), *map(source, ("charts.js", "accuracy.js", "report.js"))]
+        if report.rows
+        else [],
     )
 
 
@@ -56,4 +61,23 @@ def _data(report: "Report") -> dict[str, Any]:
     ]
     names = [(culprit.method, culprit.node) for culprit in report.culprits[:1]]
     first = (i for i, row in enumerate(report.rows) if (row.method, row.name) in names)
-    return {"rows": rows, "groups": groups, "first": next(first, None)}
+    return {"rows": rows, "groups": groups, "first": next(first, None), **_accuracy(report)}
+
+
+def _accuracy(report: "Report") -> dict[str, Any]:
+    """For page/accuracy.js. JSON has no infinity."""
+
+    def shown(sqnr: float | None) -> float | None:
+        return None if sqnr is None or math.isnan(sqnr) else max(-20.0, min(sqnr, 100.0))
+
+    losses = [
+        {
+            "place": words.place_of(loss.method, loss.module),
+            "words": words.harm_of(loss),
+            "sqnr": list(map(shown, (harm.sqnr, harm.weights, harm.activations))),
+            "range": asdict(loss.range) if loss.range and loss.range.counts else None,
+        }
+        for loss in report.quantization[:_MOST_LOSSES]
+        if (harm := loss.harm)
+    ]
+    return {"losses": losses, "curve": [step for step in report.curve if math.isfinite(step.score)]}

@@ -19,9 +19,11 @@ from ettap.devtools.report.types import (
     Error,
     Failure,
     Fidelity,
+    Loss,
     OutputCheck,
     Row,
     Shipped,
+    Step,
     Unmatched,
     Verdict,
 )
@@ -57,7 +59,7 @@ class Report:
     outputs: OutputCheck
     rows: list[Row]
     quantization: list[Culprit]
-    """Each layer's loss against the float model, the largest first."""
+    """Each layer's loss against the float model, the most harmful first."""
     unmatched: list[Unmatched]
     shipped: Shipped | None = None
     failure: Failure | None = None
@@ -69,6 +71,10 @@ class Report:
     """How many lowerings of single culprits the search of the converter's passes took."""
     text: Continuation | None = None
     """With a prompt."""
+    loss: Loss | None = None
+    """With a float model."""
+    curve: tuple[Step, ...] = ()
+    """If `fix` has searched for a mix of precisions."""
 
     @staticmethod
     def of_failure(failure: Failure | None) -> "Report":

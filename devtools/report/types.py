@@ -1,7 +1,7 @@
 """The parts of a report."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from ettap.errors import Stage
 
@@ -106,6 +106,42 @@ class Range:
     representable: tuple[float, float]
     needed: tuple[float, float]
     clipped_share: float
+    counts: tuple[int, ...] = ()
+    """A histogram of the float values, over `needed`."""
+
+
+@dataclass(frozen=True)
+class Harm:
+    """The SQNR of the float model's outputs, if one layer's loss were the only one."""
+
+    sqnr: float
+    weights: float | None = None
+    """With only that of its weights. None if they are not quantized, or were not tried apart."""
+    activations: float | None = None
+    cause: Literal["clipping", "shared_scale", "channel_ranges", "outlier", "rounding"] | None = (
+        None
+    )
+    why: str = ""
+    """The cause, in words and numbers."""
+
+
+@dataclass(frozen=True)
+class Loss:
+    """What the model as it ships has lost against the float model."""
+
+    to: Literal["quantization", "half precision", "the rewrite"]
+    sqnr: float
+    float_score: float | None = None
+    is_faithful: bool | None = None
+    """Whether the backend computes the graph that it was given. None if that is not known."""
+
+
+class Step(NamedTuple):
+    """One mix of precisions that a search has tried."""
+
+    score: float
+    size: int
+    """Of the weights, in bytes."""
 
 
 @dataclass(frozen=True)
@@ -150,6 +186,8 @@ class Culprit:
     """The converter's pass that makes it wrong, such as "common::fuse_conv_scale"."""
     also_introduced_by: tuple[str, ...] = ()
     """Later passes that do the same once that one is left out."""
+    harm: Harm | None = None
+    """Of a loss against the float model. None if a group that it is in does too little to split."""
 
 
 @dataclass(frozen=True)
@@ -222,3 +260,7 @@ class Unmatched:
     name: str
     module: str
     reason: str
+
+
+def by_harm(loss: Culprit) -> tuple[bool, float]:
+    return (False, loss.harm.sqnr) if loss.harm else (True, loss.local_sqnr)

@@ -44,7 +44,21 @@ def reasons(report: "Report") -> list[str]:
         ),
         *report.doubts,
     ] or [_proved(report)]
-    return [qualified(first, report.simulated), *others]
+    return [qualified(first + _both_sides(report), report.simulated), *others]
+
+
+def _both_sides(report: "Report") -> str:
+    if (loss := report.loss) is None:
+        return ""
+    backend = {
+        True: "The backend is faithful",
+        False: "The program is not faithful to its model",
+        None: "The backend is not proved faithful",
+    }[loss.is_faithful]
+    cost = f"with {loss.to} the outputs are at {decibels(loss.sqnr)} against the float model"
+    if loss.float_score is not None and report.outputs.score is not None:
+        cost += f", and score {report.outputs.score:.4g} where that scores {loss.float_score:.4g}"
+    return f" {backend}; {cost}."
 
 
 def qualified(sentence: str, is_simulated: bool) -> str:
@@ -140,14 +154,22 @@ def facts(report: "Report", *, in_full: bool = False) -> Iterator[str]:
         yield f"The shipped file: {where} {host}; on the device {device}."
     yield from (f"Note: {note}" for note in report.notes)
     if report.quantization:
-        yield "Largest quantization losses, against the float model:"
+        yield "The most harmful losses, each as the outputs' SQNR if it were the only one:"
         for loss in report.quantization[:MOST_LISTED]:
             place = place_of(loss.method, loss.module)
-            yield f"  {place}: {decibels(loss.local_sqnr)}{_range(loss)}"
+            yield f"  {place}: {harm_of(loss)}"
     if report.unmatched:
         yield f"Not compared ({len(report.unmatched)}):"
         for item in report.unmatched[: None if in_full else MOST_LISTED]:
             yield f"  {item.name} in {name_of(item.module)}: {item.reason}"
+
+
+def harm_of(loss: Culprit) -> str:
+    if (harm := loss.harm) is None:
+        return f"not tried; its local SQNR is {decibels(loss.local_sqnr)}{_range(loss)}"
+    sides = {"weights": harm.weights, "activations": harm.activations}
+    apart = ", ".join(f"{name} {decibels(x)}" for name, x in sides.items() if x is not None)
+    return decibels(harm.sqnr) + f" ({apart})" * bool(apart) + f"; {harm.why}" * bool(harm.why)
 
 
 def _continued(text: Continuation) -> str:

@@ -1,8 +1,9 @@
 """A program made ready to run, on this machine or through a runner."""
 
+import copy
 import shutil
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -114,6 +115,19 @@ class Session:
                 )
             results = runner.run(job, self._folder, self.plan, self._shapes_at)
         return list(map(self._sorted_out, results, calls))
+
+    def kept_loaded(self) -> Callable[[list[Call]], list[list[Any]]]:
+        """For a caller that needs each output before it knows the next input. In this process."""
+        from executorch.runtime import Runtime
+
+        if self.is_simulated or self._target.runner:
+            raise EttapError(
+                "A model with state can be scored on your own data only by this machine's runtime. "
+                "Give inputs or a prompt, and a metric."
+            )
+        program = Runtime.get().load_program(self._job.program, data_path=self._job.data)
+        method = program.load_method(self._job.method)
+        return lambda calls: [copy.deepcopy(list(method.execute(call))) for call in calls]
 
     def _sorted_out(self, result: Result, call: Call) -> Outputs:
         own = len(result.values) - len(self._taps) - 2 * len(self._buffers)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ettap.errors import EttapError, EttapWarning
 
 if TYPE_CHECKING:
-    from ettap import taps, testing
+    from ettap import metrics, taps, testing
     from ettap.devtools.api import ablate, diagnose, extract, fix, repro
     from ettap.devtools.capture.source import capture
     from ettap.devtools.diagnose.analyze import analyze
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from ettap.partitioner_wrappers.tapping import TappingPartitioner
     from ettap.passes.excluding_quantizer import ExcludingQuantizer
     from ettap.passes.flag_nodes import FlagNodes
+    from ettap.passes.mixed_quantizer import MixedQuantizer
     from ettap.passes.resolve_debug_handle import ResolveDebugHandle
 
 __version__ = "0.1.0"
@@ -35,6 +36,7 @@ __all__ = [
     "ExcludingQuantizer",
     "FlagBasedPartitioner",
     "FlagNodes",
+    "MixedQuantizer",
     "Report",
     "ResolveDebugHandle",
     "TappingPartitioner",
@@ -47,6 +49,7 @@ __all__ = [
     "diff",
     "extract",
     "fix",
+    "metrics",
     "repro",
     "run",
     "save_etrecord",
@@ -60,6 +63,7 @@ _HOMES = {
     "ExcludingQuantizer": "passes.excluding_quantizer",
     "FlagBasedPartitioner": "partitioner_wrappers.restricting",
     "FlagNodes": "passes.flag_nodes",
+    "MixedQuantizer": "passes.mixed_quantizer",
     "Report": "devtools.report.report",
     "ResolveDebugHandle": "passes.resolve_debug_handle",
     "TappingPartitioner": "partitioner_wrappers.tapping",

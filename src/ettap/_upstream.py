@@ -223,3 +223,19 @@ def inputs_of(etrecord: Any) -> list[Any]:
 
 def etrecord_of(inspector: Any) -> Any:
     return inspector._etrecord
+
+
+def observers_of(annotated: GraphModule) -> dict[Any, Any]:
+    """The fresh observers that `prepare_pt2e` would put in, by node or by value and reader."""
+    from torchao.quantization.pt2e import prepare
+
+    specs = prepare._get_edge_or_node_to_qspec(annotated)
+    return dict(prepare._get_obs_or_fq_map(observer_groups(annotated), specs, False))
+
+
+def observer_groups(annotated: GraphModule) -> dict[Any, int]:
+    """The same places. Those with one number share an observer."""
+    from torchao.quantization.pt2e import prepare
+
+    specs = prepare._get_edge_or_node_to_qspec(annotated)
+    return dict(prepare._get_edge_or_node_to_group_id(specs))

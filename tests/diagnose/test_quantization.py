@@ -29,8 +29,9 @@ def test_loss_is_ranked_for_a_model_that_came_quantized_and_is_no_fault():
     assert_healthy(report)
     losses = [loss.local_sqnr for loss in report.quantization]
     assert {"stem", "left", "right", "head"} <= {loss.module for loss in report.quantization}
-    assert losses == sorted(losses)
-    assert losses[0] > 25  # The folded batch norm is matched too.
+    harms = [loss.harm.sqnr for loss in report.quantization if loss.harm]
+    assert len(harms) > 3 and harms == sorted(harms)
+    assert min(losses) > 25  # The folded batch norm is matched too.
     assert max(row.local.steps for row in report.rows if row.precision == "int8") <= 1
 
 

@@ -9,7 +9,7 @@ import ettap
 from ettap.backends import backend_named
 from ettap.devtools.build.lowering import Lowering
 from ettap.devtools.build.model import prepare_subject
-from ettap.devtools.build.quantize import Recipe, quantized
+from ettap.devtools.build.quantize import quantized, scheme_of
 from ettap.devtools.record.describe import describe
 from ettap.devtools.run.host import require_runtime
 from ettap.errors import NoRuntimeError
@@ -60,7 +60,9 @@ def lower_twice(backend, model, inputs, recipe=None):
     """Without taps and with."""
     with torch.no_grad():
         subject = prepare_subject(model, inputs)
-        exported = (quantized(subject, Recipe.of(recipe, backend)) if recipe else subject).exported
+        exported = (
+            quantized(subject, scheme_of(subject, recipe, backend)) if recipe else subject
+        ).exported
     inner = backend.partitioner(bool(recipe)), backend.partitioner(bool(recipe))
     return [
         Lowering(backend, [partitioner]).program({"forward": exported})

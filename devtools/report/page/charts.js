@@ -93,5 +93,5 @@ const charts = (() => {
     }], layout({ yaxis: { rangemode: "nonnegative", exponentformat: "e" } }), config);
   }
 
-  return { overview, detail };
+  return { overview, detail, colour, asText, layout, config };
 })();

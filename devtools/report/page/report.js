@@ -2,7 +2,7 @@
 (() => {
   const PAGE = 100;
   const byId = (id) => document.getElementById(id);
-  const { rows, groups, first } = JSON.parse(byId("data").textContent);
+  const { rows, groups, first, losses, curve } = JSON.parse(byId("data").textContent);
   rows.forEach((row, index) => {
     row.index = index;
     row.noise_floor = Number(row.noise_floor);
@@ -146,6 +146,7 @@
   function drawCharts() {
     const describe = (row) => [row.place, row.ops, `local ${decibels(row.local.sqnr)}`, `accumulated ${decibels(row.accumulated.sqnr)}`];
     charts.overview(rows, describe, choose);
+    drawAccuracy(losses, curve);
     choose(view.chosen);
   }
 

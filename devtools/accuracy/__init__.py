@@ -1,0 +1,1 @@
+"""Giving a quantized model its accuracy back, by a search in PyTorch."""
