@@ -50,6 +50,7 @@ benchmarks: $(VENV)/.models
 	$(VENV)/bin/python -m benchmarks.operators build/operators.jsonl
 	$(VENV)/bin/python -m benchmarks.coreml
 	$(VENV)/bin/python -m benchmarks.mil_operators
+	$(VENV)/bin/python -m benchmarks.recovery
 
 $(VENV)/bin/uv:
 	$(PYTHON) -m venv $(VENV)

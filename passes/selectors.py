@@ -28,6 +28,8 @@ class Selector:
 
     text: str
     _pick: Callable[[Sequence[Node]], Selection]
+    _sign: str = ""
+    """The operator that made it."""
 
     def select(self, candidates: Sequence[Node]) -> Selection:
         """Choose among a graph's operators, given in order. Choosing none is an error."""
@@ -138,7 +140,8 @@ def _combine(
         chosen = merge(one.nodes, other.nodes)
         return Selection(chosen, chosen & (one.forced | other.forced))
 
-    return Selector(f"({left} {sign} {right})", pick)
+    first = left.text[1:-1] if left._sign == sign else left.text
+    return Selector(f"({first} {sign} {right})", pick, sign)
 
 
 def _by_name(

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -71,7 +72,9 @@ class Constant:
 class Network:
     """It can be sent to another machine."""
 
-    function: Callable[..., Any]
+    source: str
+    names: Mapping[str, Any]
+    """The globals of that source."""
     attributes: Sequence[Any]
     buffers: Set[int]
     """The positions of those attributes that a call may write to."""
@@ -92,16 +95,18 @@ class Network:
                 read = {n: through(twins[n], (n.name, node.name)) for n in node.all_input_nodes}
                 twins[node] = through(graph.node_copy(node, read.__getitem__), (node.name, ""))
         code = graph.python_code("self")
-        exec(code.src, names := dict(code.globals))
         buffers = dict(module.named_buffers(remove_duplicate=False))
         return Network(
-            names["forward"],
+            code.src,
+            code.globals,
             [operator.attrgetter(str(node.target))(module) for node in held],
             {index for index, node in enumerate(held) if node.target in buffers},
         )
 
     def start(self, rounders: Mapping[Spot, Rounder] | None = None) -> Run:
         state = [x.clone() if i in self.buffers else x for i, x in enumerate(self.attributes)]
+
+        exec(_compiled(self.source), names := dict(self.names))
 
         def at(name: str, reader: str, value: Any) -> Any:
             if rounders is None or (rounder := rounders.get((name, reader))) is None:
@@ -112,7 +117,12 @@ class Network:
         @torch.no_grad()
         def one(call: Call) -> list[Any]:
             inputs = pytree.tree_map_only(Tensor, Tensor.clone, list(call))
-            outputs = pytree.tree_leaves(self.function(None, at, *state, *inputs))
+            outputs = pytree.tree_leaves(names["forward"](None, at, *state, *inputs))
             return list(pytree.tree_map_only(Tensor, Tensor.clone, outputs))
 
         return lambda calls: list(map(one, calls))
+
+
+@lru_cache(maxsize=1)
+def _compiled(source: str) -> Any:
+    return compile(source, "<network>", "exec")

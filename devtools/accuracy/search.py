@@ -45,6 +45,7 @@ class Search:
         self._path = [self._point(Choice())]
         self._toll = _TOLL_SHARE * self._path[0].size or 1.0
         self.curve: list[Step] = []
+        self.chosen = Choice()
 
     def _new_point(self, choice: Choice) -> _Point:
         sites = self._layout.sites(choice)
@@ -146,7 +147,8 @@ class Search:
             middle = (good + bad) // 2
             bad, good = (bad, middle) if are_good(middle)[0] else (middle, good)
         failing = self._path[bad].harm if bad >= 0 else math.inf
-        return self._pared_down(self._path[good], most, failing).choice
+        self.chosen = self._pared_down(self._path[good], most, failing).choice
+        return self.chosen
 
     def _pared_down(self, point: _Point, most: float, failing: float) -> _Point:
         """Only what is predicted to stay below a harm that has failed is worth a score.

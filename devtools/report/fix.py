@@ -88,7 +88,7 @@ class Fix:
             "at a finer precision": self.finer,
             "in fp32": self.in_fp32,
         }
-        steps = " and ".join(
+        steps = ", and ".join(
             [f"leaving out the converter's pass {name}" for name in self.without_passes]
             + ([f"setting the range of {_some(list(self.ranges))}"] if self.ranges else [])
             + [f"keeping {_some(names)} {where}" for where, names in kept.items() if names]
