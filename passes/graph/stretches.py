@@ -70,7 +70,7 @@ class Role(IntEnum):
 
 
 def role_of(node: Node) -> Role:
-    if is_getitem(node) or is_quantization(node) or is_no_op(node):
+    if is_getitem(node) or is_quantization(node) or is_no_op(node) or op_name(node) == "dropout":
         return Role.PLUMBING
     if is_move(node):
         return Role.MOVE

@@ -7,6 +7,7 @@ from torch import nn
 import ettap
 from benchmarks.faults import Fault, planted
 from ettap.devtools.build.lowering import Lowering
+from tests.support import lossy
 from tests.support.backends import available
 from tests.support.nets import residual
 from tests.test_restricting import delegated
@@ -54,3 +55,16 @@ def test_a_first_layer_that_fails_where_an_empty_graph_does_too():
     report = ettap.diagnose(model, (torch.randn(2, 3, 6, 6, 6),), backend="qnn")
 
     assert [culprit.module for culprit in report.culprits] == ["0"]
+
+
+@pytest.mark.parametrize("name", ["qnn", "openvino"])
+def test_accuracy_is_given_back_on_other_backends(name, tmp_path):
+    available(name)
+    model, inputs, options = lossy.uneven_channels()
+    options |= {"metric": ettap.metrics.sqnr, "min_score": 28, "journal": tmp_path / "journal"}
+
+    fix = ettap.fix(model, inputs, backend=name, **options)
+
+    assert fix.verified, fix
+    assert fix.before.outputs.score < 28 and len(fix.in_float) < 4
+    assert bool(fix.finer) == (name == "qnn"), fix

@@ -6,6 +6,7 @@ from playwright.sync_api import expect
 import ettap
 from ettap.devtools import demo
 from ettap.devtools.report.types import Failure
+from tests.support import lossy
 from tests.support.reports import HOSTILE, made_up_report, made_up_row
 
 pytestmark = pytest.mark.browser
@@ -119,3 +120,18 @@ def test_a_notebook_shows_the_same_page(browser, real):
     page.set_content(real._repr_html_())
 
     expect(page.frame_locator("iframe").locator("#rows tbody tr")).to_have_count(len(real.rows))
+
+
+def test_the_plots_of_loss_and_of_the_search(opened, tmp_path):
+    model, inputs, options = lossy.uneven_channels()
+    options |= {"metric": ettap.metrics.sqnr, "min_score": 28, "journal": tmp_path / "journal"}
+    fix = ettap.fix(model, inputs, **options)
+
+    page = opened(fix.before)
+    page.click("#theme")
+
+    assert page.locator("#sensitivity .point").count() >= len(fix.before.quantization)
+    figures = page.locator("#suspects figure")
+    expect(figures.first.locator(".point")).to_have_count(len(fix.curve))
+    expect(figures.nth(1)).to_contain_text("1: float values, and the range that is kept")
+    expect(figures.nth(1).locator(".shapelayer path")).to_have_count(1)
