@@ -39,7 +39,9 @@ class _Point:
 class Search:
     def __init__(self, bench: Bench, part: Part, progress: Callable[[str], None]) -> None:
         self._bench, self._layout, self._part, self._progress = bench, bench.layout, part, progress
-        self._passed: dict[Choice, bool] = {}
+        self._scores: dict[Choice, float] = {}
+        """Less their margin."""
+        self._criteria = bench.scorer.criteria
         self._point = cache(self._new_point)
         progress("Trying each weight and activation alone")
         self._path = [self._point(Choice())]
@@ -99,21 +101,20 @@ class Search:
         return None if whole == point.choice else self._point(whole)
 
     def _passes(self, *points: _Point) -> list[bool]:
-        new = [point for point in points if point.choice not in self._passed]
-        criteria = self._bench.scorer.criteria
+        new = [point for point in points if point.choice not in self._scores]
         for point, score in zip(
             new, self._bench.scores([p.choice for p in new], self._part), strict=True
         ):
             choice = point.choice
             margin = _MARGIN * score.error if score.calls >= _ENOUGH_FOR_A_MARGIN else 0.0
-            self._passed[choice] = not criteria.fails(score.value - margin)
+            self._scores[choice] = score.value - margin
             self.curve.append(Step(score.value, point.size))
             self._progress(
                 f"Candidate {len(self.curve)} scores {score.value:.4g} at {point.size / 2**20:.2f} "
                 f"MiB: {len(choice.ranges)} new range(s), {len(choice.finer)} finer and "
                 f"{len(choice.in_float)} float layer(s)"
             )
-        return [self._passed[point.choice] for point in points]
+        return [not self._criteria.fails(self._scores[point.choice]) for point in points]
 
     def _stride_from(self, index: int) -> int | None:
         """The next place to score. None at the end of the path."""
@@ -133,7 +134,7 @@ class Search:
         def are_good(*indices: int) -> list[bool]:
             points = [self._path[i] for i in indices]
             self._passes(*(point for point in points if point.harm <= most))
-            return [point.harm <= most and self._passed[point.choice] for point in points]
+            return [point.harm <= most and self._passes(point)[0] for point in points]
 
         bad, good, ahead = -1, None, [0]
         while good is None:
@@ -153,16 +154,18 @@ class Search:
     def _pared_down(self, point: _Point, most: float, failing: float) -> _Point:
         """Only what is predicted to stay below a harm that has failed is worth a score.
 
-        That does not hold if the path had to give up on its predictions.
+        That does not hold if the path had to give up on its predictions, or while the score has
+        much to spare: a metric may not weigh errors as the prediction does.
         """
         refused: set[frozenset[str]] = set()
         if not point.sites:
             failing = math.inf
         while len(refused) < _MOST_DROPS_REFUSED:
+            limit = most if self._has_much_to_spare(point) else min(most, failing)
             hopeful = [
                 each
                 for each in map(self._point, self._lighter(point.choice))
-                if each.harm <= min(most, failing) and self._cost(each) < self._cost(point)
+                if each.harm <= limit and self._cost(each) < self._cost(point)
                 if _undone(point, each) not in refused
             ]
             if not hopeful:
@@ -170,11 +173,17 @@ class Search:
             best = min(
                 hopeful, key=lambda p: (p.harm - point.harm) / (self._cost(point) - self._cost(p))
             )
-            if best.sites == point.sites or self._passes(best)[0]:
+            if best.sites == point.sites:
+                self._scores.setdefault(best.choice, self._scores[point.choice])
+            if self._passes(best)[0]:
                 point = best
             else:
                 refused.add(_undone(point, best))
         return point
+
+    def _has_much_to_spare(self, point: _Point) -> bool:
+        best, least = self._criteria.float_score, self._criteria.min_score
+        return best is None or least is None or self._scores[point.choice] > (best + least) / 2
 
     def _lighter(self, choice: Choice) -> Iterator[Choice]:
         for layer in sorted(choice.in_float):
