@@ -36,9 +36,10 @@ PRINTED = {
 }
 
 EXPORT = """
+import torch
 from tests.support.lowering import lower
-from tests.test_docs import build
-open("model.pte", "wb").write(lower(*build()).buffer)
+program = torch.export.load("model.pt2")
+open("model.pte", "wb").write(lower(program.module(), program.example_inputs[0]).buffer)
 """
 
 

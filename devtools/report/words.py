@@ -154,7 +154,8 @@ def facts(report: "Report", *, in_full: bool = False) -> Iterator[str]:
         yield f"The shipped file: {where} {host}; on the device {device}."
     yield from (f"Note: {note}" for note in report.notes)
     if report.quantization:
-        yield "The most harmful losses, each as the outputs' SQNR if it were the only one:"
+        kind = "quantization " * (report.loss is None or report.loss.to == "quantization")
+        yield f"The most harmful {kind}losses, each as the outputs' SQNR if it were the only one:"
         for loss in report.quantization[:MOST_LISTED]:
             place = place_of(loss.method, loss.module)
             yield f"  {place}: {harm_of(loss)}"
