@@ -67,7 +67,7 @@ $(VENV)/.models: $(VENV)/.ready
 # Without their dependencies: onnxruntime is not needed, and OpenVINO's telemetry not wanted.
 $(VENV)/.backends: $(VENV)/.ready
 	$(VENV)/bin/uv pip install --quiet --python $(VENV) -c constraints.txt --no-deps \
-		onnxruntime-qnn openvino nncf ninja psutil pydot pyparsing
+		onnxruntime-qnn openvino nncf ninja pydot pyparsing
 	touch $@
 
 $(OLDEST)/.ready: pyproject.toml constraints-oldest.txt | $(VENV)/bin/uv

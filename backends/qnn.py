@@ -1,8 +1,8 @@
 """Qualcomm's QNN, on the HTP. On an x86-64 Linux host it runs on the SDK's emulator."""
 
+import contextlib
 import functools
 import os
-import tempfile
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,6 +14,7 @@ from executorch.exir.backend.partitioner import Partitioner
 from torch.export import ExportedProgram
 
 from ettap import _upstream
+from ettap._files import scratch
 from ettap.backends.base import Arithmetic, Backend, Payload, Step
 from ettap.backends.generic import ACTIVATIONS, GENERIC_FUSION
 from ettap.errors import EttapError, first_line
@@ -59,7 +60,7 @@ def lower(program, quantized):
 @functools.cache
 def _set_up() -> Any:
     """ExecuTorch downloads an SDK unless QNN_SDK_ROOT is set, so that is done before any import."""
-    scratch = None
+    held = contextlib.ExitStack()
     if not os.environ.get("QNN_SDK_ROOT"):
         wheel = find_spec("onnxruntime_qnn")
         if wheel is None or not wheel.submodule_search_locations:
@@ -68,11 +69,11 @@ def _set_up() -> Any:
                 "or install ettap's `qnn` extra, which accepts Qualcomm's AI Stack License."
             )
         # A link and no copies: the libraries find their libc++ beside their own folder.
-        scratch = tempfile.TemporaryDirectory(prefix="ettap-qnn-")
-        link = Path(scratch.name, _LIBRARY_FOLDER)
+        root = held.enter_context(scratch())
+        link = root / _LIBRARY_FOLDER
         link.parent.mkdir()
         link.symlink_to(wheel.submodule_search_locations[0])
-        os.environ["QNN_SDK_ROOT"] = scratch.name
+        os.environ["QNN_SDK_ROOT"] = str(root)
     folder = Path(os.environ["QNN_SDK_ROOT"], _LIBRARY_FOLDER)
     try:
         # It is too late for LD_LIBRARY_PATH, but a library that is loaded is found by its name.
@@ -83,7 +84,7 @@ def _set_up() -> Any:
             f"The QNN libraries in {folder} do not load ({first_line(error)}). Check QNN_SDK_ROOT. "
             "They need x86-64 Linux, with libatomic and libc++."
         ) from error
-    return scratch  # The cache keeps the folder until the process ends.
+    return held  # The cache keeps the folder until the process ends.
 
 
 def _partitioner(quantized: bool) -> Partitioner:

@@ -1,13 +1,15 @@
 """The functions that take a model: `diagnose`, `fix`, `ablate`, `extract` and `repro`."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Unpack
 
 from torch.export import ExportedProgram
 
-from ettap._files import StrPath
+from ettap import _upstream
+from ettap._files import StrPath, space_checked
 from ettap.devtools.accuracy.mend import Means, fixed
 from ettap.devtools.build.job import AnyInputs, Job, Options, Source, opened_job
 from ettap.devtools.build.model import Model
@@ -15,7 +17,7 @@ from ettap.devtools.build.to_files import lower_to_files
 from ettap.devtools.capture.recipe import by_recipe
 from ettap.devtools.diagnose.accuracy import with_float_score
 from ettap.devtools.diagnose.generate import with_prompt
-from ettap.devtools.diagnose.overlay import check_overlay, write_overlay
+from ettap.devtools.diagnose.overlay import check_overlay, with_overlay
 from ettap.devtools.reduce.ablate import ablation, trials_of
 from ettap.devtools.reduce.fallback import diagnosis_of
 from ettap.devtools.reduce.methods import each_diagnosed, joined
@@ -25,7 +27,7 @@ from ettap.devtools.report.ablation import Ablation
 from ettap.devtools.report.fix import Fix
 from ettap.devtools.report.report import Report
 from ettap.devtools.repro.folder import Repro, check_folder, write_repro
-from ettap.errors import EttapError
+from ettap.errors import EttapError, EttapWarning
 from ettap.passes.graph.units import units_with
 from ettap.passes.selectors import Predicate, Selector, as_selector
 
@@ -34,10 +36,11 @@ from ettap.passes.selectors import Predicate, Selector, as_selector
 def _opened(
     model: Model | Source, inputs: AnyInputs, options: Options, *, runs: bool = True
 ) -> Iterator[Job]:
-    if options.get("recipe") is not None and not isinstance(model, Source):
-        model, options = by_recipe(model, inputs, options)
-    with opened_job(model, inputs, options, runs=runs) as job:
-        yield with_float_score(with_prompt(job))
+    with _upstream.exclusive(), space_checked():
+        if options.get("recipe") is not None and not isinstance(model, Source):
+            model, options = by_recipe(model, inputs, options)
+        with opened_job(model, inputs, options, runs=runs) as job:
+            yield with_float_score(with_prompt(job))
 
 
 def diagnose(
@@ -105,10 +108,7 @@ def diagnose(
         check_overlay(overlay)
     with _opened(model, inputs, options) as job:
         diagnosis = joined(job, each_diagnosed(job))
-    if overlay is not None:
-        for method, measured in diagnosis.measured.items():
-            write_overlay(measured, method, overlay)
-    return diagnosis.report
+        return with_overlay(diagnosis.report, diagnosis.measured, overlay)
 
 
 def fix(
@@ -142,7 +142,7 @@ def ablate(
 ) -> Ablation:
     """Find the smallest sets of nodes whose delegation breaks the model. It needs no taps.
 
-    Each trial is lowered and run in a child process, for at most `timeout` seconds (600 by
+    Each trial is lowered and run in a worker process, for at most `timeout` seconds (600 by
     default). The other arguments are those of `diagnose`.
 
     Args:
@@ -162,7 +162,14 @@ def ablate(
             workers=workers,
             journal=journal or True,
         ) as schedule:
-            return ablation(schedule, method.all_doubts)
+            found = ablation(schedule, method.all_doubts)
+    if why := schedule.trials.lowered_here:
+        warnings.warn(
+            f"The trials were lowered in this process, one at a time ({why}).",
+            EttapWarning,
+            stacklevel=2,
+        )
+    return found
 
 
 def extract(

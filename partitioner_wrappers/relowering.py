@@ -18,6 +18,7 @@ _CAPTURE = (
 )
 
 
+@_upstream.exclusive()
 def tap(
     edge: EdgeProgramManager, taps: Selector | Predicate | None = None, *, method: str | None = None
 ) -> EdgeProgramManager:

@@ -24,6 +24,10 @@ def test_the_main_job_from_an_installed_copy(source, tmp_path):
     copy, site = tmp_path / "copy", tmp_path / "site"
     shutil.copytree(ROOT, copy, symlinks=True, ignore=shutil.ignore_patterns(".*", "*.egg-info"))
     shutil.rmtree(copy / "build", ignore_errors=True)
+    for link in filter(Path.is_symlink, (copy / "src" / "ettap").iterdir()):
+        target = os.readlink(link)  # As Git for Windows checks it out.
+        link.unlink()
+        link.write_text(target)
     if source == "wheel":
         run(*UV, "build", "--wheel", "--python", sys.executable, cwd=copy)
         (package,) = (copy / "dist").glob("*.whl")
@@ -47,4 +51,6 @@ def test_the_main_job_from_an_installed_copy(source, tmp_path):
         done = run(sys.executable, ROOT / "examples" / "drop_in.py", **options)
         assert len([line for line in done.stdout.splitlines() if line.endswith("]")]) == 4
     assert (site / "ettap" / "py.typed").exists()
-    assert (site / "ettap" / "devtools" / "run" / "worker.py").exists()
+    for folder in ("backends", "devtools", "partitioner_wrappers", "passes"):
+        sources = (file.relative_to(ROOT) for file in (ROOT / folder).rglob("*.py"))
+        assert [file for file in sources if not (site / "ettap" / file).exists()] == []

@@ -1,15 +1,14 @@
 """The MIL program inside a delegate's payload, read as it was shipped."""
 
 import json
-import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy
 import torch
 
+from ettap._files import scratch
 from ettap.backends.base import Payload, Step
 from ettap.errors import NotSimulatedError
 
@@ -60,12 +59,12 @@ def read_function(
     if payload.startswith(_REFERENCE):
         reference = json.loads(payload.removeprefix(_REFERENCE))
         name, payload = reference["functionName"], named(reference["key"])
-    with tempfile.TemporaryDirectory(prefix="ettap-") as folder:
-        executorchcoreml.unflatten_directory_contents(payload, folder)
-        (metadata,) = Path(folder).glob("*/metadata.json")
+    with scratch() as folder:
+        executorchcoreml.unflatten_directory_contents(payload, str(folder))
+        (metadata,) = folder.glob("*/metadata.json")
         if not (package := metadata.with_name("model.mlpackage")).exists():
             raise NotSimulatedError("a compiled model; lower with model_type=MODEL")
-        order = json.loads(metadata.read_text())
+        order = json.loads(metadata.read_bytes())
         model = coremltools.models.MLModel(str(package), skip_model_load=True)
         function = function_of(model.get_spec(), model.weights_dir if weights else None, name)
     order = order.get("methods", {}).get(name, order)

@@ -24,6 +24,7 @@ from ettap.devtools.diagnose.procedure import Diagnosis
 from ettap.devtools.measure.scoring import Part, Run, Scorer
 from ettap.devtools.record.inputs import Call
 from ettap.devtools.reduce.fix import Mended, cost_of, fix_of_the_backend
+from ettap.devtools.reduce.journal import Digests
 from ettap.devtools.reduce.methods import diagnosed
 from ettap.devtools.reduce.schedule import checked_executor, kept_journal
 from ettap.devtools.reduce.whole_fix import whole_fix
@@ -155,7 +156,7 @@ def _bench(job: Job, scorer: Scorer, part: Part, means: Means) -> Iterator[Bench
         sorted(layout.layers),
         *map(digest_of, (tensors, *probe)),
     )
-    search = hashlib.sha256(repr(facts).encode()).hexdigest()
+    search = Digests(hashlib.sha256(repr(facts).encode()).hexdigest())
     executor, width = checked_executor(means.executor, means.workers)
     with kept_journal(means.journal or True, search, math.inf) as journal:
         bench = Bench(layout, scorer, probe, journal, executor, width if executor else 1)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ettap._upstream import pytree
-from ettap.devtools.build.arguments import Signature
+from ettap.devtools.record.arguments import Signature
 from ettap.devtools.record.inputs import Call, flat_calls, laid_out
 from ettap.errors import EttapError
 

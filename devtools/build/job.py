@@ -16,7 +16,6 @@ from torch.fx import GraphModule
 
 from ettap._files import StrPath, existing
 from ettap.backends import Backend, backend_named, backend_of, known_backends
-from ettap.devtools.build.arguments import GivenCalls, is_by_method
 from ettap.devtools.build.criteria import Criteria
 from ettap.devtools.build.lowering import Lowering
 from ettap.devtools.build.model import (
@@ -29,8 +28,9 @@ from ettap.devtools.build.model import (
 from ettap.devtools.build.prompt import Prompt
 from ettap.devtools.build.quantize import checked_recipe, quantized, scheme_of
 from ettap.devtools.build.schemes import Scheme
+from ettap.devtools.isolate.pool import warm_up
+from ettap.devtools.record.arguments import GivenCalls, is_by_method
 from ettap.devtools.run.command import Template
-from ettap.devtools.run.host import warm_up
 from ettap.devtools.run.target import Target
 from ettap.errors import EttapError
 from ettap.partitioner_wrappers.tapping import TappingPartitioner

@@ -16,7 +16,9 @@ from executorch.exir.backend.partitioner import Partitioner, PartitionResult
 from torch.export import ExportedProgram
 
 from ettap import _upstream
+from ettap._files import space_checked
 from ettap.backends import Backend, backend_of
+from ettap.devtools.run.runtime import load_kernels
 from ettap.devtools.run.target import Target
 from ettap.errors import EttapError, StageError, first_line, innermost
 from ettap.partitioner_wrappers.wrapper import Wrapper
@@ -58,6 +60,10 @@ class Lowering:
         """For other graphs than the model's."""
         return self
 
+    def for_a_worker(self) -> "Lowering":
+        """Without what no build needs."""
+        return self
+
     def for_another(self, program: ExportedProgram) -> "Lowering":
         """For the model after it was quantized otherwise."""
         return self
@@ -93,12 +99,6 @@ class Lowering:
             return edge.to_executorch(self.backend_config)
 
 
-def load_quantized_kernels() -> None:
-    """Portable quantize and dequantize kernels are emitted only if their library is loaded."""
-    with contextlib.suppress(ImportError):
-        import executorch.kernels.quantized  # noqa: F401
-
-
 def does_not_lower(error: BaseException) -> StageError:
     cause = innermost(error)
     said = f"{type(cause).__name__}: {str(cause).strip()[:_LONGEST_MESSAGE]}"
@@ -107,9 +107,10 @@ def does_not_lower(error: BaseException) -> StageError:
 
 @contextlib.contextmanager
 def lowering_stage() -> Iterator[None]:
-    load_quantized_kernels()
+    load_kernels()
     try:
-        yield
+        with space_checked():
+            yield
     except EttapError:
         raise
     except Exception as error:

@@ -15,7 +15,7 @@ from ettap import _upstream
 from ettap._files import StrPath, existing
 from ettap._limits import NODES
 from ettap._upstream import pytree
-from ettap.devtools.build.arguments import GivenCalls, calls_in, for_export, for_program
+from ettap.devtools.record.arguments import GivenCalls, calls_in, for_export, for_program
 from ettap.devtools.record.inputs import (
     Call,
     in_layout,
@@ -184,12 +184,20 @@ def load_pt2(path: StrPath) -> ExportedProgram:
 def private_copy(module: nn.Module) -> nn.Module:
     """Running or exporting a module may change its state. The parameters are shared."""
     try:
-        return copy.deepcopy(module, {id(weight): weight for weight in module.parameters()})
+        return copy.deepcopy(
+            module, {id(w): w for w in module.parameters()} | derived_weights(module)
+        )
     except Exception as error:
         raise EttapError(
             f"The module cannot be copied ({first_line(error)}), and ettap never runs yours. "
             "Export it with torch.export.export, and pass the result."
         ) from error
+
+
+def derived_weights(module: nn.Module) -> dict[int, Any]:
+    """For `deepcopy`, which refuses what `weight_norm` and pruning compute from parameters."""
+    held = (value for each in module.modules() for value in vars(each).values())
+    return {id(x): x.detach() for x in held if isinstance(x, Tensor) and not x.is_leaf}
 
 
 def export(

@@ -10,10 +10,10 @@ from torch.export import ExportedProgram
 
 from ettap._upstream import pytree
 from ettap.backends import Backend
-from ettap.devtools.build.arguments import Arguments, Signature
 from ettap.devtools.build.batches import streamed
 from ettap.devtools.build.model import Subject, export, private_copy
 from ettap.devtools.build.schemes import ByGraph, ByWeights, Scheme
+from ettap.devtools.record.arguments import Arguments, Signature
 from ettap.devtools.record.inputs import slots_of_graph
 from ettap.devtools.report.fix_file import Mix
 from ettap.errors import EttapError, first_line

@@ -12,9 +12,9 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from ettap.backends import Backend
-from ettap.devtools.build.arguments import Arguments
 from ettap.devtools.build.mending import digest_of_graph, selector_of
 from ettap.devtools.build.model import private_copy
+from ettap.devtools.record.arguments import Arguments
 from ettap.devtools.report.fix_file import Mix, MixFix, Place
 from ettap.passes.excluding_quantizer import ExcludingQuantizer, QuantizerWrapper
 from ettap.passes.mixed_quantizer import MixedQuantizer, frozen, has_a_range, value_of

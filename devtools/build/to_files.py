@@ -2,14 +2,13 @@
 
 import contextlib
 import shutil
-import tempfile
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
 from executorch.exir import ExecutorchProgramManager
 
-from ettap._files import replacing
+from ettap._files import replacing, scratch
 from ettap.devtools.build.builder import Builder
 from ettap.devtools.build.job import Job
 from ettap.devtools.record.etrecord import save_etrecord
@@ -40,14 +39,14 @@ def write_program(program: ExecutorchProgramManager, pte: Path, *, force: bool) 
 @contextlib.contextmanager
 def _written(program: ExecutorchProgramManager, pte: Path, force: bool) -> Iterator[None]:
     """The .pte, if the block succeeds; and beside it its .ptd, if it has one."""
-    with tempfile.TemporaryDirectory(prefix="ettap-") as folder:
-        if data := written_data(program, Path(folder)):
+    with scratch() as folder:
+        if data := written_data(program, folder):
             beside = pte.with_suffix(".ptd")
             if beside.exists() and not force:
                 raise EttapError(f"{str(beside)!r} exists. Choose another name, or pass --force.")
-            with replacing(beside) as scratch:
-                shutil.copyfile(data, scratch)
-    with replacing(pte) as scratch:
-        with scratch.open("wb") as file:
+            with replacing(beside) as new:
+                shutil.copyfile(data, new)
+    with replacing(pte) as new:
+        with new.open("wb") as file:
             program.write_to_file(file)
         yield

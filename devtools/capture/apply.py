@@ -6,13 +6,13 @@ from typing import Any
 from executorch.exir.backend.partitioner import Partitioner
 
 from ettap.backends import backend_named
-from ettap.devtools.build.lowering import load_quantized_kernels
 from ettap.devtools.build.mending import classes_of, digest_of_graph, mended
 from ettap.devtools.build.schemes import digest_of_layers, in_8_bits, with_mix
 from ettap.devtools.capture.exports import Call, Exports
 from ettap.devtools.capture.recording import Recording
 from ettap.devtools.capture.watcher import Watcher
 from ettap.devtools.report.fix_file import FixFile, MixFix, Place
+from ettap.devtools.run.runtime import load_kernels
 from ettap.errors import EttapError
 
 _AGAIN = "Run `ettap fix --save` on this command again."
@@ -64,7 +64,7 @@ class Mender(Watcher):
         if number != self._fix.lowering or (own := self._fix.methods.get(method)) is None:
             return given
         if own.change.off:
-            load_quantized_kernels()
+            load_kernels()
         return mended(given, own.change)
 
     def shown(self, recording: Recording) -> None:

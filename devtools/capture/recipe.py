@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from ettap.devtools.build.arguments import calls_in, for_export, is_by_method
 from ettap.devtools.build.job import Options
 from ettap.devtools.build.model import open_model
 from ettap.devtools.capture.source import Captured, capture
+from ettap.devtools.record.arguments import calls_in, for_export, is_by_method
 from ettap.errors import EttapError, first_line
 
 

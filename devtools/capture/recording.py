@@ -15,6 +15,7 @@ from torch.export import ExportedProgram
 from ettap import _upstream
 from ettap._upstream import pytree
 from ettap.devtools.build.lowering import Programs
+from ettap.devtools.build.model import derived_weights
 from ettap.errors import StageError
 
 
@@ -114,9 +115,9 @@ def kept_module(
     module: nn.Module, instead: Mapping[int, nn.Module] | None = None
 ) -> nn.Module | None:
     """With `instead` for the submodules of those ids. None if it cannot be copied."""
-    memo = _stand_ins(module.parameters(), module.buffers()) | {**(instead or {})}
+    memo = _stand_ins(module.parameters(), module.buffers()) | derived_weights(module)
     try:
-        return copy.deepcopy(module, memo)
+        return copy.deepcopy(module, memo | {**(instead or {})})
     except Exception:
         return None
 

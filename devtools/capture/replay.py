@@ -101,6 +101,11 @@ class Replay(Lowering):
     def as_arguments(self) -> Lowering:
         return Lowering(*(getattr(self, field.name) for field in fields(Lowering)))
 
+    def for_a_worker(self) -> Lowering:
+        edges = {name: edge for name, edge in self.recording.edges.items() if name == self.method}
+        recording = replace(self.recording, exports={}, edges=edges, outcome=None)
+        return replace(self, recording=recording)
+
     def for_another(self, program: ExportedProgram) -> Lowering:
         edges = {self.method: self.before_partitioning(self.method, program)}
         recording = replace(self.recording, edges=edges, outcome=None)

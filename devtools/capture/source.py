@@ -11,7 +11,6 @@ from torch.export import ExportedProgram
 
 from ettap import _upstream
 from ettap.backends import Backend, backend_named, backend_of
-from ettap.devtools.build.arguments import for_program, is_by_method
 from ettap.devtools.build.job import AnyInputs, Method, Options, Source
 from ettap.devtools.build.lowering import Lowering, NoDelegate
 from ettap.devtools.build.model import (
@@ -26,6 +25,7 @@ from ettap.devtools.capture.exports import scheme_of
 from ettap.devtools.capture.recording import Export, Recording, checksum_of
 from ettap.devtools.capture.replay import Replay, replayable, replayed
 from ettap.devtools.capture.watcher import MOST_CALLS, Watcher
+from ettap.devtools.record.arguments import for_program, is_by_method
 from ettap.devtools.record.inputs import slots_of_graph
 from ettap.errors import EttapError, StageError, first_line
 from ettap.partitioner_wrappers.wrapper import unwrapped

@@ -8,6 +8,7 @@ from typer import Option
 
 import ettap
 from ettap.devtools.cli import backends, commands, devices, diagnosing, reducing, supervisor
+from ettap.devtools.cli.ending import exit_code_of
 
 __all__ = ["app", "main"]
 
@@ -55,4 +56,6 @@ def main() -> None:
     is_watched = command and own[:1] in ([each.__name__] for each in _WATCHING)
     if is_watched and not supervisor.is_supervised():
         sys.exit(supervisor.supervise(sys.argv[1:]))
-    app(prog_name="ettap")
+    if own[:1] == ["apply"]:  # It ends as its command does.
+        app(prog_name="ettap")
+    sys.exit(exit_code_of(lambda: app(prog_name="ettap")))

@@ -22,7 +22,7 @@ def check_backend(
 ) -> None:
     """Check that a backend can be tapped truthfully. Exit 1 if not, 3 if some checks cannot run."""
     with working(verbose) as progress:
-        from ettap.devtools.cli.loading import load_attribute
+        from ettap.devtools.cli.importing import load_attribute
         from ettap.devtools.conformance import checks
 
         chosen = name or backend or "xnnpack"

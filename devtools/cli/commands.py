@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shlex
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from typer import Argument
 from typer.core import TyperCommand
 
 from ettap._files import existing
+from ettap._processes import line_of
 from ettap.devtools.cli import options as o
 from ettap.devtools.cli import supervisor
 from ettap.devtools.cli.terminal import errors_reported
@@ -122,7 +122,7 @@ def apply(
         stored = FixFile.load(fix)
         if not (words := command_of(context)):
             raise EttapError(
-                f"Give the command: ettap apply {shlex.quote(os.fspath(fix))} -- COMMAND"
+                f"Give the command: ettap apply {line_of([os.fspath(fix)])} -- COMMAND"
             )
         from ettap.devtools.capture.command import Command
 

@@ -1,7 +1,6 @@
 """The commands that give a report, or read one."""
 
 import re
-import shlex
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -11,6 +10,7 @@ from rich.text import Text
 from typer import Argument, Option
 
 import ettap
+from ettap._processes import line_of
 from ettap.devtools.cli import options as o
 from ettap.devtools.cli.commands import command_of, given_model
 from ettap.devtools.cli.devices import require_one_run
@@ -18,7 +18,6 @@ from ettap.devtools.cli.saving import Forms
 from ettap.devtools.cli.terminal import (
     EXIT_CODES,
     errors_reported,
-    finish,
     show_report,
     stdout,
     working,
@@ -93,8 +92,7 @@ def diagnose(
             case["tap_budget"] = tap_budget * 2**20
         report = _with_commands(ettap.diagnose(**case, progress=progress), context)
         given.check(report.verdict == "faulty")
-        forms.write(report)
-    finish(report, all_rows)
+    _finish(report, all_rows, forms, verbose)
 
 
 def _with_commands(report: "Report", context: typer.Context) -> "Report":
@@ -110,7 +108,7 @@ def _with_commands(report: "Report", context: typer.Context) -> "Report":
             elif option.name in _ABOUT_THE_MODEL and value is not None:
                 values = value if isinstance(value, list | tuple) else [value]
                 words += (word for each in values for word in (option.opts[0], str(each)))
-        return shlex.join([*words, "--", *command] if (command := command_of(context)) else words)
+        return line_of([*words, "--", *command] if (command := command_of(context)) else words)
 
     advised = (re.sub(r"ettap (\w+) MODEL", filled, c.advice) for c in report.culprits)
     culprits = [replace(c, advice=a) for c, a in zip(report.culprits, advised, strict=True)]
@@ -136,9 +134,10 @@ def analyze(
     verbose: o.Verbose = False,
 ) -> None:
     """Name the layer at fault in a run that was made elsewhere."""
-    with working(verbose) as progress:
+    with errors_reported(verbose):
         require_one_run(etdump, debug_buffer, outputs)
         forms = Forms(force, json=json, html=html, csv=csv, markdown=markdown)
+    with working(verbose) as progress:
         from ettap.devtools.cli.loading import load_model
 
         progress("Comparing each layer with PyTorch")
@@ -153,8 +152,7 @@ def analyze(
             precision=precision,
             overlay=overlay,
         )
-        forms.write(report)
-    finish(report, all_rows)
+    _finish(report, all_rows, forms, verbose)
 
 
 def show(
@@ -169,8 +167,8 @@ def show(
     """Print a stored report, or write it in another form. The exit code is its verdict's."""
     with working(verbose):
         forms = Forms(force, html=html, csv=csv, markdown=markdown)
-        forms.write(loaded := ettap.Report.load(report))
-    finish(loaded, all_rows)
+        loaded = ettap.Report.load(report)
+    _finish(loaded, all_rows, forms, verbose)
 
 
 def diff(
@@ -187,8 +185,10 @@ def diff(
         from ettap.devtools.report import text
 
         forms = Forms(force, csv=csv, markdown=markdown)
-        forms.write(found := ettap.diff(before, after, threshold=threshold))
+        found = ettap.diff(before, after, threshold=threshold)
     text.show(found.parts(), stdout())
+    with errors_reported(verbose):
+        forms.write(found)
     is_unsure = found.verdicts[1] == "inconclusive"
     raise typer.Exit(
         EXIT_CODES["faulty" if found.is_worse else "inconclusive" if is_unsure else "healthy"]
@@ -201,6 +201,16 @@ def demo(html: o.Html = None, force: o.Force = False, verbose: o.Verbose = False
         forms = Forms(force, html=html)
         from ettap.devtools import demo as story
 
-        forms.write(report := ettap.diagnose(*story.build(), progress=progress))
+        report = ettap.diagnose(*story.build(), progress=progress)
     stdout().print(Text(story.introduction(report)), end="\n\n")
     show_report(report, all_rows=True)
+    with errors_reported(verbose):
+        forms.write(report)
+
+
+def _finish(report: "Report", all_rows: bool, forms: Forms, verbose: bool) -> None:
+    """The verdict comes first, so that a file that cannot be written does not cost it."""
+    show_report(report, all_rows)
+    with errors_reported(verbose):
+        forms.write(report)
+    raise typer.Exit(EXIT_CODES[report.verdict])

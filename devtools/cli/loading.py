@@ -1,9 +1,6 @@
 """Models and inputs, as the command line names them."""
 
-import importlib
 import inspect
-import os
-import sys
 from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -18,10 +15,12 @@ from torch.export import ExportedProgram
 
 from ettap._files import existing
 from ettap._limits import LARGE_FILE, SMALL_FILE
-from ettap.devtools.build.arguments import Given, is_by_method
+from ettap._upstream import pytree
 from ettap.devtools.build.model import load_pt2, open_model
+from ettap.devtools.cli.importing import load_attribute
 from ettap.devtools.cli.options import is_reference_to_code
 from ettap.devtools.eager.scores import READY_MADE
+from ettap.devtools.record.arguments import Given, Signature, is_by_method, takes_dict
 from ettap.devtools.record.inputs import slots_of_graph
 from ettap.devtools.run.raw import from_bytes
 from ettap.errors import EttapError, first_line
@@ -38,25 +37,6 @@ class _Tokens(UserDict[str, Any]):
 
     def __setstate__(self, state: Any) -> None:
         self.data = state.get("data", {}) if isinstance(state, dict) else {}
-
-
-def load_attribute(name: str) -> Any:
-    """`package.module:attribute`, or `path/to/file.py:attribute`."""
-    module_name, _, attribute = name.rpartition(":")
-    if not module_name:
-        raise EttapError(f"{name!r} names no function. Write package.module:name or file.py:name.")
-    folder = os.getcwd()
-    if module_name.endswith(".py"):
-        file = existing(module_name, "Python file").resolve()
-        folder, module_name = str(file.parent), file.stem
-    sys.path.insert(0, folder)
-    try:
-        return getattr(importlib.import_module(module_name), attribute)
-    except (Exception, SystemExit) as error:
-        raise EttapError(
-            f"{name!r} cannot be imported ({first_line(error)}). Check the name, and the folder "
-            "that you are in."
-        ) from error
 
 
 def load_model(name: str) -> tuple[Loaded, Any, dict[str, Any]]:
@@ -154,23 +134,21 @@ def _by_method(paths: Sequence[Path]) -> Any:
 def load_calls(paths: Sequence[Path], model: Loaded, method: str = "forward") -> list[Given]:
     """Each file holds one call, or a list of them; or else each holds one input, in order."""
     model = open_model(model, method)
-    names, required = _input_names(model)
+    required = _input_names(model)[1]
     contents = [_read(path) for path in paths]
     for index, content in enumerate(contents):
         if isinstance(content, bytes):
             contents[index] = _from_raw(content, model, index, paths[index])
     if required > 1 and len(paths) % required == 0 and all(isinstance(c, Tensor) for c in contents):
         return [tuple(contents[i : i + required]) for i in range(0, len(paths), required)]
+
+    def is_a_call(item: Any) -> bool:
+        return isinstance(item, tuple | Mapping) or 0 < required <= len(pytree.tree_leaves(item))
+
     calls = []
     for path, content in zip(paths, contents, strict=True):
-        if (
-            isinstance(content, list)
-            and content
-            and (required == 1 or all(isinstance(c, tuple | Mapping) for c in content))
-        ):
-            calls += [_as_call(item, names, path) for item in content]
-        else:
-            calls.append(_as_call(content, names, path))
+        are_calls = isinstance(content, list) and all(is_a_call(item) for item in content)
+        calls += [_as_call(item, model, path) for item in (are_calls and content) or [content]]
     return calls
 
 
@@ -200,19 +178,28 @@ def _from_raw(data: bytes, model: Loaded, index: int, path: Path) -> Tensor:
 def _input_names(model: nn.Module | ExportedProgram) -> tuple[list[str], int]:
     """The names of the model's inputs, and how many of them it needs."""
     if isinstance(model, ExportedProgram):
-        names = [slot.name for slot in slots_of_graph(model)]
-        return names, len(names)
+        signature = Signature.of(model)
+        return signature.names, len(signature.slots)
     parameters = inspect.signature(model.forward).parameters.values()
     named = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     return [p.name for p in named], sum(p.default is p.empty for p in named)
 
 
-def _as_call(content: Any, names: list[str], path: Path) -> Given:
+def _as_call(content: Any, model: nn.Module | ExportedProgram, path: Path) -> Given:
     if not isinstance(content, Mapping):
         return tuple(content) if isinstance(content, tuple | list) else (content,)
-    for keys in (names[: len(content)], [f"arr_{index}" for index in range(len(content))]):
+    names, slots = _input_names(model)[0], []
+    if isinstance(model, ExportedProgram):
+        signature = Signature.of(model)
+        slots, structure = [slot.name for slot in signature.slots], signature.structure
+        is_its_dict = len(structure) == 1 and isinstance(structure[0], Mapping)
+    else:
+        is_its_dict = content.keys().isdisjoint(names) and takes_dict(model, content, {})
+    for keys in (names[: len(content)], slots, [f"arr_{index}" for index in range(len(content))]):
         if set(keys) == set(content):
             return tuple(content[key] for key in keys)
+    if is_its_dict:
+        return content
     if len(content) == 1:
         return tuple(content.values())
     if "input_ids" in content or content.keys() <= set(names):

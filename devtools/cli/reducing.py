@@ -1,7 +1,6 @@
 """The commands that go on from a fault: to its smallest form, a fix, and a bug report."""
 
 import contextlib
-import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,6 +9,7 @@ import typer
 from typer import Option
 
 import ettap
+from ettap._processes import line_of
 from ettap.devtools.cli import options as o
 from ettap.devtools.cli.commands import command_of, given_model
 from ettap.devtools.cli.saving import Forms
@@ -81,7 +81,7 @@ def _write(
 
     if save:
         found.save(save)
-        words = shlex.join(["ettap", "apply", str(save), "--", *(command or ["COMMAND"])])
+        words = line_of(["ettap", "apply", str(save), "--", *(command or ["COMMAND"])])
         print(f"Wrote {save}. Next: {words}")
     elif command and found.code:
         print("To leave the export as it is: add --save fix.json, and then use `ettap apply`.")

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from ettap._files import writable
+from ettap._files import is_stream, writable
 from ettap.errors import EttapError
 
 # How a file of each kind that ettap wrote begins or ends.
@@ -20,7 +20,7 @@ _NEAR_THE_END = 128
 
 def refuse_to_replace(force: bool, *paths: Path) -> None:
     for path in map(writable, paths):
-        if path.exists() and not force:
+        if path.exists() and not force and not is_stream(path):
             raise EttapError(f"{str(path)!r} exists. Choose another name, or pass --force.")
     if len({path.resolve() for path in paths}) < len(paths):
         raise EttapError("Two of the files to write have the same name. Give each its own.")
@@ -37,12 +37,19 @@ class Forms:
                 refuse_to_replace(force, path)
 
     def write(self, result: Any) -> None:
+        """All that can be written."""
+        problems = []
         for form, path in self._paths.items():
-            getattr(result, f"to_{form}")(path)
+            try:
+                getattr(result, f"to_{form}")(path)
+            except EttapError as error:
+                problems.append(str(error))
+        if problems:
+            raise EttapError("\n".join(problems))
 
 
 def _is_replaceable(path: Path, form: str) -> bool:
-    if not path.is_file():
+    if is_stream(path) or not path.is_file():
         return False
     with path.open("rb") as file:
         ends = file.read(_NEAR_THE_END)

@@ -7,17 +7,15 @@ before that step. All that was recorded until then can be diagnosed.
 import contextlib
 import itertools
 import os
-import signal
-import subprocess
 import sys
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from ettap.devtools.cli.terminal import BAD_INPUT
+from ettap._files import scratch
+from ettap._processes import Process, cause_of_death, is_from_outside
+from ettap.devtools.cli.ending import BAD_INPUT, on_signals, signalled_code
 
 _NOTES, _STOP = "ETTAP_STEP_FILE", "ETTAP_STOP_AT"
-_CRASHES = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE", "SIGTRAP")
 
 
 def is_supervised() -> bool:
@@ -26,18 +24,17 @@ def is_supervised() -> bool:
 
 def supervise(arguments: Sequence[str]) -> int:
     """Run ettap with these arguments, and return its exit code."""
-    with tempfile.TemporaryDirectory(prefix="ettap-") as folder:
-        notes = Path(folder, "step")
-        notes.touch()
+    with scratch() as folder:
+        (notes := folder / "step").touch()
         status = _run(arguments, {_NOTES: str(notes)})
-        if status < 0 and (name := signal.Signals(-status).name) in _CRASHES and notes.read_text():
+        if (name := cause_of_death(status)) and not is_from_outside(status) and notes.read_text():
             print(
                 f"The command crashed with {name}. Running it up to there again.", file=sys.stderr
             )
             status = _run(arguments, {_NOTES: str(notes), _STOP: f"{notes.read_text()} {name}"})
-    if status >= 0:
+    if (name := cause_of_death(status)) is None:
         return status
-    if (name := signal.Signals(-status).name) not in _CRASHES:
+    if is_from_outside(status):
         print(f"Error: the process was ended by {name}.", file=sys.stderr)
         return 128 - status
     print(
@@ -50,10 +47,12 @@ def supervise(arguments: Sequence[str]) -> int:
 
 def _run(arguments: Sequence[str], variables: dict[str, str]) -> int:
     command = [sys.executable, "-P", "-m", "ettap", *arguments]
-    with subprocess.Popen(command, env=os.environ | variables) as child:
-        signal.signal(signal.SIGINT, lambda *_: None)  # The terminal sends it to both.
-        signal.signal(signal.SIGTERM, lambda *_: child.terminate())
-    return child.returncode
+    with Process(command, variables=variables, apart=False) as child:
+        on_signals(child.terminate)
+        child.wait()
+        if signalled_code():
+            child.end()  # What the command has started, too.
+    return signalled_code() or child.returncode
 
 
 def guard(crash: type[BaseException]) -> Callable[[], contextlib.AbstractContextManager[None]]:

@@ -16,13 +16,13 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
+from ettap.devtools.cli.ending import BAD_INPUT, own_stream, stop_if_signalled
 from ettap.errors import EttapError, first_line
 
 if TYPE_CHECKING:
     from ettap.devtools.report.report import Report
 
 EXIT_CODES = {"healthy": 0, "faulty": 1, "inconclusive": 3}
-BAD_INPUT = 2
 _PIPE_WIDTH = 140
 _LONG_WORK = 30.0
 """After this many seconds, progress is shown in a log too, where no spinner can turn."""
@@ -34,6 +34,7 @@ def errors_reported(verbose: bool) -> Iterator[None]:
     try:
         yield
     except Exception as error:
+        stop_if_signalled()
         if verbose:
             traceback.print_exc()
         message = str(error)
@@ -59,6 +60,7 @@ def working(verbose: bool) -> Iterator[Callable[[str], None]]:
             logging.disable(logging.CRITICAL)
 
         def progress(step: str) -> None:
+            stop_if_signalled()
             if spinner:
                 spinner.update(Text(step))
             elif verbose or time.monotonic() - start > _LONG_WORK:
@@ -72,7 +74,7 @@ def _own_stderr() -> TextIO:
     """A stream to standard error that stays open while the descriptor itself is turned away."""
     if sys.stderr is not sys.__stderr__:
         return sys.stderr
-    return open(os.dup(2), "w", buffering=1, errors="backslashreplace")
+    return own_stream(os.dup(2), getattr(sys.stderr, "encoding", "utf-8"))
 
 
 @contextlib.contextmanager
@@ -85,7 +87,7 @@ def _native_output_hidden() -> Iterator[None]:
     try:
         yield
     finally:
-        ctypes.CDLL(None).fflush(None)
+        ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None).fflush(None)
         for descriptor, original in saved.items():
             os.dup2(original, descriptor)
             os.close(original)
@@ -99,8 +101,3 @@ def show_report(report: "Report", all_rows: bool) -> None:
     from ettap.devtools.report.text import report_parts, show
 
     show(report_parts(report, all_rows=all_rows), stdout())
-
-
-def finish(report: "Report", all_rows: bool) -> None:
-    show_report(report, all_rows)
-    raise typer.Exit(EXIT_CODES[report.verdict])

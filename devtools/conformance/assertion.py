@@ -6,7 +6,7 @@ from typing import Any, Unpack
 from ettap.devtools.api import diagnose
 from ettap.devtools.build.job import AnyInputs, Options
 from ettap.devtools.build.model import Model
-from ettap.devtools.record.inputs import split_calls
+from ettap.devtools.record.arguments import calls_in
 from ettap.devtools.report.report import Report
 from ettap.errors import EttapError
 
@@ -29,7 +29,7 @@ def assert_lowers_correctly(
     if test_inputs:
         if not isinstance(inputs, tuple | list):
             raise EttapError("test_inputs= follow `inputs`, so give those, as a tuple or a list.")
-        inputs = [*split_calls(inputs), *split_calls(test_inputs)]  # type: ignore[arg-type]
+        inputs = [*calls_in(inputs), *calls_in(test_inputs)]
     report = diagnose(model, inputs, **options)
     if report.verdict != "healthy":
         raise AssertionError(str(report))

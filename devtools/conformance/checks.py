@@ -12,6 +12,7 @@ from executorch.exir import ExecutorchProgramManager
 from executorch.exir.lowered_backend_module import get_lowered_submodules
 from torch import Tensor, nn
 
+from ettap import _upstream
 from ettap.backends import Backend, Payload, backend_named
 from ettap.devtools.build.lowering import Lowering
 from ettap.devtools.build.model import prepare_subject
@@ -60,6 +61,7 @@ class _CannotTellError(Exception):
     """A check needs something that this backend, or this machine, does not have."""
 
 
+@_upstream.exclusive()
 def check_backend(
     backend: str | Backend,
     *,

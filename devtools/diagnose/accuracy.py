@@ -7,10 +7,10 @@ from dataclasses import replace
 
 from executorch.exir import ExecutorchProgramManager
 
-from ettap.devtools.build.arguments import Signature
 from ettap.devtools.build.job import Job
 from ettap.devtools.eager.interpreter import Interpreter
 from ettap.devtools.measure.scoring import Run, Scorer, Start, in_pytorch
+from ettap.devtools.record.arguments import Signature
 from ettap.devtools.run.session import Session
 from ettap.errors import EttapError
 

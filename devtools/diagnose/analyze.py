@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ettap import _upstream
 from ettap._files import StrPath
 from ettap._upstream import pytree
 from ettap.devtools.build.criteria import Criteria
 from ettap.devtools.build.job import checked_precision
 from ettap.devtools.build.model import Model, reference_program
 from ettap.devtools.diagnose.conclude import with_criteria
-from ettap.devtools.diagnose.overlay import check_overlay, write_overlay
+from ettap.devtools.diagnose.overlay import check_overlay, with_overlay
 from ettap.devtools.eager.metrics import same_bits
 from ettap.devtools.judge.status import prove
 from ettap.devtools.judge.verdict import combined, judge
@@ -36,6 +37,7 @@ from ettap.passes.graph.stretches import is_product
 _RUN_AGAIN = "Run the program on the inputs that save_etrecord got, and give that run."
 
 
+@_upstream.exclusive()
 def analyze(
     etrecord: StrPath,
     *,
@@ -100,9 +102,7 @@ def analyze(
         )
         model = "the record's edge graph", expected
         evidence = with_criteria(evidence, measured, criteria, float_model, model, measured.outputs)
-    if overlay is not None:
-        write_overlay(measured, method, overlay)
-    return combined({method: judge(evidence)})
+        return with_overlay(combined({method: judge(evidence)}), {method: measured}, overlay)
 
 
 def _recorded_calls(record: Record, count: int) -> list[Call]:

@@ -4,15 +4,18 @@ import contextlib
 import io
 import json
 import math
+from collections.abc import Mapping
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from torch.fx import Node
 
-from ettap._files import StrPath, replacing, write_text
+from ettap._files import StrPath, replacing, writable, write_text
 from ettap.devtools.judge.status import Finding, prove
 from ettap.devtools.measure.run import Measured
+from ettap.devtools.report.report import Report
 from ettap.errors import EttapError
 from ettap.passes.graph.nodes import module_of
 
@@ -28,9 +31,20 @@ def check_overlay(folder: StrPath) -> None:
         Path(folder).mkdir(exist_ok=True)
     except OSError as error:
         raise EttapError(f"Cannot make the folder {str(folder)!r}: {error.strerror}.") from error
+    writable(Path(folder, "forward.graph.json"))
 
 
-def write_overlay(measured: Measured, method: str, folder: StrPath) -> None:
+def with_overlay(report: Report, methods: Mapping[str, Measured], folder: StrPath | None) -> Report:
+    """A file that cannot be written must not cost the verdict."""
+    try:
+        for method, measured in methods.items() if folder is not None else ():
+            _write_overlay(measured, method, Path(folder or ""))
+    except EttapError as error:
+        return replace(report, notes=[*report.notes, f"There is no overlay. {error}"])
+    return report
+
+
+def _write_overlay(measured: Measured, method: str, folder: StrPath) -> None:
     """`METHOD.graph.json` has the nodes, by module; `METHOD.local_sqnr.json` colours them."""
     from executorch.devtools.visualization.visualization_utils import visualize_with_clusters
     from model_explorer import node_data_builder as data
@@ -51,7 +65,7 @@ def write_overlay(measured: Measured, method: str, folder: StrPath) -> None:
                 get_node_partition_name=lambda node: None,
                 get_node_qdq_cluster_name=path_of,
             )
-        graph_id = json.loads(scratch.read_text())["graphs"][0]["id"]
+        graph_id = json.loads(scratch.read_bytes())["graphs"][0]["id"]
     results = {
         node.name: data.NodeDataResult(_value(item), _colour(item))
         # A node that several stretches share shows the best: that is one in which it is right.

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from executorch.exir.schema import ExecutionPlan
 from torch import Tensor
 
 from ettap._files import StrPath
@@ -12,7 +13,7 @@ from ettap.devtools.diagnose.probe import Prober
 from ettap.devtools.measure.evidence import Comparison, Evidence
 from ettap.devtools.measure.outputs import Results, all_problems, worst_sqnr
 from ettap.devtools.measure.run import Measured
-from ettap.devtools.record.inputs import flat_calls, slots_of_plan
+from ettap.devtools.record.inputs import Call, fits, flat_calls, slots_of_plan
 from ettap.devtools.run.raw import from_bytes
 from ettap.devtools.run.session import Session
 from ettap.devtools.run.target import Target
@@ -63,12 +64,23 @@ def with_shipped(evidence: Evidence, prober: Prober, measured: Measured) -> Evid
 
 def _run(pte: StrPath | bytes, target: Target, prober: Prober, measured: Measured) -> list[Results]:
     with Session(pte, prober.method, target, graph=measured.graph.program) as session:
+        _check_is_the_models(session.plan, prober.calls[0], measured.outputs[0])
         calls = flat_calls(list(map(tuple, prober.calls)), slots_of_plan(session.plan))
-        if len(session.plan.outputs) < len(measured.graph.outputs):
-            raise EttapError(
-                "The shipped .pte has fewer outputs than the model. Give this model's."
-            )
         return [measured.graph.own(session.call(calls)) for _ in range(prober.job.repeat)]
+
+
+def _check_is_the_models(plan: ExecutionPlan, inputs: Call, outputs: Sequence[Any]) -> None:
+    """Updated inputs come before a method's own outputs."""
+    given = slots_of_plan(plan), slots_of_plan(plan, of_outputs=True)[-len(outputs) :]
+    for verb, slots, values in zip(("takes", "gives"), given, (inputs, outputs), strict=True):
+        if len(slots) != len(values) or not all(map(fits, values, slots)):
+            own = [f"{x.dtype} {list(x.shape)}" for x in values if isinstance(x, Tensor)]
+            raise EttapError(
+                f"The shipped .pte is not this model's: it {verb} "
+                f"{', '.join(slot.describe() for slot in slots if slot.dtype) or 'no tensor'}, and "
+                f"the model {verb} {', '.join(own) or 'none'}. Give the .pte that was lowered from "
+                "this model, with these shapes."
+            )
 
 
 def _as_runs(given: Any, expected: Results) -> list[Results]:

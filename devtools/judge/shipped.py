@@ -59,6 +59,6 @@ def notes(shipped: Shipped, *, is_explained: bool, tapped_on_device: bool) -> It
     elif shipped.wrong_on != "device":
         yield (
             "The program that was lowered here is right, so the shipped file was made "
-            "otherwise: from other weights, passes or partitioner settings, or by another "
-            "version of ExecuTorch. Pass the same ones."
+            "otherwise: from another model, other weights, passes or partitioner settings, or by "
+            "another version of ExecuTorch. Pass the same ones."
         )

@@ -12,11 +12,11 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from ettap._upstream import pytree
-from ettap.devtools.build.arguments import Signature
 from ettap.devtools.build.batches import Piece, pieces_of, streamed
 from ettap.devtools.build.criteria import Criteria
 from ettap.devtools.eager.interpreter import Interpreter
 from ettap.devtools.eager.scores import READY_MADE
+from ettap.devtools.record.arguments import Signature
 from ettap.devtools.record.inputs import Call, slots_of_graph
 from ettap.errors import EttapError
 

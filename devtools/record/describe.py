@@ -54,6 +54,7 @@ def snapshot_of(program: ExecutorchProgramManager, method: str) -> Snapshot | No
     return take_snapshot(emitted) if is_empty else find_snapshot(emitted.graph)
 
 
+@_upstream.exclusive()
 def describe(program: ExecutorchProgramManager, method: str) -> Record:
     """The record's reference is the caller's to change."""
     if not isinstance(program, ExecutorchProgramManager):

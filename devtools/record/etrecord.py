@@ -14,8 +14,9 @@ from torch.fx import Node
 
 from ettap import _upstream
 from ettap._files import StrPath, existing, replacing, writable
+from ettap.devtools.record.arguments import GivenCalls, for_program
 from ettap.devtools.record.describe import describe
-from ettap.devtools.record.inputs import Inputs, flat_calls, laid_out, slots_of_graph
+from ettap.devtools.record.inputs import laid_out, slots_of_graph
 from ettap.devtools.record.limits import inspector_limits
 from ettap.devtools.record.manifest import Instruction, Manifest, Record, skipped_taps
 from ettap.devtools.record.twins import merged_taps
@@ -28,8 +29,9 @@ _MANIFEST_KEY = "ettap"
 _LATER_CALLS = "ettap_later_calls_constants"
 
 
+@_upstream.exclusive()
 def save_etrecord(
-    program: ExecutorchProgramManager, path: StrPath, inputs: Inputs, *, method: str = "forward"
+    program: ExecutorchProgramManager, path: StrPath, inputs: GivenCalls, *, method: str = "forward"
 ) -> None:
     """Write all that is needed to compare a run of `program` with PyTorch, in any process.
 
@@ -48,7 +50,7 @@ def save_etrecord(
     record = describe(program, method)
     manifest, reference = record.manifest, record.reference
     slots = slots_of_graph(reference)
-    calls = [laid_out(call, slots) for call in flat_calls(inputs, slots)]
+    calls = [laid_out(call, slots) for call in for_program(reference, inputs)]
     if merged := merged_taps(program, record):
         warnings.warn(
             f"The taps {', '.join(merged)} have become one output with another, and the runtime "
@@ -136,6 +138,7 @@ def manifest_of(etrecord: Any) -> Manifest:
     return Manifest.from_dict(data)
 
 
+@_upstream.exclusive()
 def load_record(path: StrPath) -> Record:
     """Read what `save_etrecord` wrote. Like any ETRecord, the file must be trusted."""
     from executorch.devtools.etrecord import parse_etrecord

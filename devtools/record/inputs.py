@@ -66,7 +66,7 @@ def flat_calls(inputs: Inputs, slots: Sequence[Slot]) -> list[Call]:
                 "Give the inputs that it was exported with, keyword arguments last."
             )
         for value, slot in zip(call, slots, strict=True):
-            if not _fits(value, slot):
+            if not fits(value, slot):
                 is_tensor = isinstance(value, torch.Tensor)
                 given = f"{value.dtype} {list(value.shape)}" if is_tensor else type(value).__name__
                 wanted = slot.describe() if slot.dtype else "no tensor"
@@ -83,7 +83,7 @@ def flat_calls(inputs: Inputs, slots: Sequence[Slot]) -> list[Call]:
     return calls
 
 
-def _fits(value: Any, slot: Slot) -> bool:
+def fits(value: Any, slot: Slot) -> bool:
     if not isinstance(value, torch.Tensor):
         return slot.dtype is None
     return (
@@ -178,10 +178,10 @@ def shape_at(
     return list(map(shape, nodes))
 
 
-def slots_of_plan(plan: schema.ExecutionPlan) -> list[Slot]:
+def slots_of_plan(plan: schema.ExecutionPlan, *, of_outputs: bool = False) -> list[Slot]:
     """A .pte knows no names, and of dynamic sizes only the upper bounds."""
     slots = []
-    for position, index in enumerate(plan.inputs):
+    for position, index in enumerate(plan.outputs if of_outputs else plan.inputs):
         value = plan.values[index].val
         if not isinstance(value, schema.Tensor):
             slots.append(Slot(str(position)))

@@ -1,30 +1,30 @@
 """The smallest set of nodes whose delegation breaks a model, found by lowering alone."""
 
-import copy
+import contextlib
 from collections import Counter
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from torch.export import ExportedProgram
 
-from ettap import _upstream
 from ettap.backends import backend_for
 from ettap.devtools.build.job import Job
 from ettap.devtools.diagnose.search import smallest_failing
 from ettap.devtools.judge.wording import with_advice
 from ettap.devtools.measure.layers import culprit_of
 from ettap.devtools.reduce.child import Outcome
-from ettap.devtools.reduce.schedule import Schedule
+from ettap.devtools.reduce.schedule import Outdated, Schedule
 from ettap.devtools.reduce.trial import DEFAULT_TIMEOUT, Trials
 from ettap.devtools.report.ablation import Ablation, OperatorCount
 from ettap.devtools.report.types import Culprit, Failure
-from ettap.partitioner_wrappers.restricting import delegated_units
-from ettap.partitioner_wrappers.wrapper import unwrapped
+from ettap.errors import RunError, Stage
 from ettap.passes.graph.nodes import all_operators, constant_nodes, module_of, op_name
 from ettap.passes.graph.stretches import Stretch, is_layer, main_operator
 from ettap.passes.graph.units import Unit, layers_in, units_of
 
 _MOST_CULPRITS = 8
+_RUNNING, _RAN = ("load", "execute"), ("passed", "wrong")
+_DISAGREES = "a worker lowers the model otherwise"
 _PROBLEMS = {
     "lowering": "makes lowering to {} fail",
     "load": "makes the program fail to load when it is on {}",
@@ -54,17 +54,9 @@ def delegable_units(trials: Trials) -> list[Unit]:
 
 def _owners(trials: Trials) -> dict[str, str]:
     """The title of the backend that takes each node."""
-    edge, owners = trials.edge, dict[str, str]()
-    for partitioner in trials.lowering.partitioners:
-        try:  # On a copy: one that fails may keep its SDK open, which no forked trial survives.
-            result = copy.copy(unwrapped(partitioner))(_upstream.copy_without_weights(edge))
-        except Exception:  # Every trial will meet this error too, and report it.
-            continue
-        for unit in delegated_units(result.tagged_exported_program, result.partition_tags):
-            title = backend_for(
-                result.partition_tags[unit[0].meta["delegation_tag"]].backend_id
-            ).title
-            owners = dict.fromkeys((node.name for node in unit), title) | owners
+    owners: dict[str, str] = {}
+    for spec, names in trials.partitions:
+        owners = dict.fromkeys(names, backend_for(spec.backend_id).title) | owners
     return owners
 
 
@@ -75,19 +67,53 @@ def _units(trials: Trials, names: Container[str]) -> list[Unit]:
     return units_of(nodes, lambda node: trials.lowering.backend.fusion)
 
 
-def ablation(schedule: Schedule, doubts_if_right: Sequence[str] = ()) -> Ablation:
-    trials, owners = schedule.trials, _owners(schedule.trials)
-    units = _units(trials, owners)
-    search = _Search(schedule)
+def ablation(
+    schedule: Schedule, doubts_if_right: Sequence[str] = (), *, seen: Stage | None = None
+) -> Ablation:
+    """`seen` is where this process has seen the whole model fail, if it has."""
+    owners = _owners(schedule.trials)
+    units = _units(schedule.trials, owners)
+    with contextlib.suppress(Outdated):
+        return _ablation(schedule, owners, units, doubts_if_right, seen)
+    return _ablation(schedule, owners, units, doubts_if_right, seen)
+
+
+def _whole_and_portable(
+    search: "_Search", units: list[Unit], seen: Stage | None
+) -> tuple[Outcome, Outcome]:
+    """Workers are believed only if this process, which the user's would be like, agrees."""
+    schedule, trials = search.schedule, search.schedule.trials
     whole, portable = search.outcomes([units, []])
-    if whole.kind == "passed" and schedule.journal.resumed:
-        # Nothing is called healthy on a stored word, which a laxer release may have given.
-        names = {node.name for unit in units for node in unit}
-        schedule.journal.add(names, whole := trials(names))
+    search.confirm(units)
+    if trials.target.runner and whole.kind in _RUNNING and portable.kind not in _RAN:
+        raise RunError(f"{whole.message}\nIt fails with nothing delegated too. Check the runner.")
+    if trials.lowered_here or whole.is_fatal or whole.kind == seen:
+        return whole, portable
+    own = trials.here(_DISAGREES)(_names(units))
+    if own.kind == whole.kind:
+        return whole, portable
+    trials.lowered_here = _DISAGREES
+    schedule.journal.forget()
+    if own.kind == "passed":
+        own = Outcome("passed", f"One of two trials of the whole model failed: {whole.message}")
+    schedule.journal.add(_names(units), own)
+    return own, search.outcomes([[]])[0]
+
+
+def _ablation(
+    schedule: Schedule,
+    owners: Mapping[str, str],
+    units: list[Unit],
+    doubts_if_right: Sequence[str],
+    seen: Stage | None,
+) -> Ablation:
+    trials, search = schedule.trials, _Search(schedule)
+    whole, portable = _whole_and_portable(search, units, seen)
     culprits: list[Culprit] = []
     doubts = [whole.message, *doubts_if_right] if whole.kind == "passed" else []
     doubts = list(filter(None, doubts))
     if whole.kind == portable.kind != "passed":
+        search.confirm([])
         doubts.append(f"It fails with nothing delegated too: {portable.message}")
     elif whole.kind != "passed":
         left = units
@@ -105,10 +131,12 @@ def ablation(schedule: Schedule, doubts_if_right: Sequence[str] = ()) -> Ablatio
                     f"delegate: {portable.message}"
                 )
                 break
+            search.confirm(failing, rest)
             guilty = next(unit for unit in failing if unit not in rest)
             problem = _PROBLEMS[whole.kind].format(owners[guilty[0].name])
             culprits.append(_culprit(guilty, rest, problem, trials.method))
             left = [unit for unit in left if unit is not guilty]
+        search.confirm(left)
     return Ablation(
         verdict="faulty" if whole.kind != "passed" else "inconclusive" if doubts else "healthy",
         counts=_counts(trials.edge, units),
@@ -127,7 +155,11 @@ class _Search:
     schedule: Schedule
 
     def outcomes(self, sets: Sequence[Sequence[Unit]]) -> list[Outcome]:
-        return self.schedule.outcomes([{n.name for unit in s for n in unit} for s in sets])
+        return self.schedule.outcomes(list(map(_names, sets)))
+
+    def confirm(self, *sets: Sequence[Unit]) -> None:
+        for units in sets:
+            self.schedule.confirm(_names(units))
 
     def fail(self, sets: Sequence[Sequence[Unit]], like: Outcome) -> list[bool]:
         return [outcome.kind == like.kind for outcome in self.outcomes(sets)]
@@ -149,6 +181,10 @@ class _Search:
             list(dict.fromkeys(kinds)), lambda sets: self.fail(list(map(having, sets)), like), width
         )
         return smallest_failing(having(ops), lambda sets: self.fail(sets, like), width)
+
+
+def _names(units: Sequence[Unit]) -> set[str]:
+    return {node.name for unit in units for node in unit}
 
 
 def _culprit(unit: Unit, needed: Sequence[Unit], problem: str, method: str) -> Culprit:

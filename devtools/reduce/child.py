@@ -1,28 +1,29 @@
-"""Work in a forked process with a time limit, so that a crash or a hang is a result."""
+"""The outcome of work in a worker, where a crash or a hang is a result."""
 
-import faulthandler
-import gc
-import json
-import logging
-import os
+import errno
 import re
-import signal
-import sys
-import tempfile
 import traceback
-import warnings
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Literal, NoReturn
+from typing import Any, Literal
 
 import torch
 
-from ettap.devtools.run.host import ending, failure, last_lines
-from ettap.errors import EttapError, NotSimulatedError, Stage, StageError
+from ettap._files import is_out_of_space, scratch
+from ettap._processes import is_from_outside
+from ettap.devtools.isolate.parcel import NotSent, Parcel, opened
+from ettap.devtools.isolate.pool import isolated, last_lines
+from ettap.devtools.run.host import failure
+from ettap.errors import EttapError, NoSpaceError, NotSimulatedError, Stage, StageError
 
 _TRIES = 3
-_FROM_OUTSIDE = {-signal.SIGKILL, -signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP}
+_DIED = re.compile(r"^It (crashed with .*|did not finish within .*|failed)\.\Z", re.MULTILINE)
+
+
+class TrialError(EttapError):
+    """It has no outcome."""
 
 
 @dataclass(frozen=True)
@@ -38,72 +39,61 @@ class Outcome:
         return self.message.startswith(NotSimulatedError.PREFIX)
 
     @property
+    def is_fatal(self) -> bool:
+        """Whether its lowering has crashed or hung, and so would take any process with it."""
+        return self.kind == "lowering" and bool(_DIED.search(self.message))
+
+    @property
     def gist(self) -> str:
         """The message without the names and numbers that change from one lowering to the next."""
         return re.sub(r"\S*\d\S*", "", self.message.partition("\n")[0])
 
 
-def in_child(work: Callable[[Path], Outcome], timeout: float) -> Outcome:
-    """`work` gets a scratch folder. To be killed from outside is no result, so it starts again."""
+def outcome_of(work: Callable[[], Outcome]) -> Outcome:
+    """In this very process."""
+    try:
+        with torch.no_grad():
+            return work()
+    except StageError as error:
+        return Outcome(error.stage, error.said)
+    except NotSimulatedError as error:
+        return Outcome("passed", str(error))
+    except NoSpaceError:
+        raise
+    except Exception as error:
+        if is_out_of_space(error):
+            raise
+        said = str(error) if isinstance(error, EttapError) else traceback.format_exc()
+        raise TrialError(f"A trial could not be made: {said}") from error
+
+
+def in_worker(work: Callable[[Any], Outcome], parcel: Parcel, timeout: float) -> Outcome:
+    """`work` gets the parcel's value. If it is killed from outside, it starts again."""
     for _ in range(_TRIES):
-        with tempfile.TemporaryDirectory(prefix="ettap-") as name:
-            folder = Path(name)
-            if (child := os.fork()) == 0:
-                _be_the_child(work, folder, timeout)
-            try:
-                status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-            except BaseException:
-                os.kill(child, signal.SIGKILL)
-                raise
-            if status == -signal.SIGINT:
-                raise KeyboardInterrupt
-            if status not in _FROM_OUTSIDE:
-                return _outcome(folder, None if status == -signal.SIGALRM else status, timeout)
+        with scratch() as folder:
+            ended = isolated(partial(_answer, work, parcel.path), parcel.imports, folder, timeout)
+            if isinstance(ended.result, Exception):
+                raise ended.result
+            if isinstance(ended.result, Outcome):
+                return ended.result
+            if ended.status is not None and is_from_outside(ended.status):
+                continue
+            limit = timeout if ended.status is None else None
+            if (folder / "stage").exists():
+                error = failure(folder, ended, timeout)
+                return Outcome(error.stage, error.said, limit)
+            said = [*last_lines(folder / "log"), f"It {ended.words(timeout)}."]
+            return Outcome("lowering", "\n".join(said), limit)
     raise EttapError(
         f"A trial was killed {_TRIES} times, perhaps for lack of memory. Use fewer workers."
     )
 
 
-def _be_the_child(work: Callable[[Path], Outcome], folder: Path, timeout: float) -> NoReturn:
+def _answer(work: Callable[[Any], Outcome], parcel: Path) -> Outcome | Exception:
     try:
-        # The child keeps its own time, so it ends even if it hangs after its parent has died.
-        for number in (signal.SIGALRM, signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, signal.SIG_DFL)
-        signal.setitimer(signal.ITIMER_REAL, timeout)
-        faulthandler.disable()
-        gc.freeze()  # Or collecting would copy most of the parent's memory.
-        torch.set_num_threads(1)  # OpenMP's threads do not outlive a fork.
-        with open(folder / "log", "wb") as log:
-            os.dup2(log.fileno(), 1)
-            os.dup2(log.fileno(), 2)
-        sys.stdout = sys.stderr = open(2, "w", buffering=1, closefd=False)  # noqa: SIM115
-        logging.disable(logging.CRITICAL)
-        warnings.simplefilter("ignore")
-        try:
-            with torch.no_grad():
-                answer = asdict(work(folder))
-        except StageError as error:
-            answer = asdict(Outcome(error.stage, error.said))
-        except NotSimulatedError as error:
-            answer = asdict(Outcome("passed", str(error)))
-        except Exception as error:
-            answer = {
-                "error": str(error) if isinstance(error, EttapError) else traceback.format_exc()
-            }
-        (folder / "outcome").write_text(json.dumps(answer))
-    finally:
-        os._exit(0)
-
-
-def _outcome(folder: Path, status: int | None, timeout: float) -> Outcome:
-    if status == 0 and (folder / "outcome").exists():
-        answer = json.loads((folder / "outcome").read_text())
-        if "error" in answer:
-            raise EttapError(f"A trial could not be made: {answer['error']}")
-        return Outcome(**answer)
-    limit = timeout if status is None else None
-    if (folder / "stage").exists():
-        error = failure(folder, status, timeout)
-        return Outcome(error.stage, error.said, limit)
-    said = [*last_lines(folder / "log"), f"It {ending(status, timeout)}."]
-    return Outcome("lowering", "\n".join(said), limit)
+        with opened(parcel) as value:
+            return outcome_of(partial(work, value))
+    except NoSpaceError as error:  # Its folder is the worker's own.
+        raise OSError(errno.ENOSPC, str(error)) from None
+    except (EttapError, NotSent) as error:
+        return error

@@ -1,5 +1,6 @@
 """A diagnosis that goes on by searching where there is no run to tap."""
 
+import contextlib
 import math
 import re
 import time
@@ -11,6 +12,7 @@ from ettap.devtools.diagnose.procedure import Diagnosis, examine
 from ettap.devtools.judge.wording import with_advice
 from ettap.devtools.measure.layers import culprit_of
 from ettap.devtools.reduce.ablate import ablation, trials_of
+from ettap.devtools.reduce.child import TrialError
 from ettap.devtools.reduce.prefixes import first_failing
 from ettap.devtools.reduce.schedule import scheduled
 from ettap.devtools.report.report import Report
@@ -64,7 +66,7 @@ def _searched(job: Job, method: str, failed: StageError) -> Report | None:
     else:
         trials.timeout += _LOWERING_ALLOWANCE * (time.monotonic() - start)
         with scheduled(trials, job.progress) as schedule:
-            found = ablation(schedule)
+            found = ablation(schedule, seen=failed.stage)
         if found.verdict != "faulty":
             return None
         report = replace(
@@ -79,13 +81,12 @@ def _searched(job: Job, method: str, failed: StageError) -> Report | None:
             return replace(report, outputs=OutputCheck(math.nan, (problem,)), notes=[note])
     if report.culprits or (failure := report.failure) is None:
         return report
-    if job.target.runner and failure.stage != "lowering":
-        raise _with(failed, "It fails with nothing delegated too. Check the runner.") from failed
     culprits, builds = _failing_kernel(job, method, failure), 1
     if not culprits:
         # The search lowers as the user does, so it meets the failure that the user met.
         failure = Failure(failed.stage, failed.said)
-        culprits, builds = first_failing(trials, failure, job.progress)
+        with contextlib.suppress(TrialError):  # A selector may match nothing in a part.
+            culprits, builds = first_failing(trials, failure, job.progress)
     doubts, builds = [] if culprits else report.doubts, report.builds + builds
     return replace(report, failure=failure, culprits=culprits, doubts=doubts, builds=builds)
 

@@ -6,16 +6,24 @@ import os
 from collections.abc import Iterable, Iterator, Set
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pydantic
 
-from ettap._files import existing, replacing
+from ettap._files import existing, writable, write_text, writing
 from ettap._limits import REPORT_FILE
 from ettap.devtools.reduce.child import Outcome
 from ettap.errors import EttapError
 
-_HEADER = {"format": "ettap-journal", "version": 1}
+_FORMAT, _VERSION = "ettap-journal", 2
+"""Version 1 lacks `settings`."""
+
+
+class Digests(NamedTuple):
+    """They tell one search from another."""
+
+    subject: str
+    settings: str = ""
 
 
 class Journal:
@@ -25,15 +33,24 @@ class Journal:
         resumed: How many trials the file held already.
     """
 
-    def __init__(self, path: Path | None, search: str, timeout: float) -> None:
-        self._path = path
+    def __init__(self, path: Path | None, search: Digests, timeout: float) -> None:
+        self._path, self._search = path, search
         self._outcomes: dict[frozenset[str], Outcome] = {}
-        if path and path.exists():
-            self._read(existing(path, "journal", REPORT_FILE), search, timeout)
-        elif path:
-            with replacing(path) as scratch:
-                scratch.write_text(json.dumps({**_HEADER, "search": search}) + "\n")
-        self.resumed = len(self._outcomes)
+        if path and path.exists() and existing(path, "journal", REPORT_FILE).stat().st_size:
+            self._read(writable(path), timeout)
+        else:
+            self.forget()
+        self._stored, self.resumed = set(self._outcomes), len(self._outcomes)
+
+    def forget(self) -> None:
+        self._outcomes, self._stored, self.resumed = {}, set(), 0
+        if self._path:
+            subject, settings = self._search
+            header = {"format": _FORMAT, "version": _VERSION, "search": subject}
+            write_text(self._path, json.dumps({**header, "settings": settings}) + "\n")
+
+    def is_from_the_file(self, delegated: Set[str]) -> bool:
+        return frozenset(delegated) in self._stored
 
     def __len__(self) -> int:
         return len(self._outcomes)
@@ -42,23 +59,25 @@ class Journal:
         return self._outcomes.get(frozenset(delegated))
 
     def add(self, delegated: Set[str], outcome: Outcome) -> None:
+        is_new = self.get(delegated) != outcome
         self._outcomes[frozenset(delegated)] = outcome
-        if self._path:
+        self._stored.discard(frozenset(delegated))
+        if self._path and is_new:
             line = json.dumps({"delegated": sorted(delegated), **asdict(outcome)})
-            with self._path.open("a+b") as file:
+            with writing(self._path), self._path.open("a+b") as file:
                 file.seek(-1, os.SEEK_END)
                 file.write(("" if file.read(1) == b"\n" else "\n").encode() + f"{line}\n".encode())
                 file.flush()
                 os.fsync(file.fileno())
 
-    def _read(self, path: Path, search: str, timeout: float) -> None:
+    def _read(self, path: Path, timeout: float) -> None:
         first, *rest = path.read_bytes().split(b"\n")
         header = next(iter(_parsed([first])), {})
-        if header.get("format") != _HEADER["format"]:
+        if header.get("format") != _FORMAT:
             raise EttapError(f"{str(path)!r} exists, and is no journal. Choose another name.")
-        if header.get("version") != _HEADER["version"]:
+        if header.get("version") not in range(1, _VERSION + 1):
             raise EttapError(f"{str(path)!r} has a newer format version. Upgrade ettap.")
-        if header.get("search") != search:
+        if (header.get("search"), header.get("settings", self._search.settings)) != self._search:
             raise EttapError(
                 f"{str(path)!r} is the journal of another model, other inputs or other settings. "
                 "Choose another name, or delete it."

@@ -4,7 +4,7 @@ import bisect
 import re
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 
 import torch
 from torch.export import ExportedProgram
@@ -13,7 +13,7 @@ from torch.fx import Node
 from ettap import _upstream
 from ettap._upstream import pytree
 from ettap.devtools.measure.layers import culprit_of
-from ettap.devtools.reduce.child import Outcome, in_child
+from ettap.devtools.reduce.child import Outcome
 from ettap.devtools.reduce.trial import Trials
 from ettap.devtools.report.types import Culprit, Failure, Kind
 from ettap.devtools.run.session import Session
@@ -37,7 +37,7 @@ def first_failing(
 
     def fails(count: int, trials: Trials = trials) -> bool:
         progress(f"Searching for the first layer that fails (trial {len(outcomes) + 1})")
-        outcomes[count] = in_child(lambda folder: _try(trials, count, folder), trials.timeout)
+        outcomes[count] = trials.tried(partial(_try, count=count))
         return outcomes[count].kind == failure.stage
 
     def fails_alike(count: int) -> bool:
@@ -82,7 +82,7 @@ def _layers(program: ExportedProgram | torch.fx.GraphModule) -> list[Node]:
     return [node for node in nodes if is_tensor(node) or has_several_outputs(node)]
 
 
-def _try(trials: Trials, count: int, folder: Path) -> Outcome:
+def _try(trials: Trials, count: int) -> Outcome:
     """Lower and run the first `count` layers, with all that the later ones read as outputs."""
     module = _upstream.copy_without_weights(trials.exported).module(check_guards=False)
     names = [node.name for node in _layers(trials.exported)]
@@ -100,6 +100,6 @@ def _try(trials: Trials, count: int, folder: Path) -> Outcome:
     plain = torch.fx.GraphModule(module, module.graph)
     inputs = pytree.tree_map_only(torch.Tensor, torch.clone, trials.calls[0])
     program = trials.lowering.program({trials.method: torch.export.export(plain, tuple(inputs))})
-    with Session(program, trials.method, replace(trials.target, trial_folder=folder)) as session:
+    with Session(program, trials.method, trials.target) as session:
         session.call(trials.calls[:1])
     return Outcome("passed")

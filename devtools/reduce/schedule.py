@@ -3,24 +3,34 @@
 import contextlib
 import hashlib
 import os
-from collections.abc import Callable, Iterator, Sequence, Set
-from concurrent.futures import Executor, ThreadPoolExecutor, as_completed
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence, Set
+from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
 from dataclasses import dataclass
+from enum import Enum
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from ettap._files import StrPath
+from ettap._files import StrPath, writable
+from ettap._processes import Waiters, comes_true
+from ettap.devtools.isolate.parcel import NotSent
+from ettap.devtools.record.inputs import slots_of_graph
 from ettap.devtools.reduce.child import Outcome
-from ettap.devtools.reduce.journal import Journal
+from ettap.devtools.reduce.journal import Digests, Journal
 from ettap.devtools.reduce.trial import Trials
 from ettap.devtools.run.raw import to_bytes
 from ettap.errors import EttapError, first_line
 from ettap.partitioner_wrappers.wrapper import unwrapped
 
 _MOST_WORKERS = 4
+
+
+class Outdated(Exception):
+    """The journal was wrong about a trial, and has been emptied."""
 
 
 @dataclass(frozen=True)
@@ -34,14 +44,28 @@ class Schedule:
 
     def outcomes(self, sets: Sequence[Set[str]]) -> list[Outcome]:
         missing = {frozenset(names) for names in sets if self.journal.get(names) is None}
-        futures = {self.executor.submit(self.trials, names): names for names in missing}
+        futures: dict[Future[Outcome], frozenset[str]] = {}
         errors = []
-        for future in as_completed(futures):
-            if error := future.exception():
-                errors.append(error)  # The others are still waited for, and kept.
-            else:
-                self.journal.add(futures[future], future.result())
-                self.progress(f"Searching for the least that fails (trial {len(self.journal)})")
+        self.trials.pack()
+        try:
+            for names in missing:
+                if self.trials.lowered_here:
+                    self._keep(names, self.trials(names))
+                else:
+                    futures[self.executor.submit(self.trials, names)] = names
+            while futures and comes_true(partial(_any_done, futures), None):
+                future = next(each for each in futures if each.done())
+                names, error = futures.pop(future), future.exception()
+                if isinstance(error, NotSent):
+                    self.trials.lowered_here = str(error)
+                    self._keep(names, self.trials(names))
+                elif error:
+                    errors.append(error)  # The others are still waited for, and kept.
+                else:
+                    self._keep(names, future.result())
+        finally:
+            for future in futures:
+                future.cancel()
         if errors and isinstance(errors[0], EttapError | KeyboardInterrupt):
             raise errors[0]
         if errors:
@@ -50,6 +74,23 @@ class Schedule:
                 "start the search again to go on."
             ) from errors[0]
         return [outcome for names in sets if (outcome := self.journal.get(names))]
+
+    def confirm(self, names: Set[str]) -> None:
+        """No verdict rests on a stored word, since not all that decides a trial can be seen."""
+        if (stored := self.journal.get(names)) and self.journal.is_from_the_file(names):
+            if is_outdated := (fresh := self.trials(names)).kind != stored.kind:
+                self.journal.forget()
+            self.journal.add(names, fresh)
+            if is_outdated:
+                raise Outdated
+
+    def _keep(self, names: Set[str], outcome: Outcome) -> None:
+        self.journal.add(names, outcome)
+        self.progress(f"Searching for the least that fails (trial {len(self.journal)})")
+
+
+def _any_done(futures: Collection[Future[Outcome]], seconds: float) -> bool:
+    return bool(wait(futures, seconds, FIRST_COMPLETED).done)
 
 
 @contextlib.contextmanager
@@ -62,11 +103,9 @@ def scheduled(
     journal: StrPath | bool = False,
 ) -> Iterator[Schedule]:
     executor, width = checked_executor(executor, workers)
-    search = _fingerprint(trials) if journal else ""
-    with kept_journal(journal, search, trials.timeout) as kept, contextlib.ExitStack() as stack:
-        if executor is None:  # Each of these threads only waits for the process of its trial.
-            executor = stack.enter_context(ThreadPoolExecutor(width))
-        yield Schedule(trials, executor, width, kept, progress)
+    search = Digests(_fingerprint(trials), _settings(trials)) if journal else Digests("")
+    with kept_journal(journal, search, trials.timeout) as kept, Waiters(width) as waiters:
+        yield Schedule(trials, executor or waiters, width, kept, progress)
 
 
 def checked_executor(executor: Any, workers: int | None) -> tuple[Executor | None, int]:
@@ -84,7 +123,7 @@ def checked_executor(executor: Any, workers: int | None) -> tuple[Executor | Non
 
 
 @contextlib.contextmanager
-def kept_journal(journal: StrPath | bool, search: str, timeout: float) -> Iterator[Journal]:
+def kept_journal(journal: StrPath | bool, search: Digests, timeout: float) -> Iterator[Journal]:
     """If `journal` is True it is kept in the user's cache, until the search has finished."""
     path = _in_cache(search) if journal is True else Path(journal) if journal else None
     yield Journal(path, search, timeout)
@@ -92,17 +131,17 @@ def kept_journal(journal: StrPath | bool, search: str, timeout: float) -> Iterat
         path.unlink(missing_ok=True)
 
 
-def _in_cache(search: str) -> Path | None:
+def _in_cache(search: Digests) -> Path | None:
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ettap")
     try:
         folder.mkdir(parents=True, exist_ok=True)
-    except OSError:
+        return writable(folder / f"{search.subject[:32]}{search.settings[:16]}.jsonl")
+    except (OSError, EttapError):
         return None
-    return folder / f"{search[:32]}.jsonl"
 
 
 def _fingerprint(trials: Trials) -> str:
-    """Of all that decides a trial's outcome, as far as it can be seen from here."""
+    """Of the model and its inputs. Journals of version 1 have this alone, so it must not change."""
     edge, criteria = trials.edge, trials.criteria
     inners = list(map(unwrapped, trials.lowering.partitioners))
     settings = (
@@ -121,3 +160,21 @@ def _fingerprint(trials: Trials) -> str:
             to_bytes(value.detach(), range(value.dim())) if is_tensor else repr(value).encode()
         )
     return digest.hexdigest()
+
+
+def _settings(trials: Trials) -> str:
+    """Of what else decides a trial's outcome, as far as it can be seen from here."""
+    lowering, metric = trials.lowering, trials.criteria.metric
+    code = getattr(getattr(metric, "func", metric), "__code__", None)
+    plain = bool | int | float | str | Enum
+    settings = (
+        trials.partitions,
+        [
+            sorted(item for item in vars(unwrapped(each)).items() if isinstance(item[1], plain))
+            for each in lowering.partitioners
+        ],
+        (lowering.compile_config, lowering.backend_config),
+        code and (code.co_code, code.co_names, code.co_consts, getattr(metric, "keywords", None)),
+        [slot.describe() for slot in slots_of_graph(trials.edge)],
+    )
+    return hashlib.sha256(re.sub(r" at 0x\w+", "", repr(settings)).encode()).hexdigest()

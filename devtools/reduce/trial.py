@@ -1,41 +1,45 @@
 """One trial: lower a model with only some of its nodes delegated, run it, and judge the outputs."""
 
-import io
-import pickle
-from collections.abc import Sequence, Set
-from dataclasses import dataclass, fields, replace
-from functools import cached_property
-from pathlib import Path
+import contextlib
+import copy
+import logging
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Sequence, Set
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
-import cloudpickle
-import torch
 from executorch.exir import ExecutorchProgramManager
-from executorch.exir.backend.partitioner import Partitioner
+from executorch.exir.backend.partitioner import DelegationSpec, Partitioner
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from ettap import _upstream
 from ettap.backends import Arithmetic, backend_for
 from ettap.devtools.build.criteria import Criteria
 from ettap.devtools.build.lowering import Lowering
 from ettap.devtools.eager.interpreter import Interpreter, functional
+from ettap.devtools.isolate.parcel import NotSent, Parcel
 from ettap.devtools.measure.arithmetic import on_target
 from ettap.devtools.measure.outputs import Expected, Results, all_problems
 from ettap.devtools.noise.constants import FP32_DB
 from ettap.devtools.noise.rounding import Rounding
 from ettap.devtools.record.inputs import Call
 from ettap.devtools.record.pte import Program
-from ettap.devtools.reduce.child import Outcome, in_child
+from ettap.devtools.reduce.child import Outcome, in_worker, outcome_of
 from ettap.devtools.report.words import decibels
 from ettap.devtools.run.session import Session
 from ettap.devtools.run.target import Target
-from ettap.errors import EttapError, first_line
-from ettap.partitioner_wrappers.restricting import Restricting
+from ettap.errors import EttapError
+from ettap.partitioner_wrappers.restricting import Restricting, delegated_units
 from ettap.partitioner_wrappers.wrapper import unwrapped
 from ettap.passes.graph.nodes import all_operators
 from ettap.passes.graph.units import Unit
 
 DEFAULT_TIMEOUT = 600.0
+_NOT_SENT = ("expected", "partitions")
+_LOWERING_HERE = threading.Lock()
 
 
 @dataclass(eq=False)
@@ -51,10 +55,27 @@ class Trials:
     timeout: float
     precision: str | None = None
     is_whole_model: bool = True
+    lowered_here: str = ""
+    """Why no worker can stand in for this process, if so. Then only the runs are isolated."""
 
     @cached_property
     def edge(self) -> ExportedProgram:
         return self.lowering.before_partitioning(self.method, self.exported)
+
+    @cached_property
+    def partitions(self) -> list[tuple[DelegationSpec, list[str]]]:
+        """What each partitioner takes of `edge` by itself."""
+        edge, found = self.edge, []
+        for partitioner in self.lowering.partitioners:
+            try:  # On a copy: one that fails may keep its SDK open, and could not be sent then.
+                result = copy.copy(unwrapped(partitioner))(_upstream.copy_without_weights(edge))
+            except Exception:  # Every trial will meet this error too, and report it.
+                continue
+            tagged = defaultdict[str, list[str]](list)
+            for unit in delegated_units(result.tagged_exported_program, result.partition_tags):
+                tagged[unit[0].meta["delegation_tag"]] += (node.name for node in unit)
+            found += [(result.partition_tags[tag], names) for tag, names in tagged.items()]
+        return found
 
     @property
     def is_simulated(self) -> bool:
@@ -78,9 +99,30 @@ class Trials:
 
     def __call__(self, delegated: Set[str] | None = None) -> Outcome:
         """With these nodes of `edge`, or with all that the partitioners take."""
-        return in_child(
-            lambda folder: self.judged(self.run(self.program(delegated), folder)), self.timeout
-        )
+        return self.tried(partial(_trial, delegated=delegated))
+
+    def tried(self, work: Callable[["Trials"], Outcome]) -> Outcome:
+        """`work` is pickled, and is given the worker's copy of these trials."""
+        if not self.lowered_here:
+            try:
+                return _Sent(self._parcel, self._limit).tried(work)
+            except NotSent as error:
+                self.lowered_here = str(error)
+        with _LOWERING_HERE, contextlib.ExitStack() as stack:
+            stack.callback(logging.disable, logging.root.manager.disable)
+            logging.disable(logging.CRITICAL)  # XNNPACK would warn of each `to_backend`.
+            return outcome_of(partial(work, self))
+
+    def here(self, why: str) -> "Trials":
+        """The same, lowered in this process."""
+        vars(twin := object.__new__(Trials)).update(vars(self), lowered_here=why)
+        return twin
+
+    @property
+    def _limit(self) -> float:
+        """A runner's own time must run out first, or its hang would pass for the lowering's."""
+        starts = len(self.calls) if self.target.runner else 0
+        return self.timeout + starts * (self.target.timeout or DEFAULT_TIMEOUT)
 
     def program(self, delegated: Set[str] | None = None) -> ExecutorchProgramManager:
         if delegated is None:
@@ -92,10 +134,8 @@ class Trials:
         only = [_Only(partitioner, delegated) for partitioner in self.lowering.partitioners]
         return replace(self.lowering, partitioners=only).from_edge({self.method: self.edge})
 
-    def run(self, program: Program, folder: Path) -> Results:
-        """In this very process, so only for a child."""
-        target = replace(self.target, trial_folder=folder)
-        with Session(program, self.method, target, graph=self.exported) as session:
+    def run(self, program: Program) -> Results:
+        with Session(program, self.method, self.target, graph=self.exported) as session:
             count = len(self.expected.values[0])
             return [call[len(call) - count :] for call in session.call(self.calls)]
 
@@ -113,31 +153,45 @@ class Trials:
         return Outcome("wrong" if is_wrong else "passed", f"{said}; {cure}.")
 
     @cached_property
-    def _packed(self) -> tuple[bytes, bytes, bytes]:
+    def _parcel(self) -> Parcel:
+        state = {name: value for name, value in vars(self).items() if name not in _NOT_SENT}
+        state["lowering"] = self.lowering.for_a_worker()
+        state["criteria"] = replace(self.criteria, evaluate=(), samples=None)
+        return Parcel.of(state, [type(unwrapped(each)) for each in self.lowering.partitioners])
+
+    def pack(self) -> None:
+        """Before threads or other machines are given trials."""
         try:
-            torch.export.save(self.exported, file := io.BytesIO())
-            sent = replace(self, lowering=self.lowering.as_arguments())
-            rest = [getattr(sent, field.name) for field in fields(self)[1:]]
-            return (
-                cloudpickle.dumps(self.lowering.backend),
-                file.getvalue(),
-                cloudpickle.dumps(rest),
-            )
-        except Exception as error:
-            raise EttapError(
-                f"The model or its partitioner cannot be sent to a worker ({first_line(error)}). "
-                "Leave out executor=, so that trials run in local processes."
-            ) from error
+            self._parcel  # noqa: B018
+        except NotSent as error:
+            self.lowered_here = self.lowered_here or str(error)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpack, self._packed
+        return _Sent, (self._parcel, self._limit)
 
 
-def _unpack(backend: bytes, program: bytes, rest: bytes) -> Trials:
-    import torchao.quantization.pt2e.quantize_pt2e  # noqa: F401  Registers the quantized operators.
+@dataclass(frozen=True)
+class _Sent:
+    """All that another machine needs of some trials."""
 
-    pickle.loads(backend).set_up()  # Before its partitioner imports an SDK.
-    return Trials(torch.export.load(io.BytesIO(program)), *pickle.loads(rest))
+    parcel: Parcel
+    limit: float
+
+    def __call__(self, delegated: Set[str] | None = None) -> Outcome:
+        return self.tried(partial(_trial, delegated=delegated))
+
+    def tried(self, work: Callable[[Trials], Outcome]) -> Outcome:
+        return in_worker(partial(_unpacked, work), self.parcel, self.limit)
+
+
+def _unpacked(work: Callable[[Trials], Outcome], state: dict[str, Any]) -> Outcome:
+    vars(trials := object.__new__(Trials)).update(state)
+    trials.lowering.backend.set_up()
+    return work(trials)
+
+
+def _trial(trials: Trials, delegated: Set[str] | None) -> Outcome:
+    return trials.judged(trials.run(trials.program(delegated)))
 
 
 class _Only(Restricting):

@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 import pydantic
@@ -20,6 +20,7 @@ from ettap.devtools.report.types import (
     Failure,
     Fidelity,
     Loss,
+    Mismatch,
     OutputCheck,
     Row,
     Shipped,
@@ -40,7 +41,6 @@ _COLUMNS = [
 ]
 
 
-@pydantic.with_config(pydantic.ConfigDict(ser_json_inf_nan="strings"))
 @dataclass(frozen=True, repr=False)
 class Report:
     """What `diagnose` or `analyze` found. Print it to read it."""
@@ -111,8 +111,9 @@ class Report:
 
     def to_json(self, path: StrPath) -> None:
         """The whole report, as docs/report.schema.json describes it. Each row is one line."""
-        data = pydantic.TypeAdapter(Report).dump_json(self)
-        head = {"format": FORMAT, "version": FORMAT_VERSION, **json.loads(data)}
+        # JSON has no NaN and no infinity, so they are written as strings.
+        data = json.loads(json.dumps(asdict(self)), parse_constant=str)
+        head = {"format": FORMAT, "version": FORMAT_VERSION, **data}
         rows = ",\n  ".join(map(json.dumps, head.pop("rows")))
         write_text(path, json.dumps(head, indent=1)[:-2] + f',\n "rows": [\n  {rows}\n ]\n}}\n')
 
@@ -120,7 +121,9 @@ class Report:
     def load(path: StrPath) -> "Report":
         """Read what `to_json` wrote."""
         try:
-            data = json.loads(existing(path, "report", REPORT_FILE).read_bytes())
+            data = json.loads(
+                existing(path, "report", REPORT_FILE).read_bytes(), object_hook=_mended
+            )
             if not isinstance(data, dict) or data.get("format") != FORMAT:
                 raise ValueError("it is JSON of another kind")
             if data.get("version") not in range(1, FORMAT_VERSION + 1):
@@ -134,6 +137,13 @@ class Report:
                 f"{str(path)!r} is not a whole ettap report ({str(error).splitlines()[0]}). "
                 "Give a file that Report.to_json or --json wrote."
             ) from error
+
+
+def _mended(entry: dict[str, Any]) -> dict[str, Any]:
+    """Versions 1 and 2 have null for a mismatch that is not finite."""
+    if entry.keys() == {field.name for field in fields(Mismatch)}:
+        return {key: math.nan if value is None else value for key, value in entry.items()}
+    return entry
 
 
 def _flat(row: Row) -> dict[str, Any]:

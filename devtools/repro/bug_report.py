@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from torch.fx import Node
 from ettap.devtools.eager.metrics import as_real, compare
 from ettap.devtools.measure.layers import call_text
 from ettap.devtools.reduce.ablate import delegable_units
-from ettap.devtools.reduce.child import Outcome, in_child
+from ettap.devtools.reduce.child import Outcome
 from ettap.devtools.reduce.trial import Trials
 from ettap.devtools.report.types import Culprit, Mismatch
 from ettap.devtools.report.words import MOST_LISTED, SIMULATED, origin
@@ -106,18 +106,18 @@ def _as_python(shown: Shown, scratch: Path) -> Iterator[tuple[str, Shown]]:
         except Exception:  # Drawn tensors may not suit it: indices, for example.
             continue
         trials = replace(shown.trials, exported=program, calls=[list(program.example_inputs[0])])
-
-        def run(folder: Path, trials: Trials = trials) -> Outcome:
-            actual: Any = trials.run(trials.program(), folder)
-            torch.save(list(actual[0]), scratch / "inline.pt")
-            return trials.judged(actual)
-
         try:
-            outcome = in_child(run, trials.timeout)
+            outcome = trials.tried(partial(_run_and_keep, outputs=scratch / "inline.pt"))
         except EttapError:
             continue
         if outcome.kind == shown.outcome.kind:
             yield source, Shown.of(trials, outcome, scratch / "inline.pt")
+
+
+def _run_and_keep(trials: Trials, outputs: Path) -> Outcome:
+    actual = trials.run(trials.program())
+    torch.save(list(actual[0]), outputs)
+    return trials.judged(actual)
 
 
 def _right_alone(trials: Trials) -> Iterator[str]:

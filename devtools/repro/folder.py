@@ -1,12 +1,10 @@
 """A folder that shows a fault to someone who has neither the model nor ettap."""
 
-import contextlib
 import re
 import shutil
-import subprocess
 import sys
-import tempfile
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import cloudpickle
@@ -14,13 +12,14 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
-from ettap import _upstream
+from ettap import _files, _upstream
 from ettap._files import StrPath, replacing
+from ettap._processes import status_of
 from ettap.backends.base import standard_lowering
 from ettap.devtools.build.job import Job
 from ettap.devtools.build.lowering import Lowering, NoDelegate
 from ettap.devtools.eager.metrics import as_real
-from ettap.devtools.reduce.child import Outcome, in_child
+from ettap.devtools.reduce.child import Outcome
 from ettap.devtools.reduce.methods import each_diagnosed, joined
 from ettap.devtools.reduce.parts import smallest_failing_part
 from ettap.devtools.reduce.trial import Trials
@@ -84,8 +83,7 @@ def check_folder(folder: StrPath, *, force: bool) -> Path:
     path = Path(folder)
     if path.exists() and not path.is_dir():
         raise EttapError(f"{str(path)!r} is a file. Give the name of a folder.")
-    if not path.absolute().parent.is_dir():
-        raise EttapError(f"Cannot write {str(path)!r}: its folder does not exist. Create it first.")
+    _files.writable(path / "repro.py" if path.is_dir() else path)
     if not force and (taken := [name for name in _FILES if (path / name).exists()]):
         raise EttapError(
             f"{str(path / taken[0])!r} exists. Choose another folder, or pass --force (force=True)."
@@ -125,8 +123,7 @@ def write_repro(job: Job, folder: Path, *, random_weights: bool) -> Repro:
 
     job.progress("Writing the repro, and running it")
     trials, lower = _plainest(trials, kind)
-    with tempfile.TemporaryDirectory(prefix="ettap-") as name:
-        scratch = Path(name)
+    with _files.scratch() as scratch:
         _write(trials, lower, scratch, culprit)
         simulated = job.is_simulated and kind != "lowering"
         if simulated:
@@ -153,18 +150,18 @@ def _write(trials: Trials, lower: str | None, folder: Path, culprit: Culprit) ->
     torch.export.save(program, folder / "model.pt2")
     torch.save(inputs, folder / "inputs.pt")
     torch.save(expected, folder / "expected.pt")
-    outcome = in_child(lambda scratch: _lower_and_run(trials, folder, scratch), trials.timeout)
+    outcome = trials.tried(partial(_lower_and_run, folder=folder))
 
     shown, lower = (
         Shown.of(trials, outcome, folder / "actual.pt"),
         lower or _pickled(trials, folder),
     )
-    (folder / "repro.py").write_text(shown.script(lower))
+    (folder / "repro.py").write_text(shown.script(lower), "utf-8")
     files = {name: what for name, what in _FILES.items() if (folder / name).exists()}
-    (folder / "report.md").write_text(bug_report(shown, lower, culprit, files, folder))
+    (folder / "report.md").write_text(bug_report(shown, lower, culprit, files, folder), "utf-8")
 
 
-def _lower_and_run(trials: Trials, folder: Path, scratch: Path) -> Outcome:
+def _lower_and_run(trials: Trials, folder: Path) -> Outcome:
     from executorch.devtools.bundled_program.config import MethodTestCase, MethodTestSuite
     from executorch.devtools.bundled_program.core import BundledProgram
     from executorch.devtools.bundled_program.serialize import (
@@ -176,7 +173,7 @@ def _lower_and_run(trials: Trials, folder: Path, scratch: Path) -> Outcome:
     suite = MethodTestSuite("forward", [MethodTestCase(trials.calls[0], trials.expected.values[0])])
     bundle = serialize_from_bundled_program_to_flatbuffer(BundledProgram(program, [suite]))
     (folder / "model.bpte").write_bytes(bundle)
-    actual = trials.run(program, scratch)
+    actual = trials.run(program)
     torch.save(list(actual[0]), folder / "actual.pt")
     return trials.judged(actual)
 
@@ -214,24 +211,24 @@ def _pickled(trials: Trials, folder: Path) -> str:
 
 
 def _lowers_what_fails(folder: Path, kind: str, trials: Trials) -> bool:
-    command = [sys.executable, "-c", _WITHOUT_ETTAP, "--save", str(pte := folder / "again.pte")]
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        subprocess.run(command, cwd=folder, capture_output=True, timeout=trials.timeout + _START_UP)
-    return pte.exists() and (
-        in_child(lambda scratch: trials.judged(trials.run(pte, scratch)), trials.timeout).kind
-        == kind
-    )
+    _run_script(folder, trials.timeout, "--save", str(pte := folder / "again.pte"))
+    return pte.exists() and trials.tried(partial(_judged, pte=pte)).kind == kind
+
+
+def _judged(trials: Trials, pte: Path) -> Outcome:
+    return trials.judged(trials.run(pte))
 
 
 def _script_fails(folder: Path, kind: str, timeout: float) -> bool:
-    command = [sys.executable, "-c", _WITHOUT_ETTAP]
-    try:
-        done = subprocess.run(command, cwd=folder, capture_output=True, timeout=timeout + _START_UP)
-        failed, said = done.returncode != 0, done.stdout
-    except subprocess.TimeoutExpired as error:
-        failed, said = True, error.stdout or b""
-    stages = re.findall(rb"^stage: (\w+)$", said, re.MULTILINE)
+    failed = _run_script(folder, timeout) != 0
+    stages = re.findall(rb"^stage: (\w+)\r?$", (folder / "log").read_bytes(), re.MULTILINE)
     return failed and stages[-1:] == [b"compare" if kind == "wrong" else kind.encode()]
+
+
+def _run_script(folder: Path, timeout: float, *arguments: str) -> int | None:
+    words = [sys.executable, "-c", _WITHOUT_ETTAP, *arguments]
+    variables = dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(folder))
+    return status_of(words, folder / "log", timeout + _START_UP, cwd=folder, variables=variables)
 
 
 def _anonymous(program: ExportedProgram) -> ExportedProgram:

@@ -1,23 +1,20 @@
 """`ettap.run`."""
 
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 from executorch.exir import ExecutorchProgramManager
 from torch.export import ExportedProgram
 
 from ettap._files import StrPath, writable
+from ettap.devtools.record.arguments import GivenCalls, Signature
 from ettap.devtools.record.describe import describe
 from ettap.devtools.record.etrecord import load_record
 from ettap.devtools.record.inputs import (
     Call,
-    Inputs,
-    Slot,
-    flat_calls,
     laid_out,
     misplaced,
-    slots_of_graph,
-    slots_of_plan,
 )
 from ettap.devtools.record.plans import plan_of
 from ettap.devtools.record.pte import Program, emitted, fingerprint
@@ -31,7 +28,7 @@ from ettap.passes.snapshot import find_snapshot
 
 def run(
     program: Program,
-    inputs: Inputs | None = None,
+    inputs: GivenCalls | None = None,
     *,
     etdump: StrPath | None = None,
     debug_buffer: StrPath | None = None,
@@ -43,12 +40,12 @@ def run(
     runner: Template | None = None,
     timeout: float | None = None,
 ) -> Any:
-    """Run a program in a child process: on the installed ExecuTorch runtime, or through a runner.
+    """Run a program in another process: on the installed ExecuTorch runtime, or through a runner.
 
     Args:
         program: The result of `to_executorch()`, or a .pte as a path or as bytes.
-        inputs: A tuple for one call, or a list of tuples for calls in order on one loaded program.
-            The default is the inputs in `etrecord`.
+        inputs: A tuple or a dict for one call, or a list of those for calls in order on one loaded
+            program. The default is the inputs in `etrecord`.
         etdump: Where to write the ETDump. It goes together with `debug_buffer`.
         debug_buffer: Where to write the tensors that the ETDump points to.
         taps_as_outputs: Bring every observed value home in `.taps`. This works for any dtype.
@@ -62,7 +59,7 @@ def run(
         timeout: The most seconds to wait. A runner gets 600 by default.
 
     Returns:
-        The `Outputs` of the call, or a list of them unless `inputs` is a tuple.
+        The `Outputs` of the call, or a list of them if `inputs` is a list.
 
     Raises:
         EttapError: If the inputs do not fit, or the runtime fails, crashes or runs out of time.
@@ -103,7 +100,7 @@ def run(
         raise EttapError("A .pte does not say where its taps are. Pass its record as etrecord=.")
 
     graph = graph or reference
-    calls = _laid_out_calls(inputs, slots_of_graph(graph) if graph else slots_of_plan(plan))
+    calls = _laid_out_calls(inputs, Signature.of(graph) if graph else Signature.of_plan(plan))
     with Session(program, method, target, graph=reference, data=data) as session:
         if taps_as_outputs and manifest:
             session.expose(manifest)
@@ -112,11 +109,11 @@ def run(
         )
     if save_outputs is not None:
         results.save_outputs(outputs, save_outputs)
-    return outputs[0] if isinstance(inputs, tuple) else outputs
+    return outputs[0] if isinstance(inputs, tuple | Mapping) else outputs
 
 
-def _laid_out_calls(inputs: Inputs, slots: list[Slot]) -> list[Call]:
-    calls = flat_calls(inputs, slots)
+def _laid_out_calls(inputs: GivenCalls, signature: Signature) -> list[Call]:
+    calls, slots = signature.calls(inputs), signature.slots
     for slot in misplaced(calls, slots):
         warnings.warn(
             f"Input {slot.name!r} is not in the memory layout that the program was exported "

@@ -1,12 +1,7 @@
 """Run a .pte through the user's own command: an executor_runner, or a script around adb or ssh."""
 
-import contextlib
-import os
 import re
-import shlex
 import shutil
-import signal
-import subprocess
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -15,9 +10,12 @@ from typing import Any
 from executorch.exir import schema
 from executorch.exir.tensor import get_scalar_type
 
+from ettap._processes import cause_of_death, line_of, status_of, words_of
+from ettap.devtools.isolate.pool import last_words
 from ettap.devtools.record.inputs import Call, slots_of_plan
-from ettap.devtools.run.host import Request, Result, last_words
+from ettap.devtools.run.host import Result
 from ettap.devtools.run.raw import from_bytes, to_bytes
+from ettap.devtools.run.runtime import Request
 from ettap.errors import EttapError, RunError
 
 Template = str | Sequence[str]
@@ -39,7 +37,7 @@ class Command:
     def __init__(self, template: Template) -> None:
         try:
             self._words = (
-                shlex.split(template) if isinstance(template, str) else list(map(str, template))
+                words_of(template) if isinstance(template, str) else list(map(str, template))
             )
         except (ValueError, TypeError) as error:
             raise EttapError(
@@ -57,7 +55,7 @@ class Command:
             raise EttapError(f"The runner {self._words[0]!r} is not found, or is not executable.")
 
     def __repr__(self) -> str:
-        return shlex.join(self._words)
+        return line_of(self._words)
 
     def run(
         self, job: Request, folder: Path, plan: schema.ExecutionPlan, shapes_at: ShapesAt
@@ -101,36 +99,20 @@ class Command:
         words = [_FIELD.sub(lambda field: str(values[field[1]]), word) for word in self._words]
         timeout = DEFAULT_TIMEOUT if job.timeout is None else job.timeout
         try:
-            status = _wait_for(words, folder / "log", timeout)
-        except subprocess.TimeoutExpired:
-            what = f"did not finish within {timeout:g} s, and was stopped; raise the timeout"
+            status = status_of(words, folder / "log", timeout)
         except OSError as error:
             raise RunError(
                 f"The runner {words[0]!r} could not be started: {error.strerror}."
             ) from error
+        if status is None:
+            what = f"did not finish within {timeout:g} s, and was stopped; raise the timeout"
+        elif cause := cause_of_death(status):
+            what = f"was killed by {cause}"
+        elif status:
+            what = f"failed with exit code {status}"
         else:
-            if status == 0:
-                return
-            what = (
-                f"was killed by signal {-status}"
-                if status < 0
-                else f"failed with exit code {status}"
-            )
+            return
         raise RunError(f"The runner {what}.{last_words(folder / 'log')}")
-
-
-def _wait_for(words: list[str], log: Path, timeout: float) -> int:
-    with log.open("wb") as file:
-        process = subprocess.Popen(
-            words, stdin=subprocess.DEVNULL, stdout=file, stderr=file, start_new_session=True
-        )
-    try:
-        return process.wait(timeout)
-    except BaseException:  # Also Ctrl-C. A script's own children must go with it.
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
-        raise
 
 
 def _written(path: Path, folder: Path) -> Path:

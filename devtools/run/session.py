@@ -1,8 +1,8 @@
 """A program made ready to run, on this machine or through a runner."""
 
+import contextlib
 import copy
 import shutil
-import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +12,7 @@ from executorch.exir import ExecutorchProgramManager
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 
-from ettap._files import StrPath, existing, replacing
+from ettap._files import StrPath, existing, replacing, scratch
 from ettap.backends import backend_for
 from ettap.devtools.record.inputs import Call, shape_at
 from ettap.devtools.record.manifest import Manifest
@@ -27,9 +27,10 @@ from ettap.devtools.record.pte import (
 )
 from ettap.devtools.run.etdump import debug_buffer_size, read_etdump, seal
 from ettap.devtools.run.expose import expose_taps, move_values
-from ettap.devtools.run.host import Request, Result, run_job
+from ettap.devtools.run.host import Result, run_job
 from ettap.devtools.run.raw import digest_of
 from ettap.devtools.run.results import Outputs
+from ettap.devtools.run.runtime import Request
 from ettap.devtools.run.simulated import Simulated
 from ettap.devtools.run.stored import LazyTensors
 from ettap.devtools.run.target import Target
@@ -63,18 +64,19 @@ class Session:
             target.require(backend_for(backend_id))
         self.is_simulated = not backends.isdisjoint(target.simulated)
 
-        self._scratch = tempfile.TemporaryDirectory(prefix="ettap-", dir=target.trial_folder)
-        self._folder = Path(self._scratch.name)
-        pte = self._folder / "model.pte"
-        with pte.open("wb") as file:
-            write_pte(program, file)
-        self._job = Request(pte, method, [], self._data(program, data), timeout=target.timeout)
+        with contextlib.ExitStack() as stack:
+            self._folder = stack.enter_context(scratch())
+            pte = self._folder / "model.pte"
+            with pte.open("wb") as file:
+                write_pte(program, file)
+            self._job = Request(pte, method, [], self._data(program, data), timeout=target.timeout)
+            self._held = stack.pop_all()
 
     def __enter__(self) -> "Session":
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self._scratch.cleanup()
+    def __exit__(self, *exception: Any) -> None:
+        self._held.__exit__(*exception)
 
     def _data(self, program: Any, given: StrPath | None) -> Path | None:
         if given is None and is_path(program) and Path(program).with_suffix(".ptd").is_file():
@@ -101,12 +103,12 @@ class Session:
 
     def call(self, calls: list[Call], debug_buffer_size: int = 0) -> list[Outputs]:
         job = replace(self._job, calls=calls, debug_buffer_size=debug_buffer_size)
-        runner, trial = self._target.runner, self._target.trial_folder
+        runner = self._target.runner
         if self.is_simulated:
-            self._simulated = self._simulated or Simulated(job, self._target.simulated, trial)
+            self._simulated = self._simulated or Simulated(job, self._target.simulated)
             results = self._simulated.run(calls, watch=bool(self._taps))
         elif runner is None:
-            results = run_job(job, trial or self._folder, in_process=trial is not None)
+            results = run_job(job, self._folder)
         else:
             if len(calls) > 1 and self._graph and self._graph.graph_signature.buffers_to_mutate:
                 raise EttapError(

@@ -6,10 +6,10 @@ All other instructions go to the real runtime, so portable kernels and other bac
 import itertools
 import math
 import re
+import secrets
 import shutil
 from collections.abc import Sequence, Set
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,7 +23,8 @@ from ettap.devtools.record.plans import plan_of
 from ettap.devtools.record.pte import Payloads
 from ettap.devtools.run import blocks
 from ettap.devtools.run.expose import edited
-from ettap.devtools.run.host import Request, Result, run_job
+from ettap.devtools.run.host import Result, run_job
+from ettap.devtools.run.runtime import Request
 from ettap.devtools.run.stored import TensorFile
 from ettap.errors import RunError
 
@@ -34,8 +35,8 @@ _INSTRUCTION = re.compile(r"(?<=failed at instruction )(\d+:)?(\d+)")
 class Simulated:
     """One plan, loaded. `backends` are the ids of those that are simulated."""
 
-    def __init__(self, job: Request, backends: Set[str], trial: Path | None) -> None:
-        payloads, self._job, self._trial = Payloads(job.program), job, trial
+    def __init__(self, job: Request, backends: Set[str]) -> None:
+        payloads, self._job = Payloads(job.program), job
         self.plan = plan = plan_of(payloads.program, job.method)
         self._models = {
             index: load(payloads.of(delegate), payloads.named)
@@ -82,14 +83,14 @@ class Simulated:
 
     def run(self, calls: Sequence[Call], *, watch: bool) -> list[Result]:
         """As on a program that was just loaded. With `watch`, results have their interiors."""
-        memory, path = _Memory(self.plan), self._job.program.with_name("simulated")
+        memory = _Memory(self.plan)
         for index, value in self._stored.items():
             memory[index] = value
         for model in self._models.values():
             model.reset()
-        path.unlink(missing_ok=True)  # The readers of an earlier run keep their own file.
+        path = self._job.program.with_name(f"values-{secrets.token_hex(4)}")
         path.touch()
-        file, results = TensorFile(path), []
+        file, results = TensorFile(path, is_temporary=True), []
         with path.open("ab") as sink, torch.no_grad():
             for call in calls:
                 for index, value in zip(self.plan.inputs, call, strict=True):
@@ -139,8 +140,7 @@ class Simulated:
     def _on_the_runtime(self, block: blocks.Block, inputs: list[Tensor]) -> list[Any]:
         job = replace(self._real, method=block.method.name, calls=[[x.clone() for x in inputs]])
         try:
-            folder = self._trial or job.program.parent
-            (result,) = run_job(job, folder, in_process=self._trial is not None)
+            (result,) = run_job(job, job.program.parent)
         except RunError as error:
             texts = (
                 _INSTRUCTION.sub(lambda m: f"{m[1] or ''}{int(m[2]) + block.shift}", text)

@@ -1,7 +1,9 @@
 """Tensors that stay in a file, and are read anew at each use."""
 
+import io
 import math
 import os
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -34,15 +36,17 @@ class LazyTensors(Mapping[Key, Tensor]):
 
 
 class TensorFile:
-    """Keeps its file open while a reader is left, so the name may be removed or used again."""
+    """Keeps its file open while a reader is left, so its folder may be removed."""
 
-    def __init__(self, path: Path) -> None:
-        self._descriptor = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._descriptor)
-        self.size = os.fstat(self._descriptor).st_size
+    def __init__(self, path: Path, *, is_temporary: bool = False) -> None:
+        self._file, self._lock = io.FileIO(path), threading.Lock()
+        weakref.finalize(self, _close, self._file, path if is_temporary else None, os.getpid())
+        self.size = os.fstat(self._file.fileno()).st_size
 
     def last_bytes(self, count: int) -> bytes:
-        return os.pread(self._descriptor, count, max(0, self.size - count))
+        with self._lock:
+            self._file.seek(max(0, self.size - count))
+            return self._file.read(count)
 
     def appended(self, value: Any, sink: BinaryIO) -> Callable[[], Any]:
         """Write a dense tensor to `sink`, which is this file. Any other value is kept as it is."""
@@ -60,11 +64,19 @@ class TensorFile:
 
         def read() -> Tensor:
             flat = torch.empty(math.prod(shape), dtype=dtype)
-            left, position = flat.view(torch.uint8).numpy().data, offset
-            while left:
-                if not (count := os.preadv(self._descriptor, [left], position)):
-                    raise OSError("A file of tensors was cut short while it was being read.")
-                left, position = left[count:], position + count
+            left = flat.view(torch.uint8).numpy().data
+            with self._lock:
+                self._file.seek(offset)
+                while left:
+                    if not (count := self._file.readinto(left)):
+                        raise OSError("A file of tensors was cut short while it was being read.")
+                    left = left[count:]
             return flat.as_strided(tuple(shape), tuple(strides))
 
         return read
+
+
+def _close(file: io.FileIO, doomed: Path | None, owner: int) -> None:
+    file.close()
+    if doomed and owner == os.getpid():
+        doomed.unlink(missing_ok=True)

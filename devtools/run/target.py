@@ -1,7 +1,6 @@
 """Where programs run."""
 
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 
 from ettap.backends import Backend, known_backends
 from ettap.devtools.run.command import Command, Template
@@ -15,8 +14,6 @@ class Target:
 
     runner: Command | None = None
     timeout: float | None = None
-    trial_folder: Path | None = None
-    """Set in a process that is expendable: it hosts the runtime itself, and leaves its log here."""
     simulated: frozenset[str] = frozenset()
     """The ids of those backends."""
 
@@ -32,7 +29,7 @@ class Target:
         return Target(timeout=timeout, simulated=frozenset(chosen))
 
     def in_simulation(self) -> "Target":
-        return replace(Target.of(None, self.timeout, True), trial_folder=self.trial_folder)
+        return Target.of(None, self.timeout, True)
 
     def require(self, backend: Backend) -> None:
         if backend.backend_id in self.simulated:

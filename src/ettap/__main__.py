@@ -1,3 +1,9 @@
+import os
+import sys
+
+if sys.path[0] == os.getcwd():  # A profile.py there must not stand for the standard library's.
+    sys.path.append(sys.path.pop(0))
+
 from ettap.devtools.cli import main
 
 main()

@@ -1,13 +1,20 @@
-"""Reading and writing the user's files."""
+"""Reading and writing the user's files, and ettap's temporary ones."""
 
+import errno
 import os
 import secrets
+import shutil
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ettap._limits import LARGE_FILE, Limit
-from ettap.errors import EttapError
+from ettap._processes import removed_at_the_end
+from ettap.errors import EttapError, NoSpaceError, StageError
+
+_NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_BLOCK, _NEARLY_FULL = 4096, 2**16
 
 StrPath = str | os.PathLike[str]
 
@@ -23,30 +30,103 @@ def existing(path: StrPath, what: str, limit: Limit = LARGE_FILE) -> Path:
     return limit.check_file(file)
 
 
+def is_stream(path: Path) -> bool:
+    """A pipe or a device, or a name of an open descriptor, such as /dev/stdout."""
+    is_descriptor = path.parent == Path("/dev") or path.match("/dev/fd/*")
+    return path.exists() and not path.is_dir() and (is_descriptor or not path.is_file())
+
+
 def writable(path: StrPath) -> Path:
     """Return `path` if a file can be put there, so that long work is not done in vain."""
     file = Path(path)
-    if file.is_dir():
-        raise EttapError(f"Cannot write {str(file)!r}: it is a folder. Give a file name.")
-    if not file.parent.is_dir():
-        raise EttapError(f"Cannot write {str(file)!r}: its folder does not exist. Create it first.")
+    with writing(file):
+        if file.is_dir():
+            raise EttapError(f"Cannot write {str(file)!r}: it is a folder. Give a file name.")
+        if file.exists() and not os.access(file, os.W_OK):
+            raise EttapError(f"Cannot write {str(file)!r}: it is read-only. Choose another name.")
+        if not is_stream(file):
+            if not (folder := Path(os.path.realpath(file)).parent).is_dir():
+                raise EttapError(
+                    f"Cannot write {str(file)!r}: its folder does not exist. Create it first."
+                )
+            with _part_in(folder) as probe:
+                probe.write_bytes(bytes(_BLOCK))
     return file
 
 
 def write_text(path: StrPath, text: str) -> None:
-    with replacing(path) as scratch:
-        scratch.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
+    with replacing(path) as new:
+        new.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
 
 
 @contextmanager
 def replacing(path: StrPath) -> Iterator[Path]:
-    """Yield a scratch file that takes the place of `path` only if the block succeeds."""
-    file = writable(path)
-    scratch = file.with_name(f".ettap-{secrets.token_hex(6)}.part")
+    """Yield a file that takes the place of `path` only if the block succeeds.
+
+    A link stays, and its target is replaced. A pipe stays, and is given the bytes.
+    """
+    if is_stream(file := writable(path)):
+        with scratch() as folder:
+            yield (new := folder / "new")
+            with writing(file), new.open("rb") as source, file.open("ab") as sink:
+                shutil.copyfileobj(source, sink)
+        return
+    target = Path(os.path.realpath(file))
+    with writing(file), _part_in(target.parent) as new:
+        yield new
+        with suppress(OSError):
+            shutil.copymode(target, new)
+        os.replace(new, target)
+
+
+@contextmanager
+def _part_in(folder: Path) -> Iterator[Path]:
+    with removed_at_the_end(part := folder / f".ettap-{secrets.token_hex(6)}.part"):
+        yield part
+
+
+@contextmanager
+def writing(file: Path) -> Iterator[None]:
     try:
-        yield scratch
-        os.replace(scratch, file)
-    except OSError as error:
-        raise EttapError(f"Cannot write {str(file)!r}: {error.strerror}.") from error
-    finally:
-        scratch.unlink(missing_ok=True)
+        yield
+    except (OSError, RuntimeError) as error:  # torch.save raises the latter.
+        if (cause := _os_error(error)) is None:
+            raise
+        raise EttapError(
+            f"Cannot write {str(file)!r}: {cause.strerror}. Choose another place."
+        ) from error
+
+
+@contextmanager
+def scratch() -> Iterator[Path]:
+    """A temporary folder. What fails in the block for lack of space says so."""
+    folder = Path(tempfile.gettempdir(), f"ettap-{secrets.token_hex(6)}").absolute()
+    with removed_at_the_end(folder), space_checked():
+        folder.mkdir(0o700)
+        yield folder
+
+
+@contextmanager
+def space_checked() -> Iterator[None]:
+    """A full disk makes others' code fail in many ways, none of which is the model's fault."""
+    try:
+        yield
+    except Exception as error:
+        is_explained = isinstance(error, EttapError) and not isinstance(error, StageError)
+        if not is_explained and (is_out_of_space(error) or is_full()):
+            raise NoSpaceError(tempfile.gettempdir()) from error
+        raise
+
+
+def is_full() -> bool:
+    return shutil.disk_usage(tempfile.gettempdir()).free < _NEARLY_FULL
+
+
+def is_out_of_space(error: BaseException) -> bool:
+    return getattr(_os_error(error), "errno", None) in _NO_SPACE
+
+
+def _os_error(error: BaseException | None) -> OSError | None:
+    while error is not None and not isinstance(error, OSError):
+        error = error.__cause__ or error.__context__
+    return error

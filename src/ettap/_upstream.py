@@ -3,14 +3,14 @@
 Tested with executorch 1.5.1 and 1.6. A backend's own private names are in that backend's file.
 """
 
+import contextlib
 import copy
 import functools
 import inspect
 import json
 import os
-import tempfile
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, BinaryIO
 
 import torch
@@ -28,15 +28,32 @@ from executorch.exir._serialize._program import (
 )
 from executorch.exir.backend.backend_api import validation_disabled
 from executorch.exir.dialects._ops import ops as exir_ops
+from executorch.exir.dialects.backend._ops import BackendOpOverload
+from executorch.exir.dialects.edge._ops import EdgeOpOverload
+from executorch.exir.program._program import _register_no_decomp_op
 from executorch.exir.tracer import _default_decomposition_table
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.fx import GraphModule, Node
+from executorch.exir.verification.verifier import EXIREdgeDialectVerifier
+from torch._export.verifier import Verifier
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.sym_node import SymNode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from ettap._files import scratch
 
 __all__ = ["pytree", "validation_disabled"]
 
 _SEGMENT_ALIGNMENT = 65536
+_TRACING = threading.RLock()
 
 ALIAS_COPY = exir_ops.edge.aten.alias_copy.default
+
+
+@contextlib.contextmanager
+def exclusive() -> Iterator[None]:
+    """Exporting and lowering patch globals of torch, so threads take turns at ettap's functions."""
+    with _TRACING:
+        yield
 
 
 def per_tensor_pair() -> tuple[Any, Any]:
@@ -180,12 +197,11 @@ def pte_head(program: schema.Program, segment_bytes: int) -> bytes:
 
 def flatbuffer_to_dict(data: bytes, schema: bytes) -> dict[str, Any]:
     """Decode a flatbuffer with the flatc that ships inside ExecuTorch."""
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
+    with scratch() as folder:
         (folder / "schema.fbs").write_bytes(schema)
         (folder / "data.bin").write_bytes(data)
-        _flatc_decompile(name, str(folder / "schema.fbs"), str(folder / "data.bin"))
-        text = (folder / "data.json").read_text()
+        _flatc_decompile(str(folder), str(folder / "schema.fbs"), str(folder / "data.bin"))
+        text = (folder / "data.json").read_text("utf-8")
     # flatc spells infinity in a way that is not JSON.
     decoded: dict[str, Any] = json.loads(
         text.replace(": inf", ": Infinity").replace(": -inf", ": -Infinity")
@@ -239,3 +255,89 @@ def observer_groups(annotated: GraphModule) -> dict[Any, int]:
 
     specs = prepare._get_edge_or_node_to_qspec(annotated)
     return dict(prepare._get_edge_or_node_to_group_id(specs))
+
+
+def reduced(value: Any) -> Any:
+    """For a pickler: a part of an exported program, as `__reduce__` would give it; else None.
+
+    `torch.export.save` takes no edge graph, and drops metadata that partitioners read.
+    """
+    if isinstance(value, Graph):
+        places = {node: _Place(index) for index, node in enumerate(value.nodes)}
+        nodes = [
+            (n.op, n.target, *torch.fx.map_arg((n.args, n.kwargs), places.__getitem__), n.name)
+            for n in places
+        ]
+        return _graph, (nodes, value._codegen), [n.meta for n in places], None, None, _give_metas
+    if isinstance(value, Node):
+        return _node_in, (value.graph, value.name)
+    if isinstance(value, GraphModule):
+        return GraphModule, (torch.nn.Module(), Graph()), vars(value), None, None, _fill_module
+    if isinstance(value, FakeTensor):
+        layout = tuple(value.shape), value.stride(), value.dtype, value.device
+        return _fake, (value.fake_mode, *layout, value.requires_grad, value.constant)
+    if isinstance(value, FakeTensorMode):
+        names = ("shape_env", "allow_non_fake_inputs", "allow_fallback_kernels", "static_shapes")
+        return functools.partial(FakeTensorMode, **{n: getattr(value, n) for n in names}), ()
+    if isinstance(value, ShapeEnv):
+        return ShapeEnv, (), {**vars(value), "tracked_fakes": [], "fake_tensor_cache": {}}
+    if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return type(value), (value.node,)
+    if isinstance(value, SymNode):
+        return SymNode, (value._expr, value.shape_env, value.pytype, value._hint)
+    if isinstance(value, EdgeOpOverload):
+        dialect = "backend" if isinstance(value, BackendOpOverload) else "edge"
+        return _operator, (f"{dialect}.{value._op}", True)
+    if isinstance(value, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        return _operator, (str(value), False)
+    if isinstance(value, torch._ops.HigherOrderOperator):
+        return _operator, (f"higher_order.{value.name()}", False)
+    if isinstance(value, type(Verifier)) and "<locals>" in value.__qualname__:
+        return EXIREdgeDialectVerifier, (unchecked_config(), True)
+    return None
+
+
+class _Place(int):
+    """Of a node in its graph."""
+
+
+def _graph(nodes: Sequence[tuple[Any, ...]], codegen: Any) -> Graph:
+    graph, made = Graph(), list[Node]()
+    for op, target, args, kwargs, name in nodes:
+        args, kwargs = torch.fx.node.map_aggregate(
+            (args, kwargs), lambda value: made[value] if isinstance(value, _Place) else value
+        )
+        made.append(graph.create_node(op, target, args, dict(kwargs), name))
+        made[-1].name = name
+    graph.set_codegen(codegen)
+    return graph
+
+
+def _give_metas(graph: Graph, metas: Sequence[dict[str, Any]]) -> None:
+    for node, meta in zip(graph.nodes, metas, strict=True):
+        node.meta = meta
+
+
+def _node_in(graph: Graph, name: str) -> Node | None:
+    return next((node for node in graph.nodes if node.name == name), None)
+
+
+def _fill_module(module: GraphModule, state: dict[str, Any]) -> None:
+    vars(module).update(state)
+    module.graph = state["_graph"]
+
+
+def _fake(mode: FakeTensorMode, *layout: Any) -> Any:
+    shape, strides, dtype, device, requires_grad, constant = layout
+    with mode, mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext():
+        fake: Any = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    fake.constant = constant
+    return fake.requires_grad_(requires_grad)
+
+
+def _operator(path: str, is_exir: bool) -> Any:
+    parts = path.split(".")
+    if parts[0] == "EDGE_DO_NOT_DECOMP":  # Lowering defines these twins as it needs them.
+        aten = functools.reduce(getattr, parts[1:], torch.ops.aten)
+        _register_no_decomp_op(aten)
+    return functools.reduce(getattr, parts, exir_ops if is_exir else torch.ops)

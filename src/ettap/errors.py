@@ -63,6 +63,16 @@ class NotSimulatedError(EttapError):
         return f"{self.PREFIX} {self.args[0]}. Run the program on the backend's own runtime."
 
 
+class NoSpaceError(EttapError):
+    """It is given the temporary folder."""
+
+    def __str__(self) -> str:
+        return (
+            f"There is no space left for temporary files in {self.args[0]!r}. Free some, or set "
+            "TMPDIR to a folder that has room for a few times the model and its taps."
+        )
+
+
 class EttapWarning(UserWarning):
     """ettap did something other than what was asked, or knows of a limit that applies."""
 

@@ -8,7 +8,7 @@ import ettap
 from benchmarks.faults import Fault, planted
 from ettap.devtools.build.lowering import Lowering
 from tests.support import lossy
-from tests.support.backends import available
+from tests.support.backends import available, has_vnni
 from tests.support.nets import residual
 from tests.test_restricting import delegated
 
@@ -60,6 +60,8 @@ def test_a_first_layer_that_fails_where_an_empty_graph_does_too():
 @pytest.mark.parametrize("name", ["qnn", "openvino"])
 def test_accuracy_is_given_back_on_other_backends(name, tmp_path):
     available(name)
+    if name == "openvino" and not has_vnni():
+        pytest.skip("without VNNI, OpenVINO's int8 products are wrong")
     model, inputs, options = lossy.uneven_channels()
     options |= {"metric": ettap.metrics.sqnr, "min_score": 28, "journal": tmp_path / "journal"}
 

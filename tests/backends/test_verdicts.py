@@ -10,7 +10,7 @@ from benchmarks.models import MODELS
 from benchmarks.seven_bits import with_seven_bit_weights
 from ettap.backends import backend_named
 from tests.support import wrong_cases
-from tests.support.backends import available, runs_here
+from tests.support.backends import available, has_vnni, runs_here
 from tests.support.nets import Function, residual, transformer_block
 from tests.support.reports import assert_healthy, named
 
@@ -38,10 +38,6 @@ def test_healthy_until_a_fault_is_planted(name, recipe, make, layer):
     assert healthy.fidelity == "bitwise"
     assert {row.status for row in healthy.rows} == {"ok"}
     assert named(faulty) == [(layer, "backend")]
-
-
-def has_vnni():
-    return any(has for name, has in torch.cpu.get_capabilities().items() if "vnni" in name)
 
 
 def test_openvinos_int8_is_wrong_in_its_products_just_where_the_processor_lacks_vnni():

@@ -1,4 +1,5 @@
 import json
+import operator
 import os
 import signal
 import time
@@ -7,10 +8,13 @@ from unittest import mock
 
 import pytest
 import torch
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from executorch.exir import ExecutorchBackendConfig
 
 import ettap
 from benchmarks.faults import backend_details
-from ettap.devtools.reduce.child import Outcome, in_child
+from ettap.devtools.isolate.parcel import Parcel
+from ettap.devtools.reduce.child import Outcome, in_worker
 from ettap.passes.graph.nodes import op_name
 from tests.support import wrong_cases
 from tests.support.nets import mlp
@@ -73,19 +77,19 @@ def test_a_native_crash_is_a_result():
 
 
 def test_a_hang_is_a_result():
-    outcome = in_child(lambda folder: time.sleep(60), timeout=0.2)
+    outcome = in_worker(operator.call, Parcel.of(lambda: time.sleep(60), []), timeout=0.2)
 
     assert outcome == Outcome("lowering", "It did not finish within 0.2 s.", 0.2)
 
 
 def test_a_trial_whose_process_is_killed_is_made_again(tmp_path):
-    def work(folder):
+    def work():
         if not (tmp_path / "once").exists():
             (tmp_path / "once").touch()
             os.kill(os.getpid(), signal.SIGKILL)
         return Outcome("passed")
 
-    assert in_child(work, timeout=60) == Outcome("passed")
+    assert in_worker(operator.call, Parcel.of(work, []), timeout=60) == Outcome("passed")
 
 
 def test_a_portable_kernel_that_refuses_its_input_is_named():
@@ -95,6 +99,16 @@ def test_a_portable_kernel_that_refuses_its_input_is_named():
     report = ettap.diagnose(*wrong_cases.between(*layers, x))
 
     assert (named(report), report.failure.stage) == ([("bad", "kernel")], "execute")
+
+
+def test_a_failure_is_kept_where_a_selector_matches_no_part_of_the_model():
+    partitioner = ettap.ExcludingPartitioner(XnnpackPartitioner(), ettap.taps.modules("last"))
+    config = ExecutorchBackendConfig(passes=[lambda graph: 1 / 0])
+
+    report = ettap.diagnose(*mlp(), partitioner=partitioner, backend_config=config)
+
+    assert (report.verdict, report.culprits) == ("faulty", [])
+    assert "ZeroDivisionError" in report.failure.message
 
 
 def test_a_runner_that_always_fails_blames_no_layer():

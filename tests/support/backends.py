@@ -48,6 +48,10 @@ def available(name):
     return backend
 
 
+def has_vnni():
+    return any(has for name, has in torch.cpu.get_capabilities().items() if "vnni" in name)
+
+
 def runs_here(backend):
     try:
         require_runtime(backend)

@@ -1,0 +1,89 @@
+"""However the command ends, its exit code says so. Python's own code, 1, would mean "faulty"."""
+
+import contextlib
+import io
+import signal
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+BAD_INPUT = 2
+_ENDING = ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")
+_ONE_KEYSTROKE = 1.0
+"""Within so many seconds, a signal may come both from the terminal and from the supervisor."""
+
+_signals: list[tuple[int, float]] = []
+
+
+def on_signals(handle: Callable[[], None]) -> None:
+    """One that is ignored, as under nohup, stays so."""
+
+    def handler(number: int, frame: Any) -> None:
+        if not _signals or time.monotonic() - _signals[-1][1] > _ONE_KEYSTROKE:
+            _signals.append((number, time.monotonic()))
+            handle()
+
+    for number in signal.Signals:
+        if number.name in _ENDING and signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, handler)
+
+
+def signalled_code() -> int:
+    """As a shell gives it; 0 if no signal has come."""
+    return 128 + _signals[0][0] if _signals else 0
+
+
+def stop_if_signalled() -> None:
+    """Other people's code may have swallowed the exception."""
+    if _signals:
+        raise KeyboardInterrupt
+
+
+def exit_code_of(command: Callable[[], object]) -> int:
+    """A signal unwinds the command as Ctrl-C does, and a failed print does not stop it."""
+    output, code = _forgiving("stdout"), 0
+    _forgiving("stderr")
+    try:
+        on_signals(stop_if_signalled)
+        command()
+    except SystemExit as ending:
+        code = ending.code if isinstance(ending.code, int) else 0
+    except BaseException:
+        if not _signals:
+            sys.excepthook(*sys.exc_info())
+        code = BAD_INPUT
+    on_signals(lambda: None)
+    with contextlib.suppress(ValueError):  # A command may have closed it.
+        print(end="", flush=True)
+    if _signals:
+        return signalled_code()
+    if output and output.failure:
+        print(f"Error: cannot write to standard output: {output.failure}.", file=sys.stderr)
+        return BAD_INPUT
+    return code
+
+
+class _Forgiving(io.FileIO):
+    failure: str | None = None
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            self.failure = error.strerror
+            return len(data)
+
+
+def own_stream(descriptor: int, encoding: str) -> io.TextIOWrapper:
+    raw = io.BufferedWriter(_Forgiving(descriptor, "w", closefd=descriptor > 2))
+    return io.TextIOWrapper(raw, encoding, "backslashreplace", line_buffering=True)
+
+
+def _forgiving(name: str) -> Any:
+    if (stream := getattr(sys, name)) is None or stream.isatty():
+        return None
+    text: Any = own_stream(stream.fileno(), stream.encoding)
+    setattr(sys, name, text)
+    setattr(sys, f"__{name}__", text)
+    return text.buffer.raw

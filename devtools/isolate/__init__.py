@@ -1,0 +1,1 @@
+"""Work that may crash or hang is done in another process."""
