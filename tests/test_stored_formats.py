@@ -1,9 +1,13 @@
 """What users have stored opens in every later release. Never regenerate the files in data/."""
 
+import shutil
+from importlib import metadata
 from pathlib import Path
 
 import pytest
+import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from torch import nn
 
 import ettap
 from ettap.devtools.build.mending import mended
@@ -42,3 +46,14 @@ def test_a_stored_fix():
 
     assert str(partitioner.selector) == "modules('last')"
     assert applied.buffer == lower(*case, [partitioner]).buffer
+
+
+@pytest.mark.parametrize("stored", ["v1", "v2"])
+def test_a_stored_journal(stored, tmp_path):
+    if [metadata.version(name) for name in ("executorch", "torch")] != ["1.6.0", "2.15.0"]:
+        pytest.skip("A journal belongs to the versions that made its trials.")
+    journal = shutil.copy(Path(__file__).with_name("data") / stored / "journal.jsonl", tmp_path)
+
+    found = ettap.ablate(nn.Sequential(nn.Tanh()).eval(), (torch.ones(2, 3),), journal=journal)
+
+    assert (found.verdict, found.resumed) == ("healthy", 2)

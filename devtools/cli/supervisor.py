@@ -47,7 +47,7 @@ def supervise(arguments: Sequence[str]) -> int:
 
 def _run(arguments: Sequence[str], variables: dict[str, str]) -> int:
     command = [sys.executable, "-P", "-m", "ettap", *arguments]
-    with Process(command, variables=variables, apart=False) as child:
+    with Process(command, variables=variables, apart=False, close_fds=False) as child:
         on_signals(child.terminate)
         child.wait()
         if signalled_code():

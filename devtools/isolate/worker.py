@@ -42,8 +42,7 @@ def log_to(path: Path) -> None:
 
 
 def _may_fork() -> bool:
-    is_able = sys.platform == "linux" and hasattr(os, "fork")
-    return is_able and len(os.listdir("/proc/self/task")) == 1
+    return sys.platform == "linux" and len(os.listdir("/proc/self/task")) == 1
 
 
 def _take_on(variables: Mapping[str, str]) -> None:
@@ -68,11 +67,20 @@ def _do(folder: Path, work: bytes) -> int:
     return 0
 
 
+def _in_this_process(folder: Path, work: bytes) -> int:
+    gc.collect()  # A class that came with the last job must be gone.
+    return _do(folder, work)
+
+
 def _in_a_fork(folder: Path, work: bytes, answers: int) -> int:
-    gc.freeze()  # Or collecting would copy most of this process's memory.
-    if (child := os.fork()) == 0:
+    try:
+        child = os.fork()
+    except (AttributeError, OSError):
+        return _in_this_process(folder, work)
+    if child == 0:
         status = 1
         try:
+            gc.freeze()  # Or collecting would copy most of the parent's memory.
             os.close(answers)
             status = _do(folder, work)
         finally:
@@ -102,9 +110,9 @@ def serve() -> None:
             work = job.read()
         log_to(folder / "log")
         os.write(answers, b"begun\n")
-        status = _in_a_fork(folder, work, answers) if _may_fork() else _do(folder, work)
+        status = (
+            _in_a_fork(folder, work, answers) if _may_fork() else _in_this_process(folder, work)
+        )
         os.dup2(own_log, 1)
         os.dup2(own_log, 2)
         os.write(answers, b"%d\n" % status)
-        if not _may_fork():
-            gc.collect()  # A class that came with the job must be gone before the next.

@@ -17,7 +17,7 @@ from ettap.devtools.reduce.schedule import Outdated, Schedule
 from ettap.devtools.reduce.trial import DEFAULT_TIMEOUT, Trials
 from ettap.devtools.report.ablation import Ablation, OperatorCount
 from ettap.devtools.report.types import Culprit, Failure
-from ettap.errors import RunError, Stage
+from ettap.errors import EttapError, RunError, Stage
 from ettap.passes.graph.nodes import all_operators, constant_nodes, module_of, op_name
 from ettap.passes.graph.stretches import Stretch, is_layer, main_operator
 from ettap.passes.graph.units import Unit, layers_in, units_of
@@ -87,6 +87,11 @@ def _whole_and_portable(
     search.confirm(units)
     if trials.target.runner and whole.kind in _RUNNING and portable.kind not in _RAN:
         raise RunError(f"{whole.message}\nIt fails with nothing delegated too. Check the runner.")
+    if whole.time_limit and portable.time_limit and seen is None:
+        raise EttapError(
+            f"No trial finishes within {whole.time_limit:g} s, even with nothing delegated. "
+            "Raise the timeout."
+        )
     if trials.lowered_here or whole.is_fatal or whole.kind == seen:
         return whole, portable
     own = trials.here(_DISAGREES)(_names(units))

@@ -121,8 +121,10 @@ class Trials:
     @property
     def _limit(self) -> float:
         """A runner's own time must run out first, or its hang would pass for the lowering's."""
-        starts = len(self.calls) if self.target.runner else 0
-        return self.timeout + starts * (self.target.timeout or DEFAULT_TIMEOUT)
+        if not self.target.runner:
+            return self.timeout
+        runs = len(self.calls) * (self.target.timeout or DEFAULT_TIMEOUT)
+        return max(self.timeout, DEFAULT_TIMEOUT) + runs
 
     def program(self, delegated: Set[str] | None = None) -> ExecutorchProgramManager:
         if delegated is None:

@@ -14,6 +14,7 @@ from ettap._processes import removed_at_the_end
 from ettap.errors import EttapError, NoSpaceError, StageError
 
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_DESCRIPTORS = ("/dev/fd/*", "/proc/*/fd/*")
 _BLOCK, _NEARLY_FULL = 4096, 2**16
 
 StrPath = str | os.PathLike[str]
@@ -32,7 +33,7 @@ def existing(path: StrPath, what: str, limit: Limit = LARGE_FILE) -> Path:
 
 def is_stream(path: Path) -> bool:
     """A pipe or a device, or a name of an open descriptor, such as /dev/stdout."""
-    is_descriptor = path.parent == Path("/dev") or path.match("/dev/fd/*")
+    is_descriptor = path.parent == Path("/dev") or any(map(path.match, _DESCRIPTORS))
     return path.exists() and not path.is_dir() and (is_descriptor or not path.is_file())
 
 

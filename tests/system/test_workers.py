@@ -41,11 +41,13 @@ print(ettap.diagnose(*mlp(), runner=[*runner, "--output_file", "{output}"], repe
 
 preprocess = XnnpackBackend.preprocess
 def crashing(program, specs):
-    return os.abort() if "tanh" in program.graph_module.code else preprocess(program, specs)
+    targets = " ".join(str(node.target) for node in program.graph.nodes)
+    return os.abort() if "aten.tanh" in targets else preprocess(program, specs)
 
+model, inputs = mlp()
 with mock.patch.object(XnnpackBackend, "preprocess", crashing):
-    print(ettap.ablate(*mlp(), workers=1).culprits[0].module)
-print(ettap.ablate(*mlp(), workers=1).verdict)
+    print(ettap.ablate(model[:2], inputs, workers=1).culprits[0].module)
+print(ettap.ablate(model[:2], inputs, workers=1).verdict)
 """
 
 
@@ -157,6 +159,11 @@ def test_a_hanging_runner_is_no_fault_of_the_model(tmp_path, monkeypatch):
     commands = (" ".join(each.cmdline()) for each in psutil.Process().children(recursive=True))
     assert (tmp_path / "starts").read_text() == "xx"
     assert not any("hang.py" in command for command in commands)
+
+
+def test_nor_is_a_time_limit_that_no_trial_can_keep():
+    with pytest.raises(ettap.EttapError, match="Raise the timeout"):
+        ettap.ablate(*mlp(), timeout=0.01, workers=1)
 
 
 def test_commands_and_crashes_as_windows_has_them():
