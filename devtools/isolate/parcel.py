@@ -166,8 +166,9 @@ def _is_users(value: Any) -> bool:
     if type(value) is types.FunctionType:
         return _are_users(value.__globals__)
     if issubclass(type(value), type):
-        module = sys.modules.get(value.__module__)
-        return _are_users(vars(module)) if module else "." not in value.__module__
+        if module := sys.modules.get(value.__module__):
+            return _are_users(vars(module))
+        return any(_is_users(each) for each in vars(value).values() if not isinstance(each, type))
     return issubclass(type(value), mock.NonCallableMock)
 
 

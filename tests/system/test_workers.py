@@ -127,6 +127,15 @@ def test_graphs_that_were_sent_lower_to_the_same_bytes(case, options):
                 assert make({"forward": other}).buffer == make({"forward": own}).buffer
 
 
+def test_generated_classes_of_a_library_are_not_taken_for_the_users():
+    pytest.importorskip("coremltools")
+
+    parcel = Parcel.of("value", [])
+
+    with opened(parcel.path) as value:
+        assert value == "value"
+
+
 def test_a_fault_that_only_this_process_has_is_still_found():
     visitors = node_visitor._node_visitor_dict
     without_tanh = {name: each for name, each in visitors.items() if "tanh" not in name}
