@@ -95,8 +95,8 @@ def _whole_and_portable(
     if trials.lowered_here or whole.is_fatal or whole.kind == seen:
         return whole, portable
     own = trials.here(_DISAGREES)(_names(units))
-    if own.kind == whole.kind:
-        return whole, portable
+    if own.kind == whole.kind:  # Either may have passed with a doubt.
+        return whole if whole.message else own, portable
     trials.lowered_here = _DISAGREES
     schedule.journal.forget()
     if own.kind == "passed":

@@ -34,12 +34,11 @@ class _Ledger:
         self.owner, self._lock = os.getpid(), threading.RLock()
         self._names: set[str] = set()
         self._janitor: subprocess.Popen[bytes] | None = None
-        self.needs_janitor = True
 
     def note(self, name: str, is_due: bool) -> None:
         with self._lock:
             (self._names.add if is_due else self._names.discard)(name)
-            if is_due and self.needs_janitor and (not self._janitor or self._janitor.poll()):
+            if is_due and _needs_janitor and (not self._janitor or self._janitor.poll()):
                 self._janitor = subprocess.Popen(
                     [sys.executable, "-P", _janitor.__file__],
                     stdin=subprocess.PIPE,
@@ -62,7 +61,7 @@ class _Ledger:
                 janitor.kill()
 
 
-_LEDGER = _Ledger()
+_LEDGER, _needs_janitor = _Ledger(), True
 
 
 def _ledger() -> _Ledger:
@@ -74,7 +73,8 @@ def _ledger() -> _Ledger:
 
 
 def leave_clearing_to_the_parent() -> None:
-    _ledger().needs_janitor = False
+    global _needs_janitor
+    _needs_janitor = False
 
 
 @contextlib.contextmanager

@@ -42,7 +42,8 @@ def test_a_wrong_program_that_does_not_lower_with_taps():
     available("qnn")
     model = nn.Sequential(nn.Sigmoid(), nn.MaxPool3d(2, 2))
 
-    report = ettap.diagnose(model, (torch.randn(2, 4, 8, 8, 8),), backend="qnn")
+    # A trial of this program can hang in the emulator.
+    report = ettap.diagnose(model, (torch.randn(2, 4, 8, 8, 8),), backend="qnn", timeout=60)
 
     assert report.verdict == "faulty"
     assert "0" not in [culprit.module for culprit in report.culprits]
