@@ -39,11 +39,11 @@ def find_hidden(prober: Prober, probe: Probe) -> tuple[Culprit, ...]:
         stretches = ((item, without.measured.stretch(item)) for item in without.at_fault)
         across = [(m, s) for m, s in stretches if hiding in {node.name for node in s.nodes}]
         if across or expected.problem(without.measured.outputs):
-            return tuple(_at_the_tap(item.suspect, stretch, hiding) for item, stretch in across)
+            return tuple(at_the_tap(item.suspect, stretch, hiding) for item, stretch in across)
     return ()
 
 
-def _at_the_tap(suspect: Culprit, stretch: Stretch, tap: str) -> Culprit:
+def at_the_tap(suspect: Culprit, stretch: Stretch, tap: str) -> Culprit:
     """Name the first layer behind the tap: the one that goes wrong when it is joined on."""
     position = [node.name for node in stretch.nodes].index(tap)
     behind = {stretch.nodes[position]}

@@ -6,12 +6,14 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from ettap.devtools.diagnose.hidden_by_taps import at_the_tap
 from ettap.devtools.diagnose.probe import Probe, Prober
 from ettap.devtools.eager.metrics import as_real, norm, same_bits
 from ettap.devtools.measure.evidence import Measurement
 from ettap.devtools.measure.run import Measured
 from ettap.errors import EttapError, first_line
-from ettap.passes.graph.stretches import Stretch, is_epilogue, is_move
+from ettap.passes.graph.nodes import is_quantization
+from ettap.passes.graph.stretches import Stretch, ends_the_layer_of, is_move
 from ettap.passes.restore_quantization import edge_name
 from ettap.passes.selectors import Selector, everything, nodes
 from ettap.passes.thinning import bytes_of, thinned
@@ -87,7 +89,33 @@ def _group_ends(prober: Prober, probe: Probe) -> _Request | None:
 
 def _forced_taps(prober: Prober, probe: Probe) -> _Request | None:
     unclear = (s for s in _faulty(probe, delegated=True) if s.has_several_layers())
-    return _splitting(probe, unclear, _if_the_faults_remain)
+    return _splitting(probe, unclear, _where_the_faults_show)
+
+
+def _where_the_faults_show(wide: Probe, closer: Probe) -> Probe | None:
+    """If a single tap mends a stretch, the layer behind it is the one that goes wrong."""
+    if _if_the_faults_remain(wide, closer):
+        return closer
+    cuts = {m.name: tap for m in wide.at_fault if (tap := _mending_tap(m, wide, closer))}
+
+    def named(item: Measurement) -> Measurement:
+        if item.skips or item.name not in cuts:
+            return item
+        suspect = at_the_tap(item.suspect, wide.measured.stretch(item), cuts[item.name])
+        return replace(item, suspect=suspect, is_unclear=False)
+
+    return Probe(wide.build, wide.measured.with_each(named)) if cuts else None
+
+
+def _mending_tap(item: Measurement, wide: Probe, closer: Probe) -> str | None:
+    """A quantized stretch is rounded otherwise once it is split, so there a tap proves nothing."""
+    inside = wide.measured.stretch(item).nodes
+    is_wrong = item.suspect.kind == "backend" and item.excess > 1 and not item.overflows
+    remains = {m.suspect.node for m in closer.at_fault} & {node.name for node in inside}
+    if not is_wrong or remains or any(map(is_quantization, inside)):
+        return None
+    taps = [node.name for node in inside[:-1] if node.name in closer.measured.run.calls[0].taps]
+    return taps[0] if len(taps) == 1 else None
 
 
 def _between_quantized_layers(prober: Prober, probe: Probe) -> _Request | None:
@@ -112,7 +140,7 @@ def _splitting(
         edge_name(node)
         for stretch in stretches
         for node, following in zip(stretch.layers, [*stretch.layers[1:], None], strict=True)
-        if not (is_move(node) or (following and is_epilogue(following)))
+        if not (is_move(node) or (following and ends_the_layer_of(following, node)))
     ]
     if not names:
         return None

@@ -22,7 +22,7 @@ CONVOLUTIONS = frozenset(
     {"convolution", "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d"}
 )
 PRODUCTS = CONVOLUTIONS | {"linear", "addmm", "mm", "bmm", "matmul"}
-_EPILOGUES = {"relu", "relu6", "hardtanh"}
+_CLAMPS = {"relu", "relu6", "hardtanh"}
 _MOVES = {"view", "permute", "squeeze", "unsqueeze", "expand", "alias", "t", "transpose", "reshape"}
 
 
@@ -56,7 +56,16 @@ def is_move(node: Node) -> bool:
 
 def is_epilogue(node: Node) -> bool:
     """Whether `node` is commonly folded into the operator before it."""
-    return op_name(node).rstrip("_") in _EPILOGUES or "batch_norm" in op_name(node)
+    return _is_clamp(node) or "batch_norm" in op_name(node)
+
+
+def ends_the_layer_of(node: Node, before: Node) -> bool:
+    """A layer has one activation. To fold a second into it takes a merge of their bounds."""
+    return is_epilogue(node) and not (_is_clamp(node) and _is_clamp(before))
+
+
+def _is_clamp(node: Node) -> bool:
+    return op_name(node).rstrip("_") in _CLAMPS
 
 
 class Role(IntEnum):
@@ -132,7 +141,8 @@ class Stretch:
         """Whether it holds more than one layer and the batch norm or activation that follows it."""
         main = self.layers.index(self.main) if self.main in self.layers else 0
         return any(
-            module_of(node) != module_of(self.main) and not (index > main and is_epilogue(node))
+            module_of(node) != module_of(self.main)
+            and not (index > main and ends_the_layer_of(node, self.layers[index - 1]))
             for index, node in enumerate(self.layers)
             if count_moves or not is_move(node)
         )

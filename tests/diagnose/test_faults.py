@@ -115,13 +115,24 @@ def test_a_real_fault_of_xnnpack(case, words):
     assert words in str(report).splitlines()[0]
 
 
-def test_a_fault_of_a_fusion_names_the_fused_group():
+def test_a_fault_of_a_fusion_names_the_layer_that_breaks_it():
     model, inputs = wrong_cases.lost_activation()
     wrong_cases.skip_unless_wrong(model, inputs)
 
     (culprit,) = ettap.diagnose(model, inputs).culprits
 
-    assert (culprit.module, culprit.modules) == ("first", ("first", "bad.0", "bad.1"))
+    assert (culprit.module, culprit.modules) == ("bad.1", ("first", "bad.0", "bad.1"))
+    assert "when it directly follows bad.0" in culprit.problem
+
+
+def test_a_wrong_layer_is_not_taken_for_the_activations_behind_it():
+    model, inputs = wrong_cases.in_convolutions(nn.Sequential(nn.Hardtanh(-3, 3), nn.ReLU6()))
+    inputs = (inputs[0] / 4,)
+
+    with planted(Fault("first", size=0.1)):
+        report = ettap.diagnose(model, inputs)
+
+    assert named(report) == [("first", "backend")]
 
 
 def test_when_taps_hide_the_fault_the_place_is_still_found():
