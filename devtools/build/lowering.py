@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,6 +18,7 @@ from torch.export import ExportedProgram
 
 from ettap import _upstream
 from ettap._files import space_checked
+from ettap._logs import logs_hidden
 from ettap.backends import Backend, backend_of
 from ettap.devtools.run.runtime import load_kernels
 from ettap.devtools.run.target import Target
@@ -87,8 +89,8 @@ class Lowering:
         return self.emitted(self.edge(programs))
 
     def from_edge(self, graphs: Programs) -> ExecutorchProgramManager:
-        """Only the steps from partitioning on."""
-        with lowering_stage():
+        """Only the steps from partitioning on. XNNPACK would warn that this way is outdated."""
+        with lowering_stage(), logs_hidden(logging.WARNING):
             edge = _upstream.edge_manager(dict(graphs))
             for partitioner in self.partitioners:
                 edge = edge.to_backend(partitioner)

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import io
-import logging
 import os
 import sys
 import time
@@ -16,6 +15,7 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
+from ettap._logs import logs_hidden
 from ettap.devtools.cli.ending import BAD_INPUT, own_stream, stop_if_signalled
 from ettap.errors import EttapError, first_line
 
@@ -56,8 +56,7 @@ def working(verbose: bool) -> Iterator[Callable[[str], None]]:
             stack.enter_context(_native_output_hidden())
             stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
             stack.enter_context(warnings.catch_warnings(action="ignore"))
-            stack.callback(logging.disable, logging.root.manager.disable)
-            logging.disable(logging.CRITICAL)
+            stack.enter_context(logs_hidden())
 
         def progress(step: str) -> None:
             stop_if_signalled()

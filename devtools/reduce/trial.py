@@ -1,8 +1,6 @@
 """One trial: lower a model with only some of its nodes delegated, run it, and judge the outputs."""
 
-import contextlib
 import copy
-import logging
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence, Set
@@ -16,6 +14,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from ettap import _upstream
+from ettap._logs import logs_hidden
 from ettap.backends import Arithmetic, backend_for
 from ettap.devtools.build.criteria import Criteria
 from ettap.devtools.build.lowering import Lowering
@@ -108,9 +107,7 @@ class Trials:
                 return _Sent(self._parcel, self._limit).tried(work)
             except NotSent as error:
                 self.lowered_here = str(error)
-        with _LOWERING_HERE, contextlib.ExitStack() as stack:
-            stack.callback(logging.disable, logging.root.manager.disable)
-            logging.disable(logging.CRITICAL)  # XNNPACK would warn of each `to_backend`.
+        with _LOWERING_HERE, logs_hidden():
             return outcome_of(partial(work, self))
 
     def here(self, why: str) -> "Trials":

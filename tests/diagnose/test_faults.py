@@ -1,5 +1,7 @@
 """The layer at fault is named, and no other."""
 
+import logging
+
 import pytest
 import torch
 from executorch.backends.xnnpack.partition.config.gemm_configs import LinearConfig
@@ -133,6 +135,16 @@ def test_a_wrong_layer_is_not_taken_for_the_activations_behind_it():
         report = ettap.diagnose(model, inputs)
 
     assert named(report) == [("first", "backend")]
+
+
+def test_the_later_builds_do_not_tell_the_user_to_change_their_script(monkeypatch):
+    logged = []
+    monkeypatch.setattr(logging.getLogger(XnnpackPartitioner.__module__), "handle", logged.append)
+
+    report = ettap.diagnose(*mlp())
+
+    assert report.builds == 2
+    assert not [line for line in logged if line.levelno >= logging.WARNING]
 
 
 def test_when_taps_hide_the_fault_the_place_is_still_found():
