@@ -103,6 +103,24 @@ def test_a_search_resumes_and_runs_through_an_executor(tmp_path, monkeypatch):
     assert len(tried) < 9 < kept
 
 
+def test_a_dask_cluster_finds_the_same_fix(tmp_path):
+    distributed = pytest.importorskip("distributed")
+    model, inputs, options = lossy.uneven_channels()
+    options |= TARGET
+    one = {"n_workers": 1, "threads_per_worker": 1, "memory_limit": 0, "host": "127.0.0.1"}
+
+    with (
+        distributed.LocalCluster(dashboard_address=None, **one) as cluster,
+        cluster.get_client() as client,
+        distributed.get_task_stream(client) as sent,
+    ):
+        there = ettap.fix(model, inputs, **options, executor=client, journal=tmp_path / "a")
+    here = ettap.fix(model, inputs, **options, journal=tmp_path / "b")
+
+    assert sent.data and there.verified
+    assert there.code == here.code and set(here.curve) <= set(there.curve)
+
+
 def test_the_command_streams_a_folder_and_holds_a_third_back(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model, _, _ = lossy.outlying_weights()
