@@ -266,4 +266,4 @@ def test_some_of_coremltools_own_operator_tests():
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
 
-    assert done.stdout.splitlines()[-1] == "outcomes passed", done.stderr[-2000:]
+    assert done.stdout.splitlines()[-1:] == ["outcomes passed"], done.stderr[-2000:]
