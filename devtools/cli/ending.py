@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 BAD_INPUT = 2
-_ENDING = ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")
+_ENDING = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")]
 _ONE_KEYSTROKE = 1.0
 """Within so many seconds, a signal may come both from the terminal and from the supervisor."""
 
@@ -24,8 +24,8 @@ def on_signals(handle: Callable[[], None]) -> None:
             _signals.append((number, time.monotonic()))
             handle()
 
-    for number in signal.Signals:
-        if number.name in _ENDING and signal.getsignal(number) != signal.SIG_IGN:
+    for number in _ENDING:
+        if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, handler)
 
 
@@ -53,7 +53,8 @@ def exit_code_of(command: Callable[[], object]) -> int:
         if not _signals:
             sys.excepthook(*sys.exc_info())
         code = BAD_INPUT
-    on_signals(lambda: None)
+    for number in _ENDING:  # Python would take a handler away before it unloads torch.
+        signal.signal(number, signal.SIG_IGN)
     with contextlib.suppress(ValueError):  # A command may have closed it.
         print(end="", flush=True)
     if _signals:

@@ -57,6 +57,29 @@ def test_a_signal_at_a_random_moment(seed, folder):
         assert (folder / "r.html").read_text().rstrip().endswith("</html>")
 
 
+LATE_SIGNAL = """
+import os, signal
+from ettap.devtools.cli import main
+
+class Late:
+    def __del__(self, kill=os.kill, process=os.getpid(), number=int(signal.SIGTERM)):
+        kill(process, number)
+
+late = Late()
+main()
+"""
+
+
+@pytest.mark.parametrize(
+    "words, code", [(["--version"], 0), (["diagnose", "--no-such-flag", "--", "python"], 2)]
+)
+def test_a_signal_while_python_shuts_down_leaves_the_exit_code(words, code, tmp_path):
+    process = started([sys.executable, "-c", LATE_SIGNAL, *words], tmp_path)
+    _, errors = process.communicate(timeout=60)
+
+    assert process.returncode == code, errors
+
+
 def test_ctrl_c_ends_the_runner_and_starts_no_other(folder):
     runner = line_of(hanging_runner(folder))
     process = started([*ETTAP, "ablate", "m.pt2", "--workers", "1", "--runner", runner], folder)
