@@ -55,7 +55,7 @@ def main() -> None:
     own, command = commands.split_off_command(sys.argv[1:])
     is_watched = command and own[:1] in ([each.__name__] for each in _WATCHING)
     if is_watched and not supervisor.is_supervised():
-        sys.exit(exit_code_of(lambda: sys.exit(supervisor.supervise(sys.argv[1:]))))
+        sys.exit(exit_code_of(lambda: supervisor.supervise(sys.argv[1:])))
     if own[:1] == ["apply"]:  # It ends as its command does.
         app(prog_name="ettap")
     sys.exit(exit_code_of(lambda: app(prog_name="ettap")))

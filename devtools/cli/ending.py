@@ -40,13 +40,13 @@ def stop_if_signalled() -> None:
         raise KeyboardInterrupt
 
 
-def exit_code_of(command: Callable[[], object]) -> int:
+def exit_code_of(command: Callable[[], int]) -> int:
     """A signal unwinds the command as Ctrl-C does, and a failed print does not stop it."""
-    output, code = _forgiving("stdout"), 0
+    output = _forgiving("stdout")
     _forgiving("stderr")
     try:
         on_signals(stop_if_signalled)
-        command()
+        code = command()
     except SystemExit as ending:
         code = ending.code if isinstance(ending.code, int) else 0
     except BaseException:

@@ -54,9 +54,12 @@ def refined(prober: Prober, probe: Probe, *, has_own_taps: bool) -> tuple[Probe,
 
 
 def _if_the_faults_remain(wide: Probe, closer: Probe) -> Probe | None:
+    return closer if all(_is_still_wrong(stretch, closer) for stretch in _faulty(wide)) else None
+
+
+def _is_still_wrong(stretch: Stretch, closer: Probe) -> bool:
     ends = {item.suspect.node for item in closer.at_fault}
-    remain = all(ends & {node.name for node in stretch.nodes} for stretch in _faulty(wide))
-    return closer if remain else None
+    return any(node.name in ends for node in stretch.nodes)
 
 
 def _spared_taps(prober: Prober, probe: Probe) -> _Request | None:
@@ -109,12 +112,11 @@ def _where_the_faults_show(wide: Probe, closer: Probe) -> Probe | None:
 
 def _mending_tap(item: Measurement, wide: Probe, closer: Probe) -> str | None:
     """A quantized stretch is rounded otherwise once it is split, so there a tap proves nothing."""
-    inside = wide.measured.stretch(item).nodes
+    stretch, tapped = wide.measured.stretch(item), closer.measured.run.calls[0].taps
     is_wrong = item.suspect.kind == "backend" and item.excess > 1 and not item.overflows
-    remains = {m.suspect.node for m in closer.at_fault} & {node.name for node in inside}
-    if not is_wrong or remains or any(map(is_quantization, inside)):
+    if not is_wrong or _is_still_wrong(stretch, closer) or any(map(is_quantization, stretch.nodes)):
         return None
-    taps = [node.name for node in inside[:-1] if node.name in closer.measured.run.calls[0].taps]
+    taps = [node.name for node in stretch.nodes[:-1] if node.name in tapped]
     return taps[0] if len(taps) == 1 else None
 
 

@@ -17,6 +17,7 @@ from ettap.devtools.build.lowering import Lowering
 from ettap.devtools.capture.apply import Mender
 from ettap.devtools.report.fix_file import FixFile
 from tests.support import lossy
+from tests.support.cluster import dask_client
 from tests.support.lowering import lower, quantized
 from tests.test_cli import command
 
@@ -107,13 +108,8 @@ def test_a_dask_cluster_finds_the_same_fix(tmp_path):
     distributed = pytest.importorskip("distributed")
     model, inputs, options = lossy.uneven_channels()
     options |= TARGET
-    one = {"n_workers": 1, "threads_per_worker": 1, "memory_limit": 0, "host": "127.0.0.1"}
 
-    with (
-        distributed.LocalCluster(dashboard_address=None, **one) as cluster,
-        cluster.get_client() as client,
-        distributed.get_task_stream(client) as sent,
-    ):
+    with dask_client() as client, distributed.get_task_stream(client) as sent:
         there = ettap.fix(model, inputs, **options, executor=client, journal=tmp_path / "a")
     here = ettap.fix(model, inputs, **options, journal=tmp_path / "b")
 

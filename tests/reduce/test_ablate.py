@@ -17,6 +17,7 @@ from ettap.devtools.isolate.parcel import Parcel
 from ettap.devtools.reduce.child import Outcome, in_worker
 from ettap.passes.graph.nodes import op_name
 from tests.support import wrong_cases
+from tests.support.cluster import dask_client
 from tests.support.nets import mlp
 from tests.support.reports import named
 
@@ -173,13 +174,7 @@ def test_another_file_is_not_taken_for_the_journal(text, message, tmp_path):
 
 
 def test_on_a_dask_cluster_that_loses_its_worker(tmp_path):
-    distributed = pytest.importorskip("distributed")
-    options = {"n_workers": 1, "threads_per_worker": 1, "memory_limit": 0, "host": "127.0.0.1"}
-
-    with (
-        distributed.LocalCluster(dashboard_address=None, **options) as cluster,
-        cluster.get_client() as client,
-    ):
+    with dask_client() as client:
         (worker,) = client.run(os.getpid).values()
 
         def kill_it_once(step):
