@@ -199,3 +199,5 @@ class Backend:
     """The one of `quantizers` that a layer gets before it is left in float."""
     lost_state_hint: str | None = None
     """If the buffers that it takes over start as zeros: how to keep their initial values."""
+    for_chip: Callable[[str], "Backend"] | None = None
+    """Itself, with defaults that compile for the chip that `chip=` names."""

@@ -81,6 +81,14 @@ def _one_block_of_text(model: nn.Module, name: str) -> Model:
     return FirstOutput(model).eval(), (torch.searchsorted(kept, tokens),)
 
 
+def _small_minilm() -> Model:
+    from transformers import AutoModel
+
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    model = AutoModel.from_pretrained(name, num_hidden_layers=2, add_pooling_layer=False)
+    return _one_block_of_text(model, name)
+
+
 def _albert() -> Model:
     from transformers import AutoModel
 
@@ -141,6 +149,12 @@ MODELS: dict[str, Callable[[], Model]] = {
     "dinov2": _dinov2,
 }
 """MobileNetV2 and the ViT have seeded random weights; the others are pretrained."""
+
+SMALL: dict[str, Callable[[], Model]] = {
+    "resnet18": lambda: _timm("resnet18.a1_in1k", 64),
+    "minilm": _small_minilm,
+}
+"""Pretrained, and small enough for an emulator."""
 
 HELD_OUT: dict[str, Callable[[], Model]] = {
     "albert": _albert,

@@ -24,7 +24,6 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from executorch.exir import to_edge_transform_and_lower
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
@@ -85,12 +84,10 @@ def suite_cases() -> Iterator[tuple[str, Case]]:
 
 def default_flow(backend: str) -> Callable[[Case, Any], Any]:
     """From the case and its export to the edge program, as the backend's own guide has it."""
-    backend_named(backend).set_up()
-    if backend == "xnnpack":
-        from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
-
-        return lambda _, exported: to_edge_transform_and_lower(
-            exported, partitioner=[XnnpackPartitioner()]
+    (known := backend_named(backend)).set_up()
+    if backend != "qnn":
+        return lambda _, exported: known.lower(
+            {"forward": exported}, [known.partitioner(False)], None, None
         )
     from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
     from executorch.backends.qualcomm.utils import utils
@@ -220,7 +217,7 @@ def summarize(ids: list[str], entries: dict[results.Key, Entry]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path, metavar="RESULTS", help="one file for each backend")
-    parser.add_argument("--backend", choices=("xnnpack", "qnn"), default="xnnpack")
+    parser.add_argument("--backend", default="xnnpack")
     parser.add_argument("--only", choices=("plain", "ettap", "summary"))
     parser.add_argument("--redo", action="store_true", help="forget ettap's answers to these cases")
     parser.add_argument("--match", default="", metavar="REGEX", help="searched for in a case's id")

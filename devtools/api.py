@@ -68,6 +68,7 @@ def diagnose(
         recipe: An `ExportRecipe`, which then quantizes and lowers.
         lowering: Which of a capture's lowerings, counted from 1.
         backend: A backend's name. The default is "xnnpack".
+        chip: What QNN or Ethos-U compiles for, such as "SM8750" or "ethos-u85-256".
         partitioner: One or a list, in place of the backend's default.
         kwargs: Keyword inputs, the same for every call.
         dynamic_shapes: For `torch.export.export`.

@@ -45,6 +45,7 @@ class Options(TypedDict, total=False):
     """What `diagnose` takes, and `fix`, `ablate`, `extract` and `repro` with it."""
 
     backend: str | None
+    chip: str | None
     partitioner: Partitioner | Sequence[Partitioner] | None
     kwargs: Mapping[str, Any] | None
     dynamic_shapes: Any
@@ -191,6 +192,8 @@ def opened_job(
     elif get("lowering") is not None:
         raise EttapError("lowering= picks one of a command's or a capture's. Leave it out.")
     backend.set_up()
+    if get("chip") is not None:
+        backend = _for_chip(backend, model, options)
     target = Target.of(get("runner"), timeout, get("simulate"))
     if runs and not target.runner:
         if name or backend in known_backends():  # Of another, its partitions will tell the id.
@@ -218,6 +221,15 @@ def opened_job(
         yield Job(
             methods, lowering, target, criteria, taps, budget, repeat, dtype, options, notes, source
         )
+
+
+def _for_chip(backend: Backend, model: Model | Source, options: Options) -> Backend:
+    if isinstance(model, Source) or options.get("partitioner") is not None:
+        raise EttapError("Your own partitioner decides the chip. Leave out chip= (--chip).")
+    if backend.for_chip is None:
+        able = " and ".join(each.name for each in known_backends() if each.for_chip)
+        raise EttapError(f"{backend.title} compiles for no one chip. chip= is for {able}.")
+    return backend.for_chip(str(options["chip"]))
 
 
 def checked_precision(precision: Any) -> str | None:

@@ -19,6 +19,7 @@ def lower(
     etrecord: Annotated[Path, Option(help="The record to write.")],
     model: o.Model = None,
     backend: o.BackendName = None,
+    chip: o.Chip = None,
     inputs: o.Inputs = None,
     method: o.Method = None,
     lowering: o.Lowering = None,

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 _ABOUT_THE_MODEL = {
     *("backend", "inputs", "method", "quantize", "calibration", "reference", "metric"),
     *("min_score", "atol", "rtol", "precision", "runner", "timeout"),
-    *("lowering", "prompt", "tokenizer", "new_tokens", "samples", "evaluate", "max_drop"),
+    *("chip", "lowering", "prompt", "tokenizer", "new_tokens", "samples", "evaluate", "max_drop"),
 }
 
 
@@ -37,6 +37,7 @@ def diagnose(
     context: typer.Context,
     model: o.Model = None,
     backend: o.BackendName = None,
+    chip: o.Chip = None,
     inputs: o.Inputs = None,
     method: o.Method = None,
     lowering: o.Lowering = None,

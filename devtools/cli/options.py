@@ -22,7 +22,10 @@ Tokenizer = Annotated[
 NewTokens = Annotated[int | None, Option(help="How many tokens follow --prompt. 8 by default.")]
 BackendName = Annotated[
     str | None,
-    Option(help="xnnpack (the default), qnn, openvino, coreml, vulkan, or one you added."),
+    Option(help="xnnpack (the default), qnn, openvino, coreml, vulkan, vgf, tosa or ethos-u."),
+]
+Chip = Annotated[
+    str | None, Option(help="What qnn or ethos-u compiles for, such as SM8750 or ethos-u85-256.")
 ]
 Inputs = Annotated[
     Files,
