@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal, Protocol
 
 from executorch.exir import EdgeProgramManager, to_edge_transform_and_lower
@@ -32,7 +33,7 @@ class Arithmetic:
     narrow_sums: tuple[str, ...] | None = None
     """The other operators that sum in their own type, and not in fp32. None: any may."""
     varies_by_processor: bool = False
-    """Whether `wide_products` is known only of the machine that lowered."""
+    """Whether some processors sum its fp16 products in fp16 all the same. The target is probed."""
     fuses_qdq_before: tuple[str, ...] = ()
     """Operators that it may fuse with the layer before, without the Q/DQ pair between them."""
     quantizes_weights: bool = False
@@ -168,6 +169,8 @@ class Backend:
     """Python that defines `lower(program, quantized)` for a repro. The default is to pickle."""
     script_set_up: str = ""
     """What a repro must do first, as `set_up` does. It may use `os`, `sys` and `torch`."""
+    libraries: Callable[[CompileSpecs, bool], Sequence[Path]] = lambda specs, android: ()
+    """Those that its runtime opens by name, on Android or on this machine. A runner gets them."""
     quantizers: Mapping[str, Callable[[], Any]] = field(default_factory=dict)
     """A PT2E quantizer for each value of `quantize=` that it supports."""
     fold_quantize: bool = True
@@ -177,6 +180,8 @@ class Backend:
     """If its passes fold quantize and dequantize nodes away: what they left in a node's `meta`."""
     read_payload: Callable[[Any], Payload] | None = None
     """Given a `LoweredBackendModule`."""
+    always_compares_operators: bool = False
+    """Whether to read the payloads even if taps leave the outputs bitwise equal."""
     runtime_hint: str = (
         "Build ExecuTorch with this backend, and pass its executor_runner as runner."
     )

@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from executorch.exir.backend.partitioner import Partitioner
+from torch.fx import Graph, Node
 
 from ettap.backends import xnnpack
 from ettap.backends.base import Arithmetic, Backend, Payload, Step, standard_script
@@ -20,6 +22,23 @@ _MOVES = (
     "prepack",
 )
 
+# What Vulkan's specification allows a sine in fp32. Its other functions must be nearer.
+_APPROXIMATION = 2**-11
+_INNER: WeakKeyDictionary[Graph, tuple[int, set[str]]] = WeakKeyDictionary()
+
+
+def _is_inner(node: Node) -> bool:
+    """The backend finds rotary embeddings, RMSNorm and more by their structure, so it is asked."""
+    from executorch.backends.vulkan.patterns import get_all_fusable_subgraphs
+
+    graph = node.graph
+    if _INNER.get(graph, (0,))[0] != len(graph.nodes):
+        matches = [set(m.all_nodes) for m in get_all_fusable_subgraphs(graph.owning_module)]
+        inner = {n.name for match in matches for n in match if n.users and match >= set(n.users)}
+        _INNER[graph] = len(graph.nodes), inner
+    return node.name in _INNER[graph][1]
+
+
 _FUSION = FusionRules(
     pairs=(
         Fusion({"convolution", "linear"}, BATCH_NORMS),
@@ -30,6 +49,7 @@ _FUSION = FusionRules(
     rebuilt={"linear", "rms_norm", "silu", "pixel_shuffle"},
     # A tap on a dequantize node can be rewired to the value from before quantization.
     quantized_tap="quantize",
+    is_inner=_is_inner,
 )
 
 
@@ -50,7 +70,7 @@ def _weight_quantizer() -> Any:
 
 def _arithmetic(compile_specs: Sequence[Any]) -> Arithmetic:
     half = any(spec.key == "force_fp16" and any(spec.value) for spec in compile_specs)
-    return Arithmetic("float16" if half else None)
+    return Arithmetic("float16" if half else None, approximation=_APPROXIMATION)
 
 
 def _read_payload(lowered: Any) -> Payload:
@@ -87,6 +107,7 @@ VULKAN = Backend(
     quantizers={"int8": xnnpack.quantizer, "int8_weights": _weight_quantizer},
     arithmetic=_arithmetic,
     read_payload=_read_payload,
-    runtime_hint="Build ExecuTorch with EXECUTORCH_BUILD_VULKAN=ON, and pass its executor_runner "
-    "as runner.",
+    always_compares_operators=True,
+    runtime_hint="Name a shared library that has it in ETTAP_RUNTIME_LIBRARIES, or pass a runner "
+    "that was built with EXECUTORCH_BUILD_VULKAN=ON.",
 )

@@ -5,7 +5,6 @@ from functools import partial
 from importlib.resources import files
 from typing import Any
 
-import torch
 from executorch.exir.backend.partitioner import Partitioner
 
 from ettap import _upstream
@@ -44,11 +43,9 @@ def quantizer(**settings: Any) -> Any:
 
 
 def _arithmetic(compile_specs: Sequence[Any]) -> Arithmetic:
-    # An x86 processor without fp16 instructions widens the products; Arm sums them in fp16.
-    cpu = torch.cpu.get_capabilities()
-    wide = cpu["architecture"] == "x86_64" and not cpu.get("avx512_fp16")
     return Arithmetic(
-        wide_products=wide,
+        wide_products=True,
+        # Arm sums fp16 products in fp16, and so does an x86 processor with fp16 instructions.
         varies_by_processor=True,
         requantize_slack=0.125,
         narrow_sums=("avg_pool2d",),  # Its softmax and mean sum in fp32.

@@ -1,7 +1,7 @@
 """On one backend: are ResNet-18 and a small transformer healthy and bitwise, and faults named?
 
 Both models are pretrained: ResNet-18 at 64 pixels, and the first two layers of MiniLM. Faults are
-planted at seeded random layers, and the models and the kinds take turns. A run resumes from RESULTS.
+planted at seeded random layers, and the kinds take turns. A run resumes from RESULTS.
 """
 
 import argparse

@@ -3,7 +3,6 @@
 import contextlib
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, Unpack
 
 from torch.export import ExportedProgram
@@ -90,7 +89,7 @@ def diagnose(
         quantize: Quantize first: "int8", "dynamic_int8", "8da4w", or a PT2E quantizer.
         calibration: A list of input tuples for `quantize`. The default is `inputs`.
         reference: The float model, for one that came quantized; or any rewritten graph of it.
-        runner: A command template that runs each program, as for `run`; so is `timeout`.
+        runner: What runs each program, as for `run`; so are `device` and `timeout`.
         simulate: Whether to evaluate the converted program in place of the backend's runtime. By
             default that is done where there is a simulator, and neither the runtime nor a runner.
         repeat: How often each program is run, to catch a fault that comes and goes. 2 by default.
@@ -225,11 +224,12 @@ def lower(
     model: Model | Source,
     inputs: AnyInputs,
     *,
-    pte: StrPath,
     etrecord: StrPath,
+    pte: StrPath | None = None,
+    app: StrPath | None = None,
     force: bool = False,
     **options: Unpack[Options],
 ) -> None:
     """For `ettap lower`. In Python, a script has `TappingPartitioner` and `save_etrecord`."""
     with _opened(model, inputs, options, runs=False) as job:
-        lower_to_files(job, Path(pte), Path(etrecord), force=force)
+        lower_to_files(job, etrecord, pte, app, force=force)

@@ -42,8 +42,8 @@ class Build:
         manifest, graph = self.record.manifest, self.record.reference
         with Session(self.program, manifest.method, self.target, graph=graph) as session:
             session.expose(manifest)
-            facts = {"on_host": self.target.runner is None, "simulated": self.target.simulated}
-            return [Trace.of(calls, session.call(calls), **facts) for _ in range(repeat)]
+            runs = (session.call(calls) for _ in range(repeat))
+            return [Trace.of(calls, run, simulated=self.target.simulated) for run in runs]
 
 
 class Builder:

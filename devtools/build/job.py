@@ -28,9 +28,10 @@ from ettap.devtools.build.model import (
 from ettap.devtools.build.prompt import Prompt
 from ettap.devtools.build.quantize import checked_recipe, quantized, scheme_of
 from ettap.devtools.build.schemes import Scheme
+from ettap.devtools.device.runners import Command
 from ettap.devtools.isolate.pool import warm_up
 from ettap.devtools.record.arguments import GivenCalls, is_by_method
-from ettap.devtools.run.command import Template
+from ettap.devtools.run.probes import has_fp16, probed
 from ettap.devtools.run.target import Target
 from ettap.errors import EttapError
 from ettap.partitioner_wrappers.tapping import TappingPartitioner
@@ -67,7 +68,8 @@ class Options(TypedDict, total=False):
     quantize: Any
     calibration: Any
     reference: Model | None
-    runner: Template | None
+    runner: Command | None
+    device: str | None
     simulate: bool | None
     timeout: float | None
     repeat: int
@@ -194,7 +196,7 @@ def opened_job(
     backend.set_up()
     if get("chip") is not None:
         backend = _for_chip(backend, model, options)
-    target = Target.of(get("runner"), timeout, get("simulate"))
+    target = Target.of(get("runner"), timeout, get("simulate"), get("device"))
     if runs and not target.runner:
         if name or backend in known_backends():  # Of another, its partitions will tell the id.
             target.require(backend)
@@ -212,10 +214,14 @@ def opened_job(
             lowering = Lowering(backend, [wrapper.inner for wrapper in wrappers], *settings)
         if get("simulate") and not lowering.is_simulated_on(target):
             raise EttapError(f"{backend.title} has no simulator. Leave out simulate= (--simulate).")
+        if runs and any(has_fp16(method.subject.exported) for method in methods.values()):
+            used = (p for m in methods.values() for p in (m.lowering or lowering).partitioners)
+            target = probed(target, (backend_of(each).backend_id for each in used))
         is_training = (
             isinstance(model, nn.Module) and not isinstance(model, GraphModule) and model.training
         )
         notes = ["The model is in training mode. Call model.eval() if it matters."] * is_training
+        notes += [f"It ran on {target.device}."] * bool(target.device)
         taps, budget = get("taps") or wrappers[0].taps, get("tap_budget")
         budget = wrappers[0].tap_budget if budget is None else checked_budget(budget)
         yield Job(

@@ -8,27 +8,33 @@ from pathlib import Path
 
 from executorch.exir import ExecutorchProgramManager
 
-from ettap._files import replacing, scratch
+from ettap._files import StrPath, replacing, scratch
 from ettap.devtools.build.builder import Builder
 from ettap.devtools.build.job import Job
 from ettap.devtools.record.etrecord import save_etrecord
 from ettap.devtools.record.pte import written_data
+from ettap.devtools.run.for_an_app import make_for_an_app
 from ettap.errors import EttapError, EttapWarning
 
 
-def lower_to_files(job: Job, pte: Path, etrecord: Path, *, force: bool) -> None:
-    """Write the model's tapped .pte and its record."""
+def lower_to_files(
+    job: Job, etrecord: StrPath, pte: StrPath | None, app: StrPath | None, *, force: bool
+) -> None:
+    """Write the model's record, and its tapped .pte for a runner, for an app, or both."""
     name, method = job.only_method("ettap lower")
     if method.given.made_up:
         raise EttapError("The record needs the inputs that the device will run. Give --inputs.")
     job.progress("Lowering with taps")
-    program = Builder(job).tapped(job.taps)[name].program
-    # The stock Inspector's limits do not bind `ettap analyze`.
-    with (
-        _written(program, pte, force),
-        warnings.catch_warnings(action="ignore", category=EttapWarning),
-    ):
-        save_etrecord(program, etrecord, list(map(tuple, method.subject.calls)), method=name)
+    build, calls = Builder(job).tapped(job.taps)[name], method.subject.calls
+    with contextlib.ExitStack() as stack:
+        if pte:
+            stack.enter_context(_written(build.program, Path(pte), force))
+        if app:
+            new = stack.enter_context(_written(build.program, Path(app), force))
+            make_for_an_app(new, build.record, calls)
+        # The stock Inspector's limits do not bind `ettap analyze`.
+        with warnings.catch_warnings(action="ignore", category=EttapWarning):
+            save_etrecord(build.program, etrecord, list(map(tuple, calls)), method=name)
 
 
 def write_program(program: ExecutorchProgramManager, pte: Path, *, force: bool) -> None:
@@ -37,7 +43,7 @@ def write_program(program: ExecutorchProgramManager, pte: Path, *, force: bool) 
 
 
 @contextlib.contextmanager
-def _written(program: ExecutorchProgramManager, pte: Path, force: bool) -> Iterator[None]:
+def _written(program: ExecutorchProgramManager, pte: Path, force: bool) -> Iterator[Path]:
     """The .pte, if the block succeeds; and beside it its .ptd, if it has one."""
     with scratch() as folder:
         if data := written_data(program, folder):
@@ -49,4 +55,4 @@ def _written(program: ExecutorchProgramManager, pte: Path, force: bool) -> Itera
     with replacing(pte) as new:
         with new.open("wb") as file:
             program.write_to_file(file)
-        yield
+        yield new

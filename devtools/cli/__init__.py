@@ -29,6 +29,7 @@ for _other in (
     diagnosing.diff,
     devices.run,
     diagnosing.analyze,
+    devices.build_runner,
     backends.check_backend,
     backends.doctor,
     diagnosing.demo,

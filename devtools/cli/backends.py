@@ -7,7 +7,7 @@ from rich.table import Table
 from rich.text import Text
 from typer import Argument, Option
 
-from ettap.devtools.cli.options import Runner, Simulate, Verbose, is_reference_to_code
+from ettap.devtools.cli.options import Device, Runner, Simulate, Verbose, is_reference_to_code
 from ettap.devtools.cli.terminal import EXIT_CODES, stdout, working
 
 
@@ -17,6 +17,7 @@ def check_backend(
     ] = None,
     backend: Annotated[str | None, Option(help="The same, as an option.")] = None,
     runner: Runner = None,
+    device: Device = None,
     simulate: Simulate = None,
     verbose: Verbose = False,
 ) -> None:
@@ -27,7 +28,9 @@ def check_backend(
 
         chosen = name or backend or "xnnpack"
         found = load_attribute(chosen) if is_reference_to_code(chosen) else chosen
-        results = checks.check_backend(found, runner=runner, simulate=simulate, progress=progress)
+        results = checks.check_backend(
+            found, runner=runner, device=device, simulate=simulate, progress=progress
+        )
     for result in results:
         colour = {"passed": "green", "failed": "red", "skipped": "yellow"}[result.status]
         detail = f": {result.detail}" if result.detail else ""

@@ -6,18 +6,24 @@ from typing import Annotated
 from typer import Argument, Context, Option
 
 import ettap
+from ettap._files import write_text, writing
 from ettap.devtools.cli import options as o
 from ettap.devtools.cli.commands import given_model
 from ettap.devtools.cli.saving import refuse_to_replace
 from ettap.devtools.cli.terminal import errors_reported, working
+from ettap.devtools.device import building
 from ettap.errors import EttapError
 
 
 def lower(
     context: Context,
-    pte: Annotated[Path, Option(help="The program to write.")],
     etrecord: Annotated[Path, Option(help="The record to write.")],
     model: o.Model = None,
+    pte: Annotated[Path | None, Option(help="The program to write, for `ettap run`.")] = None,
+    app: Annotated[
+        Path | None,
+        Option(help="A .pte for an app: it holds its inputs, and its output is the run's file."),
+    ] = None,
     backend: o.BackendName = None,
     chip: o.Chip = None,
     inputs: o.Inputs = None,
@@ -28,18 +34,22 @@ def lower(
     new_tokens: o.NewTokens = None,
     quantize: o.Quantize = None,
     calibration: o.Calibration = None,
+    tap_budget: o.TapBudget = None,
     force: o.Force = False,
     verbose: o.Verbose = False,
 ) -> None:
     """Write a tapped program and its record, to be run on another machine."""
     with errors_reported(verbose):
-        refuse_to_replace(force, pte, etrecord)
+        if not (written := [path for path in (pte, app) if path]):
+            raise EttapError("Give --pte for a runner, or --app for an app.")
+        refuse_to_replace(force, *written, etrecord)
         given = given_model(context)
     with working(verbose) as progress:
         from ettap.devtools.api import lower
 
         lower(**given.case(context), progress=progress)
-    print(f"Wrote {pte} and {etrecord}. Next: ettap run.")
+    step = f"have the app run {app} and save its output, for ettap analyze" if app else "ettap run"
+    print(f"Wrote {', '.join(map(str, written))} and {etrecord}. Next: {step}.")
 
 
 def run(
@@ -48,8 +58,11 @@ def run(
     etdump: o.Etdump = None,
     debug_buffer: o.DebugBuffer = None,
     outputs: o.RunFile = None,
-    data: Annotated[Path | None, Option(help="Its .ptd, unless that has the same name.")] = None,
+    data: Annotated[
+        o.Files, Option(help="Its .ptd, unless that has the same name. Repeatable.")
+    ] = None,
     runner: o.Runner = None,
+    device: o.Device = None,
     timeout: o.Timeout = None,
     force: o.Force = False,
     verbose: o.Verbose = False,
@@ -66,11 +79,38 @@ def run(
             etdump=etdump,
             debug_buffer=debug_buffer,
             save_outputs=outputs,
-            data=data,
+            data=data or None,
             runner=runner,
+            device=device,
             timeout=timeout,
         )
     print(f"Wrote {' and '.join(map(str, written))}. Next: ettap analyze.")
+
+
+def build_runner(
+    out: Annotated[Path, Option("--out", "--output", "-o", help="The program to write.")] = Path(
+        "ettap_runner"
+    ),
+    sources: Annotated[
+        Path | None,
+        Option(help="In its place, write the source and a CMake file for a phone to this folder."),
+    ] = None,
+    force: o.Force = False,
+    verbose: o.Verbose = False,
+) -> None:
+    """Build ettap's C++ runner against the installed executorch."""
+    with errors_reported(verbose):
+        if sources is None:
+            refuse_to_replace(force, out)
+            building.build_runner(out)
+            print(f"Wrote {out}. Next: give it to ettap as --runner.")
+            return
+        with writing(sources):
+            sources.mkdir(parents=True, exist_ok=True)
+        refuse_to_replace(force, *(sources / file.name for file in building.SOURCES))
+        for file in building.SOURCES:
+            write_text(sources / file.name, file.read_text("utf-8"))
+    print(f"Wrote {sources}. Its CMakeLists.txt says how to build for Android or iOS.")
 
 
 def require_one_run(etdump: Path | None, debug_buffer: Path | None, outputs: Path | None) -> None:

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 _ABOUT_THE_MODEL = {
     *("backend", "inputs", "method", "quantize", "calibration", "reference", "metric"),
-    *("min_score", "atol", "rtol", "precision", "runner", "timeout"),
+    *("min_score", "atol", "rtol", "precision", "runner", "device", "timeout"),
     *("chip", "lowering", "prompt", "tokenizer", "new_tokens", "samples", "evaluate", "max_drop"),
 }
 
@@ -50,10 +50,7 @@ def diagnose(
     check_fidelity: Annotated[
         bool | None, Option(help="Also build without taps, and compare. On by default.")
     ] = None,
-    tap_budget: Annotated[
-        float | None,
-        Option(min=0, max=2**30, help="The most MiB of observed values in a call. 512 by default."),
-    ] = None,
+    tap_budget: o.TapBudget = None,
     metric: o.Metric = None,
     min_score: o.MinScore = None,
     samples: o.Samples = None,
@@ -63,6 +60,7 @@ def diagnose(
     rtol: o.Rtol = None,
     precision: o.Precision = None,
     runner: o.Runner = None,
+    device: o.Device = None,
     simulate: o.Simulate = None,
     timeout: o.Timeout = None,
     repeat: Annotated[
@@ -89,8 +87,6 @@ def diagnose(
         given = given_model(context)
     with working(verbose) as progress:
         case = given.case(context, "json", "html", "csv", "markdown", "all_rows", "force")
-        if tap_budget is not None:
-            case["tap_budget"] = tap_budget * 2**20
         report = _with_commands(ettap.diagnose(**case, progress=progress), context)
         given.check(report.verdict == "faulty")
     _finish(report, all_rows, forms, verbose)

@@ -77,6 +77,7 @@ def load_case(name: Any, inputs: Sequence[Path] | None, **flags: Any) -> dict[st
             Samples(paths) if any(map(Path.is_dir, paths)) else load_calls(paths, model, method)
         ),
         "samples": Samples,
+        "tap_budget": lambda mebibytes: mebibytes * 2**20,
         "evaluate": load_attribute,
         "reference": lambda other: load_model(other)[0],
         "metric": _metric,

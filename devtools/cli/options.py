@@ -39,7 +39,16 @@ Reference = Annotated[
     str | None, Option(help="The float model of a quantized one: a .pt2 or a factory.")
 ]
 Runner = Annotated[
-    str | None, Option(help="A command that runs {pte} on {inputs}, and writes {output}-N.bin.")
+    str | None,
+    Option(
+        help="An ettap_runner, executor_runner or qnn_executor_runner. Or a command that runs "
+        "{pte} on {inputs}, and writes {output}-N.bin."
+    ),
+]
+Device = Annotated[str | None, Option(help="adb or adb:SERIAL: run the runner on that phone.")]
+TapBudget = Annotated[
+    float | None,
+    Option(min=0, max=2**30, help="The most MiB of observed values in a call. 512 by default."),
 ]
 Simulate = Annotated[
     bool | None,

@@ -1,7 +1,6 @@
 """`ettap check-backend`: can this backend be tapped truthfully?"""
 
 import itertools
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -25,10 +24,11 @@ from ettap.devtools.conformance.probes import (
     Siblings,
     probe_input,
 )
+from ettap.devtools.device.runners import Command
 from ettap.devtools.eager.interpreter import Interpreter
 from ettap.devtools.eager.metrics import compare, same_bits
 from ettap.devtools.record.describe import describe
-from ettap.devtools.run.command import Template
+from ettap.devtools.record.payloads import changed_operators
 from ettap.devtools.run.raw import to_bytes
 from ettap.devtools.run.session import Session
 from ettap.devtools.run.target import Target
@@ -65,7 +65,8 @@ class _CannotTellError(Exception):
 def check_backend(
     backend: str | Backend,
     *,
-    runner: Template | None = None,
+    runner: Command | None = None,
+    device: str | None = None,
     simulate: bool | None = None,
     progress: Callable[[str], None] | None = None,
 ) -> list[CheckResult]:
@@ -73,11 +74,11 @@ def check_backend(
 
     Args:
         backend: A backend's name, or a `Backend` that need not be registered yet.
-        runner: A command template, for a backend that the installed runtime does not have.
+        runner: For a backend that the installed runtime lacks. As for `run`, as is `device`.
         simulate: As for `diagnose`.
         progress: Is told of each check.
     """
-    kit, results = Kit(backend, runner, simulate), []
+    kit, results = Kit(backend, runner, simulate, device), []
     for name, title in CHECKS.items():
         if progress:
             progress(title)
@@ -144,22 +145,21 @@ class _Probe:
         return [index for index, (one, other) in enumerate(pairs) if not same_bits([one], [other])]
 
     def changed_operators(self) -> str:
-        before, after = (
-            Counter(name for payload in self.payloads(program) for name in payload.operators())
-            for program in (self.plain, self.tapped)
-        )
-        changes = (("adds", after - before), ("drops", before - after))
-        return ", ".join(f"{verb} {n} {name}" for verb, ops in changes for name, n in ops.items())
+        return changed_operators(self.payloads(self.plain), self.payloads(self.tapped))
 
 
 class Kit:
     """The checks of one backend. They share their lowerings."""
 
     def __init__(
-        self, backend: str | Backend, runner: Template | None = None, simulate: bool | None = None
+        self,
+        backend: str | Backend,
+        runner: Command | None = None,
+        simulate: bool | None = None,
+        device: str | None = None,
     ) -> None:
         self.backend = backend if isinstance(backend, Backend) else backend_named(backend)
-        self.target = Target.of(runner, None, simulate)
+        self.target = Target.of(runner, None, simulate, device)
         if simulate and self.backend.backend_id not in self.target.simulated:
             raise EttapError(f"{self.backend.title} has no simulator. Leave out --simulate.")
         if self.backend.partitioner is None:

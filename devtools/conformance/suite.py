@@ -5,7 +5,7 @@ from unittest import SkipTest
 
 from ettap.backends import Backend
 from ettap.devtools.conformance.checks import CHECKS, Kit
-from ettap.devtools.run.command import Template
+from ettap.devtools.device.runners import Command
 
 
 class BackendSuite:
@@ -17,7 +17,7 @@ class BackendSuite:
     """
 
     backend: ClassVar[str | Backend]
-    runner: ClassVar[Template | None] = None
+    runner: ClassVar[Command | None] = None
     _kit: ClassVar[Kit]
 
     @classmethod

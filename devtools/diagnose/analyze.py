@@ -58,7 +58,7 @@ def analyze(
         etrecord: What `save_etrecord` wrote. The file must be trusted.
         etdump: With `debug_buffer`, the files of a run on the record's inputs, on any runtime.
         outputs: In their place, the result of `run(..., taps_as_outputs=True)`, or the file
-            that its `save_outputs=` wrote.
+            that its `save_outputs=` or an app wrote, or a folder that holds that file.
         metric: This and the other arguments are as for `diagnose`.
 
     Raises:
@@ -94,7 +94,7 @@ def analyze(
             comparisons=(state, *(Comparison("layout", state.sqnr, cause=c) for c in causes)),
             varies_in=None if has_state else first_difference(record, repeats),
             calls=len(record.calls),
-            notes=tuple(_advice(measured)),
+            notes=(*_advice(measured), *[f"It ran on {trace.device}."] * bool(trace.device)),
         )
         arguments = pytree.tree_unflatten(first.inputs, record.reference.call_spec.in_spec)
         float_model = (

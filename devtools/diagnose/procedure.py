@@ -26,6 +26,7 @@ from ettap.devtools.measure.passes import measure_passes
 from ettap.devtools.measure.repeats import first_difference, initial_state
 from ettap.devtools.measure.run import Measured
 from ettap.devtools.record.inputs import misplaced, slots_of_graph
+from ettap.devtools.record.payloads import changed_operators, payloads_of
 from ettap.devtools.report.report import Report
 from ettap.devtools.report.types import Cause
 from ettap.errors import RunError
@@ -97,6 +98,7 @@ def _of_the_program(
     probe = next((probe for probe in probes if probe.at_fault), first)
 
     planned, found, notes, untapped = _planned(job, method), [], list[str](), list[Results]()
+    doubts = list(method.all_doubts)
     if not any(varies) and not probe.measured.is_random:
         layout, notes = _input_layout(method, first)
         found += layout
@@ -104,6 +106,7 @@ def _of_the_program(
             job.progress("Lowering without taps")
             untapped = prober.outputs(prober.builder.untapped, probe, job.repeat)
             varies += ["the outputs" for run in untapped if not same_results(run, untapped[0])]
+            _compare_operators(prober, probe, untapped[0], notes, doubts)
         found += _fidelity(prober, probe, untapped, is_steady=not any(varies))
     closest = probe
     if not any(item.spoiled_by_taps or item.check == "memory" for item in found):
@@ -116,7 +119,7 @@ def _of_the_program(
         comparisons=tuple(found),
         varies_in=next(filter(None, varies), None),
         calls=len(prober.calls),
-        doubts=method.all_doubts,
+        doubts=tuple(doubts),
         tapped_on_device=bool(job.target.runner),
         simulated=job.is_simulated
         or any(i.name in job.target.simulated for i in build.record.manifest.instructions),
@@ -129,6 +132,23 @@ def _of_the_program(
         closest.measured,
         min(runs, key=lambda run: worst_sqnr(reference=expected, actual=run)),
     )
+
+
+def _compare_operators(
+    prober: Prober, probe: Probe, untapped: Results, notes: list[str], doubts: list[str]
+) -> None:
+    """Whoever chooses taps may mean to split a kernel. The default ones must not."""
+    is_bitwise = same_results(untapped, probe.measured.outputs)
+    before, after = (
+        payloads_of(each, prober.method, lambda b: b.always_compares_operators or not is_bitwise)
+        for each in (prober.builder.untapped, probe.build.program)
+    )
+    if change := changed_operators(before, after):
+        said = f"Tapping {change}, so some rows are of kernels that do not ship."
+        if is_bitwise or prober.job.taps is not None:
+            notes.append(said + " The outputs are bitwise equal all the same." * is_bitwise)
+        else:
+            doubts.append(f"{said} Choose taps that leave those alone, with taps=.")
 
 
 def _fidelity(

@@ -27,13 +27,14 @@ _SIMULATED: dict[str, Any] = {
 
 
 def on_target(
-    arithmetic: Arithmetic, *, on_host: bool, precision: str | None, simulated: bool
+    arithmetic: Arithmetic, *, sums_widely: bool, precision: str | None, simulated: bool
 ) -> Arithmetic:
     """If it stays unknown it is the coarsest, so that no layer is blamed for its float type."""
     if simulated:
         arithmetic = replace(arithmetic, **_SIMULATED)
-    if arithmetic.varies_by_processor and not on_host:
-        arithmetic = replace(arithmetic, wide_products=False)
+    if arithmetic.varies_by_processor:  # Older records say what the machine that lowered does.
+        varies = not (sums_widely or simulated)
+        arithmetic = replace(arithmetic, wide_products=True, varies_by_processor=varies)
     if precision:
         dtype = None if precision == "float32" else precision
         return replace(arithmetic, dtype=dtype, is_known=True)
@@ -52,7 +53,7 @@ def rounding_of(
     chosen = {
         item.id: on_target(
             item.arithmetic,
-            on_host=trace.on_host,
+            sums_widely=item.name in trace.wide_sums,
             precision=measured.get(item.name, precision),
             simulated=item.name in trace.simulated,
         )

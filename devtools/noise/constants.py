@@ -57,6 +57,8 @@ LONE_RUNS, MOST_PAIRS, MOST_MODEL_PAIRS = 2, 16, 8
 """How many runs are drawn before an error counts as unexplained: of a stretch, and of a model."""
 NARROW_SUM_DRIFT = 1 / 4
 """In half precision, terms of one sign are all rounded one way: units of error for each term."""
+HALF_SINE_ERROR = 2**-7
+"""A backend that approximates may be this far off in a half-precision sine, as Vulkan allows."""
 
 # Quantization.
 OWN_SCALE_STEPS = 0.6

@@ -26,6 +26,11 @@ def is_exact(node: Node) -> bool:
     return is_move(node) or is_no_op(node) or op_name(node) in _EXACT
 
 
+def is_periodic(node: Node) -> bool:
+    """An approximation of these errs by as much near 0 as anywhere."""
+    return op_name(node) in ("sin", "cos")
+
+
 def is_approximated(node: Node) -> bool:
     return op_name(node) in _APPROXIMATED
 

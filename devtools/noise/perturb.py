@@ -23,6 +23,7 @@ from ettap.devtools.noise import constants
 from ettap.devtools.noise.operators import (
     is_approximated,
     is_exact,
+    is_periodic,
     is_plain_sum,
     softmax_axis,
     terms_of,
@@ -75,8 +76,12 @@ class Perturbation:
         least = None
         if is_approximated(node) and result.is_floating_point():
             least = as_real(values[first_input(node)]).abs().clamp(max=1)
-            if arithmetic.approximation:
-                result = self._moved(result, least * arithmetic.approximation)
+            if error := arithmetic.approximation:
+                is_half = rounding.float_type(node, result.dtype) in HALF_DTYPES
+                periodic = max(error, constants.HALF_SINE_ERROR * is_half)
+                result = self._moved(result, periodic if is_periodic(node) else least * error)
+        elif is_product(node) and result.is_floating_point():
+            result = self._drifted(node, values, result, terms)
         elif (axis := softmax_axis(node)) is not None and result.numel():
             result = self._moved(result, self._flushed(node, result, axis))
         elif is_dequantize(node):  # The zero point may be subtracted after the scaling.
@@ -95,6 +100,18 @@ class Perturbation:
             slack = self._rounding.of(node).requantize_slack
             value = self._across_ties(value, values[source], step_of(node, values), slack)
         return value
+
+    def _drifted(self, node: Node, values: Mapping[Node, Any], result: Tensor, terms: int) -> Any:
+        """A narrow sum drifts by the share of its terms that do not cancel."""
+        dtype = self._rounding.float_type(node, result.dtype)
+        is_short = terms * constants.NARROW_SUM_DRIFT <= math.sqrt(terms)
+        if is_short or dtype not in HALF_DTYPES or not self._rounding.sums_narrowly(node, dtype):
+            return result
+        given = {source: values[source] for source in node.all_input_nodes}
+        sizes = {n: as_real(x).abs() if isinstance(x, Tensor) else x for n, x in given.items()}
+        share = (as_real(result) / evaluate(node, sizes)).abs_().nan_to_num_(0, 0).clamp_(max=1)
+        drift = share * (terms * constants.NARROW_SUM_DRIFT * unit_of(dtype))
+        return self._moved(result, as_real(result) * drift.clamp_(max=1))
 
     def _compressed(self, weight: Any, bits: int) -> Any:
         """The scales are the converter's own. At most, one spans the whole tensor."""
@@ -173,7 +190,7 @@ class Perturbation:
             units = min(units, limits.model_units)
         # A sum of n terms is rounded n times, and the errors add up like a random walk.
         roundings = math.sqrt(terms)
-        if not self._rounding.sums_narrowly(node):
+        if not self._rounding.sums_narrowly(node, dtype):
             roundings *= min(1, unit_of(torch.float32) / unit)
         elif dtype in HALF_DTYPES and not operand and not is_product(node):
             roundings = max(roundings, terms * constants.NARROW_SUM_DRIFT)

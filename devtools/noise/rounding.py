@@ -55,10 +55,11 @@ class Rounding:
         name = self.of(node).dtype
         return coarsest([getattr(torch, name) if name else dtype, dtype])
 
-    def sums_narrowly(self, node: Node) -> bool:
+    def sums_narrowly(self, node: Node, dtype: torch.dtype) -> bool:
         arithmetic = self.of(node)
         if is_product(node):
-            return not arithmetic.wide_products
+            may_be_narrow = arithmetic.varies_by_processor and dtype == torch.float16
+            return may_be_narrow or not arithmetic.wide_products
         return arithmetic.narrow_sums is None or op_name(node) in arithmetic.narrow_sums
 
     def evaluate(self, node: Node, values: Mapping[Node, Any]) -> Any:

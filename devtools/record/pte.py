@@ -2,6 +2,8 @@
 
 import hashlib
 import io
+import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, BinaryIO, TypeAlias
@@ -29,13 +31,37 @@ def write_pte(program: Program, sink: Any) -> None:
             sink.write(chunk)
 
 
-def written_data(program: ExecutorchProgramManager, folder: Path) -> Path | None:
-    """Write the program's .ptd, if it has one, into a folder that holds no other."""
-    program.write_tensor_data_to_file(str(folder))
-    files = list(folder.glob("*.ptd"))
-    if len(files) > 1:
-        raise EttapError("The runtime takes one .ptd file. Use one constant tag.")
-    return files[0] if files else None
+def written_data(
+    program: Program, folder: Path, given: StrPath | Sequence[StrPath] | None = None
+) -> Path | None:
+    """The program's weights as one .ptd, which every runtime takes, in a folder that has no other.
+
+    Of a .pte they are in the `given` files, or by default in one of the same name beside it.
+    """
+    if given is None and isinstance(program, ExecutorchProgramManager):
+        program.write_tensor_data_to_file(str(folder))
+        files = sorted(folder.glob("*.ptd"))
+    elif given is None:
+        beside = [Path(program).with_suffix(".ptd")] if is_path(program) else []  # type: ignore[arg-type]
+        files = list(filter(Path.is_file, beside))
+    else:
+        paths = given if isinstance(given, list | tuple) else [given]
+        files = [existing(path, "data file") for path in paths]  # type: ignore[arg-type]
+    if not files:
+        return None
+    place = folder / "model.ptd"
+    if files[1:]:
+        try:
+            _upstream.join_ptd_files(files, place)
+        except Exception as error:
+            raise EttapError(
+                f"The data files cannot be joined ({first_line(error)}). Give whole .ptd files."
+            ) from error
+    elif files[0].parent == folder:
+        files[0].replace(place)
+    else:
+        shutil.copyfile(files[0], place)
+    return place
 
 
 def fingerprint(program: Program) -> str:

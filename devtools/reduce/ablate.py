@@ -17,7 +17,9 @@ from ettap.devtools.reduce.schedule import Outdated, Schedule
 from ettap.devtools.reduce.trial import DEFAULT_TIMEOUT, Trials
 from ettap.devtools.report.ablation import Ablation, OperatorCount
 from ettap.devtools.report.types import Culprit, Failure
+from ettap.devtools.run.probes import fails_anything
 from ettap.errors import EttapError, RunError, Stage
+from ettap.partitioner_wrappers.wrapper import unwrapped
 from ettap.passes.graph.nodes import all_operators, constant_nodes, module_of, op_name
 from ettap.passes.graph.stretches import Stretch, is_layer, main_operator
 from ettap.passes.graph.units import Unit, layers_in, units_of
@@ -87,6 +89,14 @@ def _whole_and_portable(
     search.confirm(units)
     if trials.target.runner and whole.kind in _RUNNING and portable.kind not in _RAN:
         raise RunError(f"{whole.message}\nIt fails with nothing delegated too. Check the runner.")
+    if trials.target.runner and whole.kind in _RUNNING:
+        backend, own = trials.lowering.backend, map(unwrapped, trials.lowering.partitioners)
+        if fails_anything(trials.target, backend, list(own)):
+            raise RunError(
+                f"{whole.message}\nA single delegated sum fails too. Check that the runner has "
+                f"{backend.title}, and that the program is for this chip and driver. "
+                f"{trials.target.device}".rstrip()
+            )
     if whole.time_limit and portable.time_limit and seen is None:
         raise EttapError(
             f"No trial finishes within {whole.time_limit:g} s, even with nothing delegated. "

@@ -86,9 +86,8 @@ class Trials:
         backend = backend_for(spec.backend_id) if spec else self.lowering.backend
         own = backend.arithmetic(spec.compile_specs if spec else [])
         simulated = backend.backend_id in self.target.simulated
-        return on_target(
-            own, on_host=not self.target.runner, precision=self.precision, simulated=simulated
-        )
+        is_wide = backend.backend_id in self.target.wide_sums
+        return on_target(own, sums_widely=is_wide, precision=self.precision, simulated=simulated)
 
     @cached_property
     def expected(self) -> Expected:

@@ -1,13 +1,14 @@
 """`ettap.run`."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from executorch.exir import ExecutorchProgramManager
 from torch.export import ExportedProgram
 
 from ettap._files import StrPath, writable
+from ettap.devtools.device.runners import Command
 from ettap.devtools.record.arguments import GivenCalls, Signature
 from ettap.devtools.record.describe import describe
 from ettap.devtools.record.etrecord import load_record
@@ -19,7 +20,7 @@ from ettap.devtools.record.inputs import (
 from ettap.devtools.record.plans import plan_of
 from ettap.devtools.record.pte import Program, emitted, fingerprint
 from ettap.devtools.run import results
-from ettap.devtools.run.command import Template
+from ettap.devtools.run.probes import has_fp16, probed
 from ettap.devtools.run.session import Session
 from ettap.devtools.run.target import Target
 from ettap.errors import EttapError, EttapWarning
@@ -35,9 +36,10 @@ def run(
     taps_as_outputs: bool = False,
     save_outputs: StrPath | None = None,
     etrecord: StrPath | None = None,
-    data: StrPath | None = None,
+    data: StrPath | Sequence[StrPath] | None = None,
     method: str | None = None,
-    runner: Template | None = None,
+    runner: Command | None = None,
+    device: str | None = None,
     timeout: float | None = None,
 ) -> Any:
     """Run a program in another process: on the installed ExecuTorch runtime, or through a runner.
@@ -51,11 +53,12 @@ def run(
         taps_as_outputs: Bring every observed value home in `.taps`. This works for any dtype.
         save_outputs: Do that, and write outputs and taps to this file, for `analyze(outputs=)`.
         etrecord: The record of a .pte, which is needed to find its taps.
-        data: The .ptd with the weights of a .pte. The default is one of the same name beside it.
+        data: The .ptd with the weights of a .pte, or several. The default is one of the same name
+            beside it.
         method: The method to call. The default is the record's, or "forward".
-        runner: A command template, such as
-            "executor_runner --model_path {pte} --inputs {inputs} --output_file {output}".
-            docs/devices.md lists the fields.
+        runner: The path of an ettap_runner, executor_runner or qnn_executor_runner. Or a command
+            template, such as "./on_board.sh {pte} {inputs} {output}"; docs/devices.md has more.
+        device: "adb" or "adb:SERIAL": push the runner to that Android phone, and run it there.
         timeout: The most seconds to wait. A runner gets 600 by default.
 
     Returns:
@@ -83,7 +86,7 @@ def run(
             )
         inputs = list(map(tuple, record.calls))
 
-    target = Target.of(runner, timeout, simulate=False)
+    target = Target.of(runner, timeout, False, device)
     plan, graph = plan_of(emitted(program), method), _graph_of(program, method)
     manifest, reference = None, None
     if record:
@@ -93,15 +96,17 @@ def run(
                 f"{str(etrecord)!r} is the record of another program or method. Save the .pte and "
                 "the record from the same lowering."
             )
-    elif graph and (taps_as_outputs or (runner and find_snapshot(graph.graph))):
+    elif graph and (taps_as_outputs or (target.runner and find_snapshot(graph.graph))):
         described = describe(program, method)
         manifest, reference = described.manifest, described.reference
     elif taps_as_outputs:
         raise EttapError("A .pte does not say where its taps are. Pass its record as etrecord=.")
 
-    graph = graph or reference
+    graph = reference or graph
     calls = _laid_out_calls(inputs, Signature.of(graph) if graph else Signature.of_plan(plan))
-    with Session(program, method, target, graph=reference, data=data) as session:
+    if taps_as_outputs and reference and has_fp16(reference):
+        target = probed(target, (delegate.id for delegate in plan.delegates))
+    with Session(program, method, target, graph=graph, data=data) as session:
         if taps_as_outputs and manifest:
             session.expose(manifest)
         outputs = (

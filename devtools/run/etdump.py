@@ -24,7 +24,10 @@ from ettap.errors import EttapError
 
 _ALIGNMENT = 64
 _OUTPUTS = -2
-_HALF_TYPES = (schema.ScalarType.HALF, schema.ScalarType.BFLOAT16)
+_LOGGABLE = {
+    schema.ScalarType[name]
+    for name in ("BYTE", "CHAR", "SHORT", "INT", "LONG", "UINT16", "FLOAT", "DOUBLE", "BOOL")
+}
 # The last bytes of a debug buffer that ettap wrote: magic, version, hashes of the .pte and ETDump.
 _SEAL = struct.Struct("<8sI32s32s")
 _MAGIC, _SEAL_VERSION = b"ettapbuf", 2
@@ -43,10 +46,13 @@ def debug_buffer_size(plan: schema.ExecutionPlan, calls: int) -> int:
         elif isinstance(call, schema.KernelCall):
             logged += call.args[-1:]
     values = [plan.values[item].val for index in logged for item in expand(plan, index)]
-    if any(getattr(value, "scalar_type", None) in _HALF_TYPES for value in values):
+    types = {value.scalar_type for value in values if isinstance(value, schema.Tensor)}
+    unfit = sorted(str(get_scalar_type(each)) for each in types - _LOGGABLE)
+    if unfit := unfit + ["None"] * any(isinstance(value, schema.Null) for value in values):
         raise EttapError(
-            "An ETDump cannot hold this program's fp16 or bf16 tensors: the runtime would write "
-            "a file that does not parse. Leave out etdump=, and pass taps_as_outputs=True."
+            f"An ETDump cannot hold this program's {' and '.join(unfit)} values: the runtime would "
+            "abort, or write a file that does not parse. Leave out etdump=, and pass "
+            "taps_as_outputs=True."
         )
     return _ALIGNMENT + calls * sum(byte_size(value) + _ALIGNMENT for value in values)
 

@@ -1,6 +1,7 @@
 """Run a .pte on this machine's runtime, in a worker."""
 
 import copy
+import os
 import secrets
 import sys
 import traceback
@@ -12,13 +13,15 @@ from typing import Any
 
 import torch
 
-from ettap._files import is_out_of_space
+from ettap._files import existing, is_out_of_space
 from ettap.backends import Backend, Interior
 from ettap.devtools.isolate.pool import Ended, isolated, last_lines, last_words
 from ettap.devtools.isolate.worker import job_folder
 from ettap.devtools.run.runtime import Request, execute, load_kernels
 from ettap.devtools.run.stored import TensorFile
-from ettap.errors import NoRuntimeError, RunError, Stage
+from ettap.errors import EttapError, NoRuntimeError, RunError, Stage, first_line
+
+LIBRARIES = "ETTAP_RUNTIME_LIBRARIES"
 
 
 @dataclass(frozen=True)
@@ -72,9 +75,24 @@ def failure(folder: Path, ended: Ended, timeout: float | None) -> RunError:
     return RunError(message, stage, "\n".join(said))
 
 
+def runtime_libraries() -> list[str]:
+    """The user's own builds of backends or kernels, which register themselves as they load."""
+    listed = filter(None, os.environ.get(LIBRARIES, "").split(os.pathsep))
+    files = (existing(os.path.expanduser(path), f"{LIBRARIES} file") for path in listed)
+    return [str(file.resolve()) for file in files]
+
+
 def has_runtime(backend: Backend) -> bool:
     from executorch.runtime import Runtime
 
+    for library in sorted(set(runtime_libraries()) - torch.ops.loaded_libraries):
+        try:
+            torch.ops.load_library(library)
+        except OSError as error:
+            raise EttapError(
+                f"{library!r} does not load ({first_line(error)}). Build it against the installed "
+                f"executorch, or take it out of {LIBRARIES}."
+            ) from error
     return backend.backend_id in Runtime.get().backend_registry.registered_backend_names
 
 

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import safetensors
@@ -14,7 +15,8 @@ from ettap.backends import Interior
 from ettap.devtools.run.stored import LazyTensors
 from ettap.errors import EttapError, first_line
 
-_FORMAT, _VERSION = "ettap-run", "2"
+_FORMAT, _VERSION = "ettap-run", "3"
+_PADDED_TO, _LONGEST_HEAD = 64, 10**8
 
 
 class Outputs(list[Any]):
@@ -28,6 +30,7 @@ class Outputs(list[Any]):
         seconds: How long the call took on the installed runtime; None through a runner.
         written: With taps: each mutable buffer, as this call left it.
         inputs_sha256: Of the call's inputs; empty if that is not known.
+        device: The model and driver of the phone that ran it, if ettap reached one through adb.
     """
 
     def __init__(
@@ -47,22 +50,49 @@ class Outputs(list[Any]):
         self.seconds = seconds
         self.written = written or {}
         self.inputs_sha256 = inputs_sha256
+        self.device = ""
+        self.wide_sums = frozenset[str]()
         self.interiors: Mapping[str, Interior] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         known = list(self), dict(self.taps), self.program_sha256, dict(self.state), self.seconds
-        return Outputs, (*known, dict(self.written), self.inputs_sha256)
+        target = {"device": self.device, "wide_sums": self.wide_sums}
+        return Outputs, (*known, dict(self.written), self.inputs_sha256), target
 
 
 def save_outputs(calls: Sequence[Outputs], path: StrPath) -> None:
     """A safetensors file. Its metadata lists each call's outputs and taps, in order."""
+    metadata, tensors = _described(calls)
+    dense = {key: x.permute(x.dim_order()).contiguous().clone() for key, x in tensors.items()}
+    with replacing(path) as scratch:
+        scratch.write_bytes(safetensors.torch.save(dense, metadata))
+
+
+def head_of_run(calls: Sequence[Outputs]) -> tuple[bytes, dict[int, int], int]:
+    """That file up to its first tensor; each tensor's offset, by its `id`; and the file's size."""
+    metadata, tensors = _described(calls)
+    entries: dict[str, Any] = {"__metadata__": metadata}
+    offsets, end = {}, 0
+    # The format allows no gaps, so this is what aligns them.
+    for key, x in sorted(tensors.items(), key=lambda item: -item[1].itemsize):
+        sample = json.loads(safetensors.torch.save({key: torch.empty(0, dtype=x.dtype)})[8:])
+        offsets[id(x)], end = end, end + x.nbytes
+        place = {"shape": x.permute(x.dim_order()).shape, "data_offsets": [offsets[id(x)], end]}
+        entries[key] = sample[key] | place
+    text = json.dumps(entries).encode()
+    text += b" " * (-(8 + len(text)) % _PADDED_TO)
+    head = len(text).to_bytes(8, "little") + text
+    return head, {key: len(head) + offset for key, offset in offsets.items()}, len(head) + end
+
+
+def _described(calls: Sequence[Outputs]) -> tuple[dict[str, str], dict[str, torch.Tensor]]:
     tensors: dict[str, torch.Tensor] = {}
 
     def stored(value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return {"value": value}
-        tensors[key := str(len(tensors))] = value.clone(memory_format=torch.contiguous_format)
-        return {"tensor": key}
+        tensors[key := str(len(tensors))] = value
+        return {"tensor": key, "dim_order": value.dim_order()}
 
     index = [
         {
@@ -75,31 +105,49 @@ def save_outputs(calls: Sequence[Outputs], path: StrPath) -> None:
         for call in calls
     ]
     metadata = {"format": _FORMAT, "version": _VERSION, "calls": json.dumps(index)}
-    with replacing(path) as scratch:
-        metadata["program_sha256"] = calls[0].program_sha256
-        scratch.write_bytes(safetensors.torch.save(tensors, metadata))
+    metadata |= {"program_sha256": calls[0].program_sha256, "device": calls[0].device}
+    return metadata | {"wide_sums": " ".join(sorted(calls[0].wide_sums))}, tensors
+
+
+def _the_run_in(folder: Path) -> Path:
+    def is_run(file: Path) -> bool:
+        with file.open("rb") as content:
+            head = content.read(min(int.from_bytes(content.read(8), "little"), _LONGEST_HEAD))
+        return head.startswith(b"{") and f'"{_FORMAT}"'.encode() in head
+
+    found = [file for file in sorted(folder.rglob("[!.]*")) if file.is_file() and is_run(file)]
+    if len(found) != 1:
+        names = f" ({', '.join(file.name for file in found)})" * bool(found)
+        raise EttapError(
+            f"The folder {str(folder)!r} holds {len(found)} runs{names}. Give the one file that "
+            "the app or `ettap run` saved."
+        )
+    return found[0]
 
 
 def load_outputs(path: StrPath) -> list[Outputs]:
-    file = existing(path, "run")
+    """`path` is that file, or a folder that holds one."""
+    file = existing(_the_run_in(Path(path)) if Path(path).is_dir() else path, "run")
     try:
         stored: Any = safetensors.safe_open(file, "pt")
         metadata = stored.metadata() or {}
         if metadata.get("format") != _FORMAT:
             raise ValueError("it holds other tensors")
-        if metadata["version"] not in ("1", _VERSION):
+        if metadata["version"] not in ("1", "2", _VERSION):
             raise EttapError(f"{str(file)!r} has a newer format version. Upgrade ettap.")
 
         def value(entry: dict[str, Any]) -> Any:
+            if "tensor" not in entry:
+                return entry["value"]
+            tensor = stored.get_tensor(entry["tensor"])
+            order = entry.get("dim_order", range(tensor.dim()))
             # The copy is aligned, and so gives PyTorch's kernels the same last bits.
-            return (
-                stored.get_tensor(entry["tensor"]).clone() if "tensor" in entry else entry["value"]
-            )
+            return tensor.permute([order.index(dim) for dim in range(tensor.dim())]).clone()
 
         def lazily(entries: dict[str, Any]) -> LazyTensors[str]:
             return LazyTensors({name: partial(value, entry) for name, entry in entries.items()})
 
-        return [
+        calls = [
             Outputs(
                 map(value, call["outputs"]),
                 lazily(call["taps"]),
@@ -110,8 +158,12 @@ def load_outputs(path: StrPath) -> list[Outputs]:
             )
             for call in json.loads(metadata["calls"])
         ]
+        for call in calls:
+            call.device = metadata.get("device", "")
+            call.wide_sums = frozenset(metadata.get("wide_sums", "").split())
+        return calls
     except (safetensors.SafetensorError, ValueError, KeyError) as error:
         raise EttapError(
             f"{str(file)!r} cannot be read as a run ({first_line(error)}). Give a whole file that "
-            "`ettap run --outputs` or ettap.run(..., save_outputs=) wrote."
+            "`ettap run --outputs`, ettap.run(..., save_outputs=) or the app wrote."
         ) from error

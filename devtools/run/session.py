@@ -8,32 +8,24 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from executorch.exir import ExecutorchProgramManager
+from executorch.exir import schema
 from torch.export import ExportedProgram
-from torch.export.graph_signature import OutputKind
 
-from ettap._files import StrPath, existing, replacing, scratch
+from ettap._files import StrPath, replacing, scratch
 from ettap.backends import backend_for
-from ettap.devtools.record.inputs import Call, shape_at
+from ettap.devtools.record.inputs import Call
 from ettap.devtools.record.manifest import Manifest
 from ettap.devtools.record.plans import plan_of
-from ettap.devtools.record.pte import (
-    Program,
-    emitted,
-    fingerprint,
-    is_path,
-    write_pte,
-    written_data,
-)
+from ettap.devtools.record.pte import Program, emitted, fingerprint, write_pte, written_data
 from ettap.devtools.run.etdump import debug_buffer_size, read_etdump, seal
 from ettap.devtools.run.expose import expose_taps, move_values
 from ettap.devtools.run.host import Result, run_job
-from ettap.devtools.run.raw import digest_of
+from ettap.devtools.run.layout import Layout
 from ettap.devtools.run.results import Outputs
 from ettap.devtools.run.runtime import Request
 from ettap.devtools.run.simulated import Simulated
-from ettap.devtools.run.stored import LazyTensors
 from ettap.devtools.run.target import Target
+from ettap.devtools.run.visit import Visit
 from ettap.errors import EttapError, RunError
 
 _BUFFER_FULL = "debug buffer"
@@ -50,14 +42,13 @@ class Session:
         target: Target,
         *,
         graph: ExportedProgram | None = None,
-        data: StrPath | None = None,
+        data: StrPath | Sequence[StrPath] | None = None,
     ) -> None:
         """`graph` tells the shapes of a runner's bare bytes; `data` is the program's .ptd."""
         self.plan = plan_of(emitted(program), method)
         self._target, self._graph = target, graph
-        self._taps: list[str] = []
-        self._buffers: list[str] = []
-        self._sha256 = ""
+        self._layout = Layout()
+        self._visit: Visit | None = None
         self._simulated: Simulated | None = None
         backends = {delegate.id for delegate in self.plan.delegates}
         for backend_id in backends:
@@ -69,7 +60,9 @@ class Session:
             pte = self._folder / "model.pte"
             with pte.open("wb") as file:
                 write_pte(program, file)
-            self._job = Request(pte, method, [], self._data(program, data), timeout=target.timeout)
+            weights = written_data(program, self._folder, data)
+            self._job = Request(pte, method, [], weights, timeout=target.timeout)
+            stack.callback(lambda: self._changed(self.plan))
             self._held = stack.pop_all()
 
     def __enter__(self) -> "Session":
@@ -78,44 +71,34 @@ class Session:
     def __exit__(self, *exception: Any) -> None:
         self._held.__exit__(*exception)
 
-    def _data(self, program: Any, given: StrPath | None) -> Path | None:
-        if given is None and is_path(program) and Path(program).with_suffix(".ptd").is_file():
-            given = Path(program).with_suffix(".ptd")
-        place = self._folder / "model.ptd"
-        if given is not None:
-            return Path(shutil.copyfile(existing(given, "data file"), place))
-        is_made_here = isinstance(program, ExecutorchProgramManager)
-        written = written_data(program, self._folder) if is_made_here else None
-        return written.replace(place) if written else None
+    def _changed(self, plan: schema.ExecutionPlan) -> None:
+        if self._visit:
+            self._visit.close()
+        self.plan, self._simulated, self._visit = plan, None, None
 
     def expose(self, manifest: Manifest) -> None:
         """From now on, runs bring the observed values home as outputs."""
-        self._sha256 = manifest.program_sha256
-        self._taps = [name for _, _, name in manifest.observed()]
-        self._taps += [read.node for read in manifest.late_reads]
-        self._buffers = list(manifest.state)
-        self.plan, self._simulated = expose_taps(self._job.program, manifest), None
+        self._layout = Layout.of(manifest)
+        self._changed(expose_taps(self._job.program, manifest))
 
     def move_values(self, places: Mapping[int, int], size: int) -> None:
         """From now on, these values of the plan are at these offsets in memory of their own."""
-        self.plan = move_values(self._job.program, self._job.method, places, size)
-        self._simulated = None
+        self._changed(move_values(self._job.program, self._job.method, places, size))
 
     def call(self, calls: list[Call], debug_buffer_size: int = 0) -> list[Outputs]:
         job = replace(self._job, calls=calls, debug_buffer_size=debug_buffer_size)
         runner = self._target.runner
         if self.is_simulated:
             self._simulated = self._simulated or Simulated(job, self._target.simulated)
-            results = self._simulated.run(calls, watch=bool(self._taps))
+            results = self._simulated.run(calls, watch=bool(self._layout.taps))
         elif runner is None:
             results = run_job(job, self._folder)
         else:
-            if len(calls) > 1 and self._graph and self._graph.graph_signature.buffers_to_mutate:
-                raise EttapError(
-                    "A runner is started anew for each call, so this model's mutable buffers "
-                    "would not carry over. Give one call."
-                )
-            results = runner.run(job, self._folder, self.plan, self._shapes_at)
+            state = self._graph is None or bool(self._graph.graph_signature.buffers_to_mutate)
+            self._visit = self._visit or Visit(
+                runner, self._job, self.plan, self._shapes_at, may_have_state=state
+            )
+            results = self._visit.run(calls, debug_buffer_size)
         return list(map(self._sorted_out, results, calls))
 
     def kept_loaded(self) -> Callable[[list[Call]], list[list[Any]]]:
@@ -132,18 +115,10 @@ class Session:
         return lambda calls: [copy.deepcopy(list(method.execute(call))) for call in calls]
 
     def _sorted_out(self, result: Result, call: Call) -> Outputs:
-        own = len(result.values) - len(self._taps) - 2 * len(self._buffers)
-        rest = iter(result.values[own:])
-        outputs = Outputs(
-            (read() for read in result.values[:own]),
-            LazyTensors({name: next(rest) for name in self._taps}),
-            self._sha256,
-            LazyTensors({name: next(rest) for name in self._buffers}),
-            result.seconds,
-            LazyTensors({name: next(rest) for name in self._buffers}),
-            digest_of(call),
-        )
-        pairs = zip(self._taps, result.interiors[own:], strict=False)
+        outputs, target = self._layout.outputs(result.values, call), self._target
+        outputs.seconds, outputs.device = result.seconds, target.device
+        outputs.wide_sums = target.wide_sums
+        pairs = zip(self._layout.taps, result.interiors[len(outputs) :], strict=False)
         outputs.interiors = {name: interior for name, interior in pairs if interior}
         return outputs
 
@@ -169,12 +144,6 @@ class Session:
         return results
 
     def _shapes_at(self, call: Call) -> list[Sequence[int] | None]:
-        if (graph := self._graph) is None:
+        if self._graph is None:
             return [None] * len(self.plan.outputs)
-        by_name = {node.name: node for node in graph.graph.nodes}
-        results = zip(
-            graph.graph.output_node().args[0], graph.graph_signature.output_specs, strict=True
-        )
-        returned: list[Any] = [n for n, spec in results if spec.kind != OutputKind.BUFFER_MUTATION]
-        taps, buffers = (by_name[name] for name in self._taps), [None] * 2 * len(self._buffers)
-        return shape_at(graph, call, [*returned, *taps, *buffers])
+        return self._layout.shapes_at(self._graph, call)

@@ -22,7 +22,7 @@ from ettap.devtools.record.inputs import Call, strides_of
 from ettap.devtools.record.plans import plan_of
 from ettap.devtools.record.pte import Payloads
 from ettap.devtools.run import blocks
-from ettap.devtools.run.expose import edited
+from ettap.devtools.run.editing import edited
 from ettap.devtools.run.host import Result, run_job
 from ettap.devtools.run.runtime import Request
 from ettap.devtools.run.stored import TensorFile

@@ -30,8 +30,9 @@ class Trace:
     """Calls in order, on one loaded program."""
 
     calls: Sequence[TracedCall]
-    on_host: bool = False
-    """Whether the processor that lowered the program is known to have run it."""
+    wide_sums: frozenset[str] = frozenset()
+    """The ids of the backends that are known to have summed fp16 products in fp32."""
+    device: str = ""
     unverified: frozenset[int] = frozenset()
     """The positions of the inputs that the run may have had other values for."""
     simulated: frozenset[str] = frozenset()
@@ -42,5 +43,7 @@ class Trace:
         pairs = zip(inputs, results, strict=True)
         return Trace(
             [TracedCall(c, r.taps, list(r), r.state, r.written, r.interiors) for c, r in pairs],
+            results[0].wide_sums,
+            results[0].device,
             **facts,
         )

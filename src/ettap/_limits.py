@@ -33,4 +33,6 @@ LARGE_FILE = Limit(64 * GIB, "bytes", "Check that it is the right file.")
 """A model, a program, a record, a debug buffer or a run."""
 SMALL_FILE = Limit(4 * GIB, "bytes", "Check that it is the right file.")
 """Inputs and ETDumps, which are read whole."""
+APP_OUTPUT = Limit(GIB, "bytes", "Give fewer calls, or a lower --tap-budget.")
+"""An app has to hold it in one array."""
 REPORT_FILE = Limit(GIB, "bytes", "Check that it is the right file.")

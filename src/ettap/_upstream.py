@@ -11,6 +11,7 @@ import json
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
@@ -193,6 +194,22 @@ def pte_head(program: schema.Program, segment_bytes: int) -> bytes:
     base = -(-size // _SEGMENT_ALIGNMENT) * _SEGMENT_ALIGNMENT
     header = _ExtendedHeader(size, base, segment_bytes).to_bytes().ljust(room, b"\0")
     return bytes(_insert_flatbuffer_header(body.data, "ET..", header).ljust(base, b"\0"))
+
+
+def join_ptd_files(files: Sequence[Path], to: Path) -> None:
+    from executorch.exir._serialize._cord import Cord
+    from executorch.exir._serialize._named_data_store import NamedDataStore
+    from executorch.exir._serialize.data_serializer import DataPayload
+    from executorch.extension.flat_tensor.serialize.serialize import FlatTensorSerializer
+
+    serializer, store = FlatTensorSerializer(), NamedDataStore()
+    for file in files:
+        part = serializer.deserialize(Cord(file.read_bytes()))
+        for key, entry in part.named_data.items():
+            data = part.buffers[entry.buffer_index]
+            store.add_named_data(key, data, _SEGMENT_ALIGNMENT, tensor_layout=entry.tensor_layout)
+    with to.open("wb") as sink:
+        serializer.serialize(DataPayload(store.buffers, store.pte_data)).write_to_file(sink)
 
 
 def flatbuffer_to_dict(data: bytes, schema: bytes) -> dict[str, Any]:

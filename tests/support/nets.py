@@ -98,3 +98,26 @@ def transformer_block():
     layers |= {"up": nn.Linear(32, 64), "down": nn.Linear(64, 32)}
     layers |= {"norm1": nn.LayerNorm(32), "norm2": nn.LayerNorm(32)}
     return Function(forward, **layers), (torch.randn(1, 6, 32),)
+
+
+class Decoder(nn.Module):
+    """Attention over a KV cache, for a prefill of any length and then single steps."""
+
+    def __init__(self):
+        super().__init__()
+        for name in ("query", "key", "value", "head"):
+            setattr(self, name, nn.Linear(8, 8).requires_grad_(False))
+        self.register_buffer("keys", torch.zeros(8, 8))
+        self.register_buffer("values", torch.zeros(8, 8))
+        self.eval()
+
+    def forward(self, x, positions):
+        self.keys[positions], self.values[positions] = self.key(x), self.value(x)
+        return self.head((self.query(x) @ self.keys.T).softmax(-1) @ self.values)
+
+
+def decode_loop(steps=(3, 1, 1)):
+    """The model, its calls, and its dynamic shapes."""
+    tokens = torch.export.Dim("tokens", max=7)
+    calls = [(torch.randn(len(at), 8), at) for at in torch.arange(sum(steps)).split(steps)]
+    return Decoder(), calls, ({0: tokens}, {0: tokens})
