@@ -1,6 +1,7 @@
 """Vulkan. It lowers anywhere; the executorch wheel's runtime does not have it."""
 
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -33,7 +34,8 @@ def _is_inner(node: Node) -> bool:
 
     graph = node.graph
     if _INNER.get(graph, (0,))[0] != len(graph.nodes):
-        matches = [set(m.all_nodes) for m in get_all_fusable_subgraphs(graph.owning_module)]
+        found = get_all_fusable_subgraphs(SimpleNamespace(graph=graph))
+        matches = [set(match.all_nodes) for match in found]
         inner = {n.name for match in matches for n in match if n.users and match >= set(n.users)}
         _INNER[graph] = len(graph.nodes), inner
     return node.name in _INNER[graph][1]
@@ -48,7 +50,7 @@ _FUSION = FusionRules(
     ),
     rebuilt={"linear", "rms_norm", "silu", "pixel_shuffle"},
     # A tap on a dequantize node can be rewired to the value from before quantization.
-    quantized_tap="quantize",
+    quantized_tap="dequantize",
     is_inner=_is_inner,
 )
 

@@ -90,8 +90,8 @@ def _whole_and_portable(
     if trials.target.runner and whole.kind in _RUNNING and portable.kind not in _RAN:
         raise RunError(f"{whole.message}\nIt fails with nothing delegated too. Check the runner.")
     if trials.target.runner and whole.kind in _RUNNING:
-        backend, own = trials.lowering.backend, map(unwrapped, trials.lowering.partitioners)
-        if fails_anything(trials.target, backend, list(own)):
+        backend, inners = trials.lowering.backend, map(unwrapped, trials.lowering.partitioners)
+        if fails_anything(trials.target, backend, list(inners)):
             raise RunError(
                 f"{whole.message}\nA single delegated sum fails too. Check that the runner has "
                 f"{backend.title}, and that the program is for this chip and driver. "
