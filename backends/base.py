@@ -109,8 +109,13 @@ class Simulation(Protocol):
     def reset(self) -> None:
         """Forget the state, as a new load does."""
 
-    def run(self, inputs: Sequence[Tensor], *, watch: bool) -> list[tuple[Tensor, Interior | None]]:
-        """Raises `NotSimulatedError`, as loading does, for anything that it would have to guess."""
+    def run(
+        self, inputs: Sequence[Tensor], *, watch: bool
+    ) -> Sequence[tuple[Tensor | bytes, Interior | None]]:
+        """Raises `NotSimulatedError`, as loading does, for anything that it would have to guess.
+
+        Bytes are a result's memory, for a backend whose runtime copies that whatever the layout.
+        """
 
 
 CompileSpecs = Sequence[Any]
@@ -201,3 +206,10 @@ class Backend:
     """If the buffers that it takes over start as zeros: how to keep their initial values."""
     for_chip: Callable[[str], "Backend"] | None = None
     """Itself, with defaults that compile for the chip that `chip=` names."""
+    has_float: bool = True
+    """False if it takes only quantized models. It is then examined with its "int8" recipe."""
+    compiled_from: Callable[[Any], bytes] | None = None
+    """If `simulator` cannot read the payload: what it loads instead, given the lowered module."""
+    runtime_variables: Callable[[], Mapping[str, str]] = dict
+    """The environment in which the installed runtime can run it. Only its own runs get that.
+    It may load libraries with `torch.ops.load_library`, or raise a `NoRuntimeError`."""
