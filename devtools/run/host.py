@@ -1,10 +1,11 @@
 """Run a .pte on this machine's runtime, in a worker."""
 
 import copy
+import re
 import secrets
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -13,12 +14,14 @@ from typing import Any
 import torch
 
 from ettap._files import is_out_of_space
-from ettap.backends import Backend, Interior
+from ettap.backends import Backend, Interior, backend_for
 from ettap.devtools.isolate.pool import Ended, isolated, last_lines, last_words
 from ettap.devtools.isolate.worker import job_folder
 from ettap.devtools.run.runtime import Request, execute, load_kernels
 from ettap.devtools.run.stored import TensorFile
 from ettap.errors import NoRuntimeError, RunError, Stage
+
+_UNAVAILABLE = re.compile(r"Backend (\w+) is not available")
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,11 @@ def run_job(job: Request, folder: Path) -> list[Result]:
     work = partial(execute, job, libraries, folder, values)
     ended = _here(work) if job_folder() else isolated(work, load_kernels, folder, job.timeout)
     if ended.status != 0:
-        raise failure(folder, ended, job.timeout)
+        error = failure(folder, ended, job.timeout)
+        if found := _UNAVAILABLE.search(error.said):  # No fault of the program's.
+            backend = backend_for(found[1])
+            raise NoRuntimeError(f"{backend.title} does not start here. {backend.runtime_hint}")
+        raise error
     file = TensorFile(values, is_temporary=True)
 
     def reader(entry: Any) -> Callable[[], Any]:
@@ -84,3 +91,9 @@ def require_runtime(backend: Backend) -> None:
             f"The installed runtime does not have {backend.title}. {backend.runtime_hint}"
         )
     backend.set_up()
+    backend.runtime_variables()
+
+
+def variables_for(backend_ids: Iterable[str]) -> dict[str, str]:
+    backends = map(backend_for, backend_ids)
+    return {name: value for each in backends for name, value in each.runtime_variables().items()}

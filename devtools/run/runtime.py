@@ -2,9 +2,10 @@
 
 import contextlib
 import inspect
+import os
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -22,6 +23,20 @@ class Request:
     debug_buffer_size: int = 0
     """If not 0, the run leaves the files `etdump` and `debug_buffer` in its folder."""
     timeout: float | None = None
+    variables: Mapping[str, str] = field(default_factory=dict)
+    """The environment that its backends need while they are loaded."""
+
+
+@contextlib.contextmanager
+def environment(variables: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            del os.environ[name]
+        os.environ.update(before)
 
 
 def load_kernels() -> None:
@@ -46,7 +61,8 @@ def execute(
         debug_buffer_size=job.debug_buffer_size,
         data_path=job.data and str(job.data),
     )
-    method = program.load_method(job.method)
+    with environment(job.variables):
+        method = program.load_method(job.method)
     (folder / "stage").write_bytes(b"execute")
     # executorch 1.5.1 always copies the outputs.
     can_lend = "clone_outputs" in inspect.signature(method.execute).parameters

@@ -27,10 +27,10 @@ from ettap.devtools.record.pte import (
 )
 from ettap.devtools.run.etdump import debug_buffer_size, read_etdump, seal
 from ettap.devtools.run.expose import expose_taps, move_values
-from ettap.devtools.run.host import Result, run_job
+from ettap.devtools.run.host import Result, run_job, variables_for
 from ettap.devtools.run.raw import digest_of
 from ettap.devtools.run.results import Outputs
-from ettap.devtools.run.runtime import Request
+from ettap.devtools.run.runtime import Request, environment
 from ettap.devtools.run.simulated import Simulated
 from ettap.devtools.run.stored import LazyTensors
 from ettap.devtools.run.target import Target
@@ -54,7 +54,7 @@ class Session:
     ) -> None:
         """`graph` tells the shapes of a runner's bare bytes; `data` is the program's .ptd."""
         self.plan = plan_of(emitted(program), method)
-        self._target, self._graph = target, graph
+        self._program, self._target, self._graph = program, target, graph
         self._taps: list[str] = []
         self._buffers: list[str] = []
         self._sha256 = ""
@@ -69,7 +69,8 @@ class Session:
             pte = self._folder / "model.pte"
             with pte.open("wb") as file:
                 write_pte(program, file)
-            self._job = Request(pte, method, [], self._data(program, data), timeout=target.timeout)
+            job = Request(pte, method, [], self._data(program, data), timeout=target.timeout)
+            self._job = job if target.runner else replace(job, variables=variables_for(backends))
             self._held = stack.pop_all()
 
     def __enter__(self) -> "Session":
@@ -105,7 +106,9 @@ class Session:
         job = replace(self._job, calls=calls, debug_buffer_size=debug_buffer_size)
         runner = self._target.runner
         if self.is_simulated:
-            self._simulated = self._simulated or Simulated(job, self._target.simulated)
+            self._simulated = self._simulated or Simulated(
+                job, self._target.simulated, self._program
+            )
             results = self._simulated.run(calls, watch=bool(self._taps))
         elif runner is None:
             results = run_job(job, self._folder)
@@ -128,7 +131,8 @@ class Session:
                 "Give inputs or a prompt, and a metric."
             )
         program = Runtime.get().load_program(self._job.program, data_path=self._job.data)
-        method = program.load_method(self._job.method)
+        with environment(self._job.variables):
+            method = program.load_method(self._job.method)
         return lambda calls: [copy.deepcopy(list(method.execute(call))) for call in calls]
 
     def _sorted_out(self, result: Result, call: Call) -> Outputs:
