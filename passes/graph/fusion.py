@@ -165,6 +165,8 @@ class Groups:
             twins = [user for user in users if is_dequantize(user)]
             if self.rules.quantized_tap == "dequantize":
                 return twins
+            if self.rules.is_inner(node) and not any(map(self.leaves_partition, twins)):
+                return [reader for twin in twins for reader in twin.users]
             return [twin for twin in twins if self.leaves_partition(twin)][:1] or None
         if users and all(is_quantize(u) and not is_dynamic_quantization(u) for u in users):
             return users
