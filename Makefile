@@ -23,7 +23,7 @@ test-oldest: $(OLDEST)/.ready
 	$(OLDEST)/bin/pytest -q -n $(JOBS) -m core
 
 # Installs Qualcomm's SDK, which accepts its AI Stack License. See docs/backends.md.
-test-backends: $(VENV)/.backends
+test-backends: $(VENV)/.backends $(VENV)/vulkan/.ready
 	$(VENV)/bin/pytest -q -n $(JOBS) -m 'backends and not models'
 
 # Other people's export commands, unedited. It downloads two small pretrained models.
@@ -64,10 +64,19 @@ $(VENV)/.models: $(VENV)/.ready
 	$(VENV)/bin/uv pip install --quiet --python $(VENV) -c constraints.txt -e '.[models]'
 	touch $@
 
-# Without their dependencies: onnxruntime is not needed, and OpenVINO's telemetry not wanted.
+# Without their dependencies: onnxruntime is not needed, OpenVINO's telemetry not wanted, and Arm's
+# tools work with a newer numpy than they pin.
 $(VENV)/.backends: $(VENV)/.ready
 	$(VENV)/bin/uv pip install --quiet --python $(VENV) -c constraints.txt --no-deps \
-		onnxruntime-qnn openvino nncf ninja pydot pyparsing
+		onnxruntime-qnn openvino nncf ninja pydot pyparsing \
+		tosa-tools ml-dtypes ethos-u-vela ai-ml-sdk-model-converter ai-ml-emulation-layer-for-vulkan
+	touch $@
+
+# A Vulkan driver that needs no GPU, where ettap looks for one. Debian 12's is too old for VGF.
+$(VENV)/vulkan/.ready: | $(VENV)/bin/uv
+	@command -v micromamba > /dev/null || { echo "Install micromamba, to get lavapipe."; exit 2; }
+	micromamba create --quiet --yes --prefix $(abspath $(@D)) --override-channels -c conda-forge \
+		mesa-lavapipe=26.2.3 libvulkan-loader=1.4.341.0
 	touch $@
 
 $(OLDEST)/.ready: pyproject.toml constraints-oldest.txt | $(VENV)/bin/uv

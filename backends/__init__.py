@@ -7,6 +7,7 @@ from typing import Any
 
 from executorch.exir.backend.partitioner import Partitioner
 
+from ettap.backends.arm import ETHOS_U, TOSA, VGF
 from ettap.backends.base import Arithmetic, Backend, Converter, Interior, Payload, Simulation, Step
 from ettap.backends.coreml import CORE_ML
 from ettap.backends.generic import generic_backend
@@ -46,7 +47,7 @@ def known_backends() -> tuple[Backend, ...]:
                 "Mend or uninstall the package that declares it."
             )
         added.append(backend)
-    return (*added, XNNPACK, QNN, OPENVINO, CORE_ML, VULKAN)
+    return (*added, XNNPACK, QNN, OPENVINO, CORE_ML, VULKAN, VGF, TOSA, ETHOS_U)
 
 
 def backend_for(backend_id: str) -> Backend:

@@ -59,7 +59,8 @@ def scheme_of(subject: Subject, recipe: Any, backend: Backend, calibration: Any 
     if next(batches(), None) is None:
         raise EttapError("calibration= is empty. Give some inputs, or leave it out.")
     quantizer = backend.quantizers[recipe] if is_named else lambda: recipe
-    graph: Any = subject.exported.module()
+    # Arm's quantizers run passes that refuse the module in which the guards are.
+    graph: Any = subject.exported.module(check_guards=False)
     return ByGraph(graph, quantizer, batches, backend.fold_quantize, backend, exported)
 
 

@@ -165,6 +165,7 @@ class Kit:
         if self.backend.partitioner is None:
             raise EttapError(f"{self.backend.title} has no partitioner. Give its Backend one.")
         self.backend.set_up()
+        self._plainest = None if self.backend.has_float else "int8"
 
     def check(self, name: str) -> CheckResult:
         try:
@@ -181,7 +182,7 @@ class Kit:
 
     @cached_property
     def _probes(self) -> dict[str, _Probe]:
-        recipes = [None, *(["int8"] if "int8" in self.backend.quantizers else [])]
+        recipes = [self._plainest, *self.backend.quantizers.keys() & {"int8"}]
         return {r or "float": _Probe(self, lambda: (Siblings(), probe_input()), r) for r in recipes}
 
     def _arrival(self) -> Iterator[str]:
@@ -203,7 +204,7 @@ class Kit:
     @cached_property
     def _mistakes(self) -> list[tuple[str, str]]:
         """What is wrong with each tap that is wrong, as a check's name and a sentence."""
-        probe = self._probes["float"]
+        probe = self._probes[self._plainest or "float"]
         taps = probe.run(probe.tapped, taps=True).taps
         with torch.no_grad():
             replay = Interpreter(describe(probe.tapped, "forward").reference)
@@ -246,7 +247,9 @@ class Kit:
 
     def _missed(self, pairs: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
         """Outputs tell which pair a tap disturbed. Operators do not, so the pairs are halved."""
-        probe = _Probe(self, lambda: (Pairs(pairs), tuple(probe_input()[0] for _ in pairs)))
+        probe = _Probe(
+            self, lambda: (Pairs(pairs), tuple(probe_input()[0] for _ in pairs)), self._plainest
+        )
         try:
             found = [pairs[index] for index in probe.changed_outputs()]
         except _CannotTellError:

@@ -6,6 +6,8 @@ import torch
 
 from ettap.backends import Backend
 from ettap.devtools.build.lowering import Lowering
+from ettap.devtools.build.model import prepare_subject
+from ettap.devtools.build.quantize import quantized, scheme_of
 from ettap.devtools.conformance.probes import RIGHT_DB, Siblings, probe_input
 from ettap.devtools.eager.metrics import compare
 from ettap.devtools.run.api import run
@@ -28,11 +30,15 @@ def examine_backend(backend: Backend) -> Health:
         if backend.partitioner is None:
             raise EttapError("It has no default partitioner. Pass yours as partitioner=.")
         model, inputs = Siblings().eval(), probe_input()
-        partitioners = [TappingPartitioner(backend.partitioner(False))]
-        exported = {"forward": torch.export.export(model, inputs)}
+        with torch.no_grad():
+            subject = prepare_subject(model, inputs)
+            if not backend.has_float:
+                subject = quantized(subject, scheme_of(subject, "int8", backend))
+        partitioners = [TappingPartitioner(backend.partitioner(subject.is_quantized))]
+        exported = {"forward": subject.exported}
         program, lowers = Lowering(backend, partitioners).program(exported), True
         (actual,) = run(program, inputs)
-        sqnr = compare(reference=model(*inputs).detach(), actual=actual).sqnr
+        sqnr = compare(reference=subject.exported.module()(*inputs).detach(), actual=actual).sqnr
     except EttapError as error:
         also = " Without it, ettap simulates the converted program."
         is_simulated = backend.simulator is not None and isinstance(error, NoRuntimeError)

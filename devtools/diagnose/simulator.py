@@ -34,7 +34,9 @@ def with_the_simulator(prober: Prober, probe: Probe, notes: list[str]) -> Probe:
         if found.is_culprit:
             suspect = replace(suspect, computed_by=f"{title}'s converter", hazard=there.hazard)
             return replace(item, suspect=suspect, overflows=found.measurement.overflows)
-        if found.status == "ok":
+        if found.status == "ok" and backends[item.name].compiled_from:  # It came before both.
+            suspect = replace(suspect, computed_by=f"{title}'s compiler or runtime")
+        elif found.status == "ok":
             suspect = replace(suspect, computed_by=f"{title}'s runtime", introduced_in="runtime")
         return replace(item, suspect=suspect)
 

@@ -13,20 +13,22 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from executorch.exir import schema
+from executorch.exir import ExecutorchProgramManager, schema
 from executorch.exir.tensor import get_scalar_type
 from torch import Tensor
 
 from ettap.backends import Interior, backend_for
 from ettap.devtools.record.inputs import Call, strides_of
 from ettap.devtools.record.plans import plan_of
-from ettap.devtools.record.pte import Payloads
+from ettap.devtools.record.pte import Payloads, Program
 from ettap.devtools.run import blocks
 from ettap.devtools.run.expose import edited
 from ettap.devtools.run.host import Result, run_job
 from ettap.devtools.run.runtime import Request
 from ettap.devtools.run.stored import TensorFile
-from ettap.errors import RunError
+from ettap.errors import NotSimulatedError, RunError
+from ettap.passes.graph.nodes import all_operators, is_delegate_call
+from ettap.passes.snapshot import lowered_module
 
 _CLONE, _VIEW = "aten::clone", "executorch_prim::et_view"
 _INSTRUCTION = re.compile(r"(?<=failed at instruction )(\d+:)?(\d+)")
@@ -35,11 +37,12 @@ _INSTRUCTION = re.compile(r"(?<=failed at instruction )(\d+:)?(\d+)")
 class Simulated:
     """One plan, loaded. `backends` are the ids of those that are simulated."""
 
-    def __init__(self, job: Request, backends: Set[str]) -> None:
+    def __init__(self, job: Request, backends: Set[str], given: Program) -> None:
+        """`given` is the program that the job's file was written from."""
         payloads, self._job = Payloads(job.program), job
         self.plan = plan = plan_of(payloads.program, job.method)
         self._models = {
-            index: load(payloads.of(delegate), payloads.named)
+            index: load(_readable(payloads.of(delegate), delegate.id, given, job), payloads.named)
             for index, delegate in enumerate(plan.delegates)
             if delegate.id in backends and (load := backend_for(delegate.id).simulator)
         }
@@ -121,8 +124,8 @@ class Simulated:
                 raise RunError("A delegate is given a number, and it takes only tensors.")
             if len(results := model.run([x.clone() for x in given], watch=watch)) != len(outputs):
                 raise RunError(f"A delegate has {len(results)} outputs for {len(outputs)} tensors.")
-            for index, result in zip(outputs, results, strict=True):
-                memory[index], interiors[index] = result
+            for index, (result, interiors[index]) in zip(outputs, results, strict=True):
+                memory[index] = memory.shaped(index, result) if type(result) is bytes else result
         elif isinstance(call, schema.JumpFalseCall):
             if not torch.as_tensor(memory[call.cond_value_index]).all():
                 return int(call.destination_instruction)
@@ -148,6 +151,18 @@ class Simulated:
             )
             raise RunError(next(texts), error.stage, next(texts)) from error
         return [read() for read in result.values]
+
+
+def _readable(payload: bytes, backend_id: str, given: Program, job: Request) -> bytes:
+    """The payload; or what it was compiled from, which only its lowering can tell."""
+    backend = backend_for(backend_id)
+    if backend.compiled_from is None:
+        return payload
+    if not isinstance(given, ExecutorchProgramManager):
+        raise NotSimulatedError(f"a .pte for {backend.title} without the lowering that made it")
+    nodes = all_operators(given.exported_program(job.method).graph_module)
+    modules = map(lowered_module, filter(is_delegate_call, nodes))
+    return backend.compiled_from(next(m for m in modules if m.processed_bytes == payload))
 
 
 def _arguments(call: Any) -> Sequence[int]:
@@ -180,6 +195,14 @@ class _Memory:
         return flat.as_strided(tuple(shape), strides_of(shape, value.dim_order))
 
     __getitem__ = get
+
+    def shaped(self, index: int, data: bytes) -> Tensor:
+        """What the tensor holds once `data` is copied over its memory."""
+        like: Tensor = self.get(index)
+        if len(data) != like.nbytes:
+            raise RunError(f"A result has {len(data)} bytes, and its tensor {like.nbytes}.")
+        flat = torch.frombuffer(bytearray(data), dtype=like.dtype) if data else like
+        return flat.as_strided(like.shape, like.stride())
 
     def __setitem__(self, index: int, given: Any) -> None:
         value = self._plan.values[index].val
