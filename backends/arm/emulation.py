@@ -31,10 +31,12 @@ if "VK_INSTANCE_LAYERS" not in os.environ:
     os.environ["VK_ADD_LAYER_PATH"] = f"{{deploy}}/share/vulkan/explicit_layer.d"
     os.environ["VK_INSTANCE_LAYERS"] = "{_LAYERS}"
     libraries = glob.glob(f"{{deploy}}/lib*/libVkLayer_*.so")
-    # Mesa's lavapipe, if it is installed there. Otherwise the system's driver runs it.
-    for driver in glob.glob(f"{{sys.prefix}}/vulkan/share/vulkan/icd.d/lvp_icd*.json"):
-        os.environ.setdefault("VK_DRIVER_FILES", driver)
-        libraries.append(f"{{sys.prefix}}/vulkan/lib/{_LOADER}")
+    # Mesa's lavapipe, if this environment has it. Otherwise the system's driver runs it.
+    for prefix in (f"{{sys.prefix}}/vulkan", sys.prefix):
+        for driver in glob.glob(f"{{prefix}}/share/vulkan/icd.d/lvp_icd*.json"):
+            os.environ.setdefault("VK_DRIVER_FILES", driver)
+    if driver := os.environ.get("VK_DRIVER_FILES"):
+        libraries += glob.glob(driver.partition("/share/")[0] + "/lib/{_LOADER}")
     for library in libraries:
         torch.ops.load_library(library)
 """
