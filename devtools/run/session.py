@@ -19,10 +19,10 @@ from ettap.devtools.record.plans import plan_of
 from ettap.devtools.record.pte import Program, emitted, fingerprint, write_pte, written_data
 from ettap.devtools.run.etdump import debug_buffer_size, read_etdump, seal
 from ettap.devtools.run.expose import expose_taps, move_values
-from ettap.devtools.run.host import Result, run_job
+from ettap.devtools.run.host import Result, run_job, variables_for
 from ettap.devtools.run.layout import Layout
 from ettap.devtools.run.results import Outputs
-from ettap.devtools.run.runtime import Request
+from ettap.devtools.run.runtime import Request, environment
 from ettap.devtools.run.simulated import Simulated
 from ettap.devtools.run.target import Target
 from ettap.devtools.run.visit import Visit
@@ -46,7 +46,7 @@ class Session:
     ) -> None:
         """`graph` tells the shapes of a runner's bare bytes; `data` is the program's .ptd."""
         self.plan = plan_of(emitted(program), method)
-        self._target, self._graph = target, graph
+        self._program, self._target, self._graph = program, target, graph
         self._layout = Layout()
         self._visit: Visit | None = None
         self._simulated: Simulated | None = None
@@ -61,7 +61,8 @@ class Session:
             with pte.open("wb") as file:
                 write_pte(program, file)
             weights = written_data(program, self._folder, data)
-            self._job = Request(pte, method, [], weights, timeout=target.timeout)
+            variables = {} if target.runner else variables_for(backends)
+            self._job = Request(pte, method, [], weights, 0, target.timeout, variables)
             stack.callback(lambda: self._changed(self.plan))
             self._held = stack.pop_all()
 
@@ -89,7 +90,9 @@ class Session:
         job = replace(self._job, calls=calls, debug_buffer_size=debug_buffer_size)
         runner = self._target.runner
         if self.is_simulated:
-            self._simulated = self._simulated or Simulated(job, self._target.simulated)
+            self._simulated = self._simulated or Simulated(
+                job, self._target.simulated, self._program
+            )
             results = self._simulated.run(calls, watch=bool(self._layout.taps))
         elif runner is None:
             results = run_job(job, self._folder)
@@ -111,7 +114,8 @@ class Session:
                 "Give inputs or a prompt, and a metric."
             )
         program = Runtime.get().load_program(self._job.program, data_path=self._job.data)
-        method = program.load_method(self._job.method)
+        with environment(self._job.variables):
+            method = program.load_method(self._job.method)
         return lambda calls: [copy.deepcopy(list(method.execute(call))) for call in calls]
 
     def _sorted_out(self, result: Result, call: Call) -> Outputs:
