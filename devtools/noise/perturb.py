@@ -102,7 +102,10 @@ class Perturbation:
         return value
 
     def _drifted(self, node: Node, values: Mapping[Node, Any], result: Tensor, terms: int) -> Any:
-        """A narrow sum drifts by the share of its terms that do not cancel."""
+        """A narrow sum drifts as far as its terms do not cancel.
+
+        That share counts twice: for the size of the sum beside a term, and for the errors' signs.
+        """
         dtype = self._rounding.float_type(node, result.dtype)
         is_short = terms * constants.NARROW_SUM_DRIFT <= math.sqrt(terms)
         if is_short or dtype not in HALF_DTYPES or not self._rounding.sums_narrowly(node, dtype):
@@ -110,7 +113,7 @@ class Perturbation:
         given = {source: values[source] for source in node.all_input_nodes}
         sizes = {n: as_real(x).abs() if isinstance(x, Tensor) else x for n, x in given.items()}
         share = (as_real(result) / evaluate(node, sizes)).abs_().nan_to_num_(0, 0).clamp_(max=1)
-        drift = share * (terms * constants.NARROW_SUM_DRIFT * unit_of(dtype))
+        drift = share.square_() * (terms * constants.NARROW_SUM_DRIFT * unit_of(dtype))
         return self._moved(result, as_real(result) * drift.clamp_(max=1))
 
     def _compressed(self, weight: Any, bits: int) -> Any:
