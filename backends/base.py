@@ -14,6 +14,8 @@ from torch.fx import Node
 from ettap.passes.graph.fusion import FusionRules
 from ettap.passes.restore_quantization import Grid
 
+ANY_OPERATOR = "*"
+
 
 @dataclass(frozen=True)
 class Arithmetic:
@@ -35,7 +37,8 @@ class Arithmetic:
     varies_by_processor: bool = False
     """Whether some processors sum its fp16 products in fp16 all the same. The target is probed."""
     fuses_qdq_before: tuple[str, ...] = ()
-    """Operators that it may fuse with the layer before, without the Q/DQ pair between them."""
+    """Operators that it may fuse with the layer before, without the Q/DQ pair between them.
+    With `ANY_OPERATOR` it drops every pair that no integer kernel needs, even at a tap."""
     quantizes_weights: bool = False
     """Whether it rounds float weights to integers itself, and so may break a tie otherwise."""
     dynamic_scales: Literal["own", "row", "graph"] = "own"

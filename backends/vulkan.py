@@ -9,7 +9,7 @@ from executorch.exir.backend.partitioner import Partitioner
 from torch.fx import Graph, Node
 
 from ettap.backends import xnnpack
-from ettap.backends.base import Arithmetic, Backend, Payload, Step, standard_script
+from ettap.backends.base import ANY_OPERATOR, Arithmetic, Backend, Payload, Step, standard_script
 from ettap.backends.generic import BATCH_NORMS, CLAMPS
 from ettap.passes.graph.fusion import Fusion, FusionRules
 
@@ -49,7 +49,7 @@ _FUSION = FusionRules(
         Fusion({"silu"}, {"mul"}),
     ),
     rebuilt={"linear", "rms_norm", "silu", "pixel_shuffle"},
-    # A tap on a dequantize node can be rewired to the value from before quantization.
+    # The runtime gives a packed int8 output too small a staging buffer.
     quantized_tap="dequantize",
     is_inner=_is_inner,
 )
@@ -72,7 +72,9 @@ def _weight_quantizer() -> Any:
 
 def _arithmetic(compile_specs: Sequence[Any]) -> Arithmetic:
     half = any(spec.key == "force_fp16" and any(spec.value) for spec in compile_specs)
-    return Arithmetic("float16" if half else None, approximation=_APPROXIMATION)
+    return Arithmetic(
+        "float16" if half else None, approximation=_APPROXIMATION, fuses_qdq_before=(ANY_OPERATOR,)
+    )
 
 
 def _read_payload(lowered: Any) -> Payload:

@@ -102,7 +102,7 @@ def main() -> None:
     torch.set_num_threads(1)
     backend_named(options.backend).set_up()
     size, jobs = options.size or (0.1 if options.quantize else 0.01), {}
-    for name in options.model or SMALL:
+    for name in options.model or ("resnet18", "minilm"):
         setting = Setting(name, options.backend, options.quantize)
         jobs[str(setting), "healthy"] = setting.diagnosed
         for turn in range(options.faults):

@@ -81,11 +81,13 @@ def _one_block_of_text(model: nn.Module, name: str) -> Model:
     return FirstOutput(model).eval(), (torch.searchsorted(kept, tokens),)
 
 
-def _small_minilm() -> Model:
+def _small_minilm(**settings: Any) -> Model:
     from transformers import AutoModel
 
     name = "sentence-transformers/all-MiniLM-L6-v2"
-    model = AutoModel.from_pretrained(name, num_hidden_layers=2, add_pooling_layer=False)
+    model = AutoModel.from_pretrained(
+        name, num_hidden_layers=2, add_pooling_layer=False, **settings
+    )
     return _one_block_of_text(model, name)
 
 
@@ -153,6 +155,7 @@ MODELS: dict[str, Callable[[], Model]] = {
 SMALL: dict[str, Callable[[], Model]] = {
     "resnet18": lambda: _timm("resnet18.a1_in1k", 64),
     "minilm": _small_minilm,
+    "minilm_eager": lambda: _small_minilm(attn_implementation="eager"),
 }
 """Pretrained, and small enough for an emulator."""
 

@@ -28,6 +28,7 @@ from ettap.devtools.measure.evidence import Measurement
 from ettap.devtools.measure.layers import Authors, precision_of
 from ettap.devtools.noise import constants
 from ettap.devtools.noise.constants import FP16_MAX
+from ettap.devtools.noise.dropped_qdq import as_it_was_read
 from ettap.devtools.noise.fused_qdq import FusedStretch
 from ettap.devtools.noise.operators import is_plain_sum, terms_of
 from ettap.devtools.noise.rounding import Rounding, coarsest
@@ -84,7 +85,7 @@ class Meter:
         if values is None:
             return None
         values[stretch.end] = torch.as_tensor(values[stretch.end])
-        return FusedStretch(self.rounding, stretch.nodes, values, actual)
+        return as_it_was_read(self.rounding, stretch.nodes, values, actual)
 
     def measure(self, stretch: Stretch, actual: Tensor) -> tuple[Measurement, Tensor | None]:
         """Also returns the value that `actual` was held against."""
