@@ -79,7 +79,7 @@ class Lowering:
     def edge(self, programs: Programs) -> EdgeProgramManager:
         with lowering_stage():
             return self.backend.lower(
-                dict(programs),
+                {name: _upstream.with_own_tables(each) for name, each in programs.items()},
                 list(self.partitioners),
                 self.transform_passes,
                 copy.copy(self.compile_config),

@@ -136,6 +136,13 @@ def copy_without_weights(
     return duplicate
 
 
+def with_own_tables(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
+    """Lowering takes the constants that a delegate gets out of the table of the program given."""
+    duplicate = copy.copy(program)
+    duplicate._constants, duplicate._state_dict = dict(program.constants), dict(program.state_dict)
+    return duplicate
+
+
 def unchecked_config() -> EdgeCompileConfig:
     """For a graph, or a part of one, that was verified once."""
     return EdgeCompileConfig(_check_ir_validity=False)

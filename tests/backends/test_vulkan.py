@@ -63,6 +63,16 @@ def test_taps_leave_rotary_embeddings_and_rms_norm_whole():
     assert (len(fused), tapped) == (3, plain)
 
 
+def test_lowering_leaves_the_given_program_its_constants():
+    model = Function(lambda self, x: x + self.offsets[:, :4])
+    model.register_buffer("offsets", torch.arange(8.0)[None], persistent=False)
+    program = torch.export.export(model, (torch.ones(1, 4),))
+
+    Lowering(VULKAN, [VULKAN.partitioner(False)]).program({"forward": program})
+
+    assert list(program.constants) == ["offsets"]
+
+
 def test_a_tap_that_splits_a_kernel_is_pointed_out(runtime):
     taps = ettap.taps.everything() & ettap.taps.modules("halves")
 
