@@ -63,6 +63,7 @@ def test_taps_leave_rotary_embeddings_and_rms_norm_whole():
     assert (len(fused), tapped) == (3, plain)
 
 
+@pytest.mark.core
 def test_lowering_leaves_the_given_program_its_constants():
     model = Function(lambda self, x: x + self.offsets[:, :4])
     model.register_buffer("offsets", torch.arange(8.0)[None], persistent=False)
