@@ -63,7 +63,8 @@ class _Table:
 def payload_of(vgf: bytes) -> Payload:
     """A custom shader is a segment of its own, and has no operators to list."""
     modules = _Table.of_section(vgf, _MODULES_AT).tables(_MODULES)
-    sequence, steps, values = _Table.of_section(vgf, _SEQUENCE_AT), list[Step](), {}
+    sequence = _Table.of_section(vgf, _SEQUENCE_AT)
+    steps, values = list[Step](), dict[int, Hashable]()
     for index, segment in enumerate(sequence.tables(_SEGMENTS)):
         module = modules[segment.number(_MODULE_INDEX)]
         graph = _graph_of(module.table(_CODE).words(_WORDS), index)

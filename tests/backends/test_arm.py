@@ -95,6 +95,19 @@ def test_a_vgf_file_has_the_operators_and_outputs_of_its_tosa_graph():
         assert list(map(tapped.writer, tapped.outputs)) == ["CONV2D", "CLAMP", "CONV2D", "CONV2D"]
 
 
+def test_outputs_that_share_a_resource_in_a_vgf_file_do_not_shift_the_others():
+    def forward(self, x):
+        flat = (h := x.exp()).view(-1)
+        return h, flat, flat.view(4, 8), h.sin()
+
+    backend = available("vgf")
+    program = lower_twice(backend, Function(forward), (torch.randn(4, 8),))[0]
+
+    payload = backend.read_payload(*delegates(program))
+    assert list(map(payload.writer, payload.outputs)) == ["EXP", "EXP", "EXP", "SIN"]
+    assert payload.outputs[0] == payload.outputs[2] != payload.outputs[1]
+
+
 def test_taps_that_vgf_makes_one_output_both_show_their_value():
     model = Function(lambda self, x: x.exp() * x.exp().sin())
 
