@@ -48,6 +48,8 @@ class Arithmetic:
     """The float type in which it keeps the mutable buffers that it takes over."""
     weight_bits: int | None = None
     """If its converter is asked to compress float weights: to how many bits."""
+    interpolated: tuple[str, ...] = ()
+    """Functions whose results for 16-bit integers it interpolates in a table of 513 entries."""
 
 
 PORTABLE = Arithmetic(

@@ -29,6 +29,7 @@ from ettap.devtools.noise.operators import (
     terms_of,
 )
 from ettap.devtools.noise.rounding import Rounding, format_of, row_steps, unit_of
+from ettap.devtools.noise.tables import interpolation_error
 from ettap.passes.graph.nodes import (
     chooses_qparams,
     first_input,
@@ -73,6 +74,9 @@ class Perturbation:
         terms = terms_of(node, values)
         inputs = {s: self._operand(node, s, values, terms) for s in node.all_input_nodes}
         result = rounding.evaluate(node, inputs)
+        if op_name(node) in arithmetic.interpolated:
+            gap = interpolation_error(node, values, result)
+            result = result if gap is None else self._moved(result, gap)
         least = None
         if is_approximated(node) and result.is_floating_point():
             least = as_real(values[first_input(node)]).abs().clamp(max=1)
