@@ -54,5 +54,11 @@ ARITHMETIC = Arithmetic(
     # mode first moves a value by up to 2**30 in 2**32.
     requantize_slack=0.25,
     fuses_qdq_before=_SUMS,
+    interpolated=(
+        *("acos", "acosh", "asin", "asinh", "atan", "atanh", "cos", "cosh", "elu", "erf", "erfinv"),
+        *("exp", "expm1", "gelu", "hardsigmoid", "hardswish", "leaky_relu", "log", "log10"),
+        *("log1p", "pow", "reciprocal", "rsqrt", "sigmoid", "silu", "sin", "sinh", "softplus"),
+        *("tan", "tanh"),
+    ),
 )
 """Floats keep the graph's type, and any sum may be as narrow as that."""

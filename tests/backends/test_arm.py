@@ -125,6 +125,23 @@ def test_a_sum_that_reads_the_last_one_unrounded_is_not_blamed():
     assert_healthy(ettap.diagnose(model, inputs, backend=arm("tosa"), quantize="int8", **ONCE))
 
 
+def test_a_16_bit_table_is_allowed_its_interpolation_and_no_more():
+    model = nn.Sequential(nn.Linear(8, 64), nn.Sigmoid(), nn.Linear(64, 8), nn.GELU()).eval()
+    inputs, quantizer = (torch.randn(4, 8),), available("tosa").quantizers["int8"]()
+    from executorch.backends.arm.quantizer import get_symmetric_a16w8_quantization_config
+
+    quantizer.set_global(get_symmetric_a16w8_quantization_config())
+    options = {"backend": "tosa", "quantize": quantizer, **ONCE}
+
+    healthy = ettap.diagnose(model, inputs, **options)
+    with planted(Fault("3", "operator", 0.1), backend="tosa"):
+        faulty = ettap.diagnose(model, inputs, **options)
+
+    assert_healthy(healthy)
+    assert max(row.local.steps for row in healthy.rows) >= 1
+    assert named(faulty) == [("3", "backend")]
+
+
 def test_the_reference_model_is_given_channels_last_memory_as_it_is():
     model, (x,) = convolutions()
     inputs = (x.to(memory_format=torch.channels_last),)
