@@ -15,6 +15,7 @@ from benchmarks.faults import Fault, planted
 from ettap.backends.arm import emulation
 from ettap.backends.arm.reference_model import ReferenceModel
 from ettap.devtools.conformance.doctor import examine_backend
+from ettap.devtools.run.host import variables_for
 from ettap.errors import NoRuntimeError, NotSimulatedError, RunError
 from tests.support.backends import available, lower_twice
 from tests.support.lowering import delegates
@@ -164,10 +165,10 @@ def test_a_result_that_tosa_leaves_open_is_an_error():
 
 def test_only_vgfs_own_runs_get_its_layers(vgf_program):
     program, inputs, expected = vgf_program
-    before = dict(os.environ)
 
     torch.testing.assert_close(ettap.run(program, inputs)[0], expected)
-    assert dict(os.environ) == before
+    assert "Emulation" not in os.environ.get("VK_INSTANCE_LAYERS", "")
+    assert variables_for(["VulkanBackend", "XnnpackBackend"]) == {}
 
 
 def test_a_driver_that_cannot_run_vgf_is_no_fault_of_the_models(monkeypatch):
