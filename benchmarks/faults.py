@@ -198,6 +198,11 @@ def _operand(node: Node, *, is_bias: bool = False) -> Any:
     return operand.args[0] if is_transposed else operand
 
 
+def _stored(program: ExportedProgram, node: Node) -> torch.Tensor:
+    target = next(s.target for s in program.graph_signature.input_specs if s.arg.name == node.name)
+    return {**program.constants, **program.state_dict}[target].float()
+
+
 def _change(program: ExportedProgram, node: Any, change: Callable[[Any], torch.Tensor]) -> None:
     """Replace the tensor behind a placeholder; of a quantized weight, its scales."""
     folded = rounding = None
@@ -205,6 +210,11 @@ def _change(program: ExportedProgram, node: Any, change: Callable[[Any], torch.T
         rounding = next(filter(is_quantize, node.all_input_nodes), None)
         # QNN reads the scales from `meta`, so there the integers are changed instead.
         folded = node.all_input_nodes[0].meta.get("quant_attrs")
+        if not folded and node.all_input_nodes[0].meta["val"].dtype == torch.int32:
+            # Arm takes a bias's scales from the layer's input and weight, and ignores these.
+            scales, bounds = node.args[1], torch.iinfo(torch.int32)
+            scales = _stored(program, scales) if isinstance(scales, Node) else scales
+            folded = {"scales": scales, "quant_min": bounds.min, "quant_max": bounds.max}
         node = node.all_input_nodes[0 if folded else 1]
     target = next(s.target for s in program.graph_signature.input_specs if s.arg.name == node.name)
     store = program.state_dict if target in program.state_dict else program.constants
