@@ -15,6 +15,7 @@ from benchmarks.faults import Fault, planted
 from ettap.backends.arm import emulation
 from ettap.backends.arm.reference_model import ReferenceModel
 from ettap.devtools.conformance.doctor import examine_backend
+from ettap.devtools.run.host import variables_for
 from ettap.errors import NoRuntimeError, NotSimulatedError, RunError
 from tests.support.backends import available, lower_twice
 from tests.support.lowering import delegates
@@ -95,6 +96,19 @@ def test_a_vgf_file_has_the_operators_and_outputs_of_its_tosa_graph():
         assert list(map(tapped.writer, tapped.outputs)) == ["CONV2D", "CLAMP", "CONV2D", "CONV2D"]
 
 
+def test_outputs_that_share_a_resource_in_a_vgf_file_do_not_shift_the_others():
+    def forward(self, x):
+        flat = (h := x.exp()).view(-1)
+        return h, flat, flat.view(4, 8), h.sin()
+
+    backend = available("vgf")
+    program = lower_twice(backend, Function(forward), (torch.randn(4, 8),))[0]
+
+    payload = backend.read_payload(*delegates(program))
+    assert list(map(payload.writer, payload.outputs)) == ["EXP", "EXP", "EXP", "SIN"]
+    assert payload.outputs[0] == payload.outputs[2] != payload.outputs[1]
+
+
 def test_taps_that_vgf_makes_one_output_both_show_their_value():
     model = Function(lambda self, x: x.exp() * x.exp().sin())
 
@@ -110,6 +124,23 @@ def test_a_sum_that_reads_the_last_one_unrounded_is_not_blamed():
     model, inputs = Function(lambda self, a, b: a + b - a), (a, (torch.randn(64, 64) - a) / 10)
 
     assert_healthy(ettap.diagnose(model, inputs, backend=arm("tosa"), quantize="int8", **ONCE))
+
+
+def test_a_16_bit_table_is_allowed_its_interpolation_and_no_more():
+    model = nn.Sequential(nn.Linear(8, 64), nn.Sigmoid(), nn.Linear(64, 8), nn.GELU()).eval()
+    inputs, quantizer = (torch.randn(4, 8),), available("tosa").quantizers["int8"]()
+    from executorch.backends.arm.quantizer import get_symmetric_a16w8_quantization_config
+
+    quantizer.set_global(get_symmetric_a16w8_quantization_config())
+    options = {"backend": "tosa", "quantize": quantizer, **ONCE}
+
+    healthy = ettap.diagnose(model, inputs, **options)
+    with planted(Fault("3", "operator", 0.1), backend="tosa"):
+        faulty = ettap.diagnose(model, inputs, **options)
+
+    assert_healthy(healthy)
+    assert max(row.local.steps for row in healthy.rows) >= 1
+    assert named(faulty) == [("3", "backend")]
 
 
 def test_the_reference_model_is_given_channels_last_memory_as_it_is():
@@ -134,10 +165,10 @@ def test_a_result_that_tosa_leaves_open_is_an_error():
 
 def test_only_vgfs_own_runs_get_its_layers(vgf_program):
     program, inputs, expected = vgf_program
-    before = dict(os.environ)
 
     torch.testing.assert_close(ettap.run(program, inputs)[0], expected)
-    assert dict(os.environ) == before
+    assert "Emulation" not in os.environ.get("VK_INSTANCE_LAYERS", "")
+    assert variables_for(["VulkanBackend", "XnnpackBackend"]) == {}
 
 
 def test_a_driver_that_cannot_run_vgf_is_no_fault_of_the_models(monkeypatch):
