@@ -20,7 +20,7 @@ from tests.support.reports import named
 pytestmark = pytest.mark.core
 
 
-@pytest.mark.parametrize("version", ["v1", "v2", "v3"])
+@pytest.mark.parametrize("version", ["v1", "v2", "v3", "v4"])
 def test_a_stored_version(version):
     data = Path(__file__).with_name("data") / version
     stored, record = ettap.Report.load(data / "report.json"), data / "m.etrecord"

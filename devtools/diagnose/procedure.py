@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from executorch.exir import ExecutorchProgramManager
 
+from ettap.backends import Backend
 from ettap.devtools.build.builder import Build, Builder
 from ettap.devtools.build.job import Job, Method
 from ettap.devtools.build.planning import overlaps_live_values
@@ -29,7 +30,7 @@ from ettap.devtools.record.inputs import misplaced, slots_of_graph
 from ettap.devtools.record.payloads import changed_operators, payloads_of
 from ettap.devtools.report.report import Report
 from ettap.devtools.report.types import Cause
-from ettap.errors import RunError
+from ettap.errors import RunError, first_line
 
 
 @dataclass(frozen=True)
@@ -139,10 +140,16 @@ def _compare_operators(
 ) -> None:
     """Whoever chooses taps may mean to split a kernel. The default ones must not."""
     is_bitwise = same_results(untapped, probe.measured.outputs)
-    before, after = (
-        payloads_of(each, prober.method, lambda b: b.always_compares_operators or not is_bitwise)
-        for each in (prober.builder.untapped, probe.build.program)
-    )
+
+    def is_read(backend: Backend) -> bool:
+        return backend.always_compares_operators or not is_bitwise
+
+    programs = prober.builder.untapped, probe.build.program
+    try:
+        before, after = (payloads_of(each, prober.method, is_read) for each in programs)
+    except Exception as error:  # A payload for another device may not open here.
+        notes.append(f"The payloads' operators could not be compared ({first_line(error)}).")
+        return
     if change := changed_operators(before, after):
         said = f"Tapping {change}, so some rows are of kernels that do not ship."
         if is_bitwise or prober.job.taps is not None:

@@ -7,7 +7,16 @@ from torch.export import ExportedProgram
 from ettap.backends import backend_for
 from ettap.devtools.record.manifest import Manifest
 
-_HALF_DTYPES = ("torch.float16", "torch.bfloat16")
+LOGGED_DTYPES = {
+    f"torch.{name}"
+    for name in ("uint8", "int8", "uint16", "int16", "int32", "int64", "float32", "float64", "bool")
+}
+"""Those that an ETDump can hold."""
+
+
+def in_words(dtypes: Iterable[str]) -> str:
+    names = (name.removeprefix("torch.") for name in sorted(dtypes))
+    return " or ".join({"float16": "fp16", "bfloat16": "bf16"}.get(name, name) for name in names)
 
 
 def etdump_limits(backend_ids: Iterable[str]) -> Iterator[str]:
@@ -22,10 +31,10 @@ def etdump_limits(backend_ids: Iterable[str]) -> Iterator[str]:
 def inspector_limits(manifest: Manifest, reference: ExportedProgram, calls: int) -> Iterator[str]:
     outputs = [output for instruction in manifest.instructions for output in instruction.outputs]
     yield from etdump_limits(item.name for item in manifest.instructions if item.kind == "delegate")
-    if any(output.dtype in _HALF_DTYPES for output in outputs):
+    if unfit := {output.dtype for output in outputs if output.dtype} - LOGGED_DTYPES:
         yield (
-            "An ETDump cannot hold fp16 or bf16 tensors, so the Inspector cannot read a run of "
-            "this program. Use ettap.run(..., taps_as_outputs=True)."
+            f"An ETDump cannot hold {in_words(unfit)} tensors, so the Inspector cannot read a run "
+            "of this program. Use ettap.run(..., taps_as_outputs=True)."
         )
     if any(
         output.node and list(output.dim_order) != sorted(output.dim_order) for output in outputs

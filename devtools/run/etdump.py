@@ -15,7 +15,7 @@ from executorch.exir.tensor import get_scalar_type
 from ettap._files import StrPath, existing
 from ettap._limits import SMALL_FILE
 from ettap.devtools.record.inputs import Call
-from ettap.devtools.record.limits import etdump_limits
+from ettap.devtools.record.limits import LOGGED_DTYPES, etdump_limits, in_words
 from ettap.devtools.record.manifest import Manifest
 from ettap.devtools.record.plans import byte_size, expand
 from ettap.devtools.run.raw import digest_of
@@ -24,10 +24,6 @@ from ettap.errors import EttapError
 
 _ALIGNMENT = 64
 _OUTPUTS = -2
-_LOGGABLE = {
-    schema.ScalarType[name]
-    for name in ("BYTE", "CHAR", "SHORT", "INT", "LONG", "UINT16", "FLOAT", "DOUBLE", "BOOL")
-}
 # The last bytes of a debug buffer that ettap wrote: magic, version, hashes of the .pte and ETDump.
 _SEAL = struct.Struct("<8sI32s32s")
 _MAGIC, _SEAL_VERSION = b"ettapbuf", 2
@@ -46,11 +42,11 @@ def debug_buffer_size(plan: schema.ExecutionPlan, calls: int) -> int:
         elif isinstance(call, schema.KernelCall):
             logged += call.args[-1:]
     values = [plan.values[item].val for index in logged for item in expand(plan, index)]
-    types = {value.scalar_type for value in values if isinstance(value, schema.Tensor)}
-    unfit = sorted(str(get_scalar_type(each)) for each in types - _LOGGABLE)
-    if unfit := unfit + ["None"] * any(isinstance(value, schema.Null) for value in values):
+    dtypes = {str(get_scalar_type(v.scalar_type)) for v in values if isinstance(v, schema.Tensor)}
+    nones = {"None" for value in values if isinstance(value, schema.Null)}
+    if unfit := dtypes - LOGGED_DTYPES | nones:
         raise EttapError(
-            f"An ETDump cannot hold this program's {' and '.join(unfit)} values: the runtime would "
+            f"An ETDump cannot hold this program's {in_words(unfit)} values: the runtime would "
             "abort, or write a file that does not parse. Leave out etdump=, and pass "
             "taps_as_outputs=True."
         )

@@ -178,6 +178,20 @@ def test_an_etdump_and_outputs_give_the_hosts_report(faulty, runners, tmp_path, 
     assert ettap.analyze(record, outputs=tmp_path / "run") == on_host
 
 
+@pytest.mark.parametrize(
+    ("forward", "what"),
+    [(lambda self, x: (x + 1, None), "None"), (lambda self, x: x.to(torch.cfloat), "complex64")],
+)
+def test_what_an_etdump_cannot_hold_is_refused(forward, what, tmp_path):
+    program, files = (
+        lower(Function(forward), (x := torch.ones(2),), []),
+        (tmp_path / n for n in "ab"),
+    )
+
+    with pytest.raises(ettap.EttapError, match=f"cannot hold this program's {what}"):
+        ettap.run(program, (x,), etdump=next(files), debug_buffer=next(files))
+
+
 def test_a_template_writes_an_etdump(faulty, own, tmp_path):
     program, inputs, record = faulty
     files = {"etdump": tmp_path / "m.etdp", "debug_buffer": tmp_path / "m.bin"}
@@ -268,6 +282,18 @@ def test_building_names_what_is_missing(tmp_path, monkeypatch):
     assert command("build-runner --sources", tmp_path / "phone").exit_code == 0
     written = sorted(path.name for path in tmp_path.rglob("*"))
     assert written == ["CMakeLists.txt", "ettap_runner.cpp", "phone"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"), [(None, "does not exist"), (b"x", "does not load")]
+)
+def test_a_runtime_library_that_cannot_be_loaded(faulty, content, message, tmp_path, monkeypatch):
+    if content:
+        (tmp_path / "backend.so").write_bytes(content)
+    monkeypatch.setenv("ETTAP_RUNTIME_LIBRARIES", str(tmp_path / "backend.so"))
+
+    with pytest.raises(ettap.EttapError, match=message):
+        ettap.run(*faulty[:2])
 
 
 def long_sum(signed):
