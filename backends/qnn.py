@@ -1,15 +1,17 @@
-"""Qualcomm's QNN, on the HTP. On an x86-64 Linux host it runs on the SDK's emulator."""
+"""Qualcomm's QNN, by default on the HTP. On an x86-64 Linux host that runs on the SDK's emulator."""
 
 import contextlib
 import functools
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
-from executorch.exir import EdgeProgramManager, to_edge_transform_and_lower
+from executorch.exir import EdgeProgramManager, to_edge, to_edge_transform_and_lower
 from executorch.exir.backend.partitioner import Partitioner
 from torch.export import ExportedProgram
 
@@ -22,6 +24,9 @@ from ettap.passes.graph.fusion import Fusion, FusionRules
 from ettap.passes.restore_quantization import Grid
 
 _LIBRARY_FOLDER = "lib/x86_64-linux-clang"
+_DEFAULT_CHIP = "SM8650"
+_SPEC_KEY = "qnn_compile_spec"
+_RECIPES = {"int8": "8a8w", "8a8w": "8a8w", "16a8w": "16a8w", "16a4w": "16a4w"}
 _MOVES = {"Transpose", "Quantize", "Dequantize", "Cast", "Convert"}
 _FUSIONS = (
     *GENERIC_FUSION.pairs,
@@ -29,7 +34,7 @@ _FUSIONS = (
     Fusion({"linear"}, {"view_copy"}),
     Fusion({"view_copy"}, ACTIVATIONS),
 )
-_ARITHMETIC = Arithmetic(
+_HTP = Arithmetic(
     dtype="float16",  # The HTP has no fp32.
     wide_products=True,
     narrow_sums=("cumsum",),
@@ -51,7 +56,7 @@ def lower(program, quantized):
     from executorch.backends.qualcomm.utils import utils
 
     options = utils.generate_htp_compiler_spec(use_fp16=not quantized)
-    specs = utils.generate_qnn_executorch_compiler_spec(QcomChipset.SM8650, options)
+    specs = utils.generate_qnn_executorch_compiler_spec(QcomChipset.{chip}, options)
     inputs = program.example_inputs[0]
     return utils.to_edge_transform_and_lower_to_qnn(program.module(), inputs, specs).to_executorch()
 """
@@ -87,14 +92,43 @@ def _set_up() -> Any:
     return held  # The cache keeps the folder until the process ends.
 
 
-def _partitioner(quantized: bool) -> Partitioner:
+def _chipset(chip: str) -> Any:
     _set_up()
-    from executorch.backends.qualcomm.partition.qnn_partitioner import QnnPartitioner
     from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
+
+    known = {each.name: each for each in QcomChipset if each is not QcomChipset.UNKNOWN_SM}
+    if (name := chip.strip().upper()) not in known:
+        raise EttapError(f"Unknown chip {chip!r} for QNN. Choose from {', '.join(sorted(known))}.")
+    return known[name]
+
+
+def _htp_partitioner(chip: str, *, use_fp16: bool) -> Partitioner:
+    chipset = _chipset(chip)
+    from executorch.backends.qualcomm.partition.qnn_partitioner import QnnPartitioner
     from executorch.backends.qualcomm.utils import utils
 
-    options = utils.generate_htp_compiler_spec(use_fp16=not quantized)
-    return QnnPartitioner(utils.generate_qnn_executorch_compiler_spec(QcomChipset.SM8650, options))
+    options = utils.generate_htp_compiler_spec(use_fp16=use_fp16)
+    return QnnPartitioner(utils.generate_qnn_executorch_compiler_spec(chipset, options))
+
+
+@functools.cache
+def _has_fp16(chip: str) -> bool:
+    """That does not follow from the HTP's version. Only the SDK knows, and refuses each node."""
+    partitioner = _htp_partitioner(chip, use_fp16=True)
+    from executorch.backends.qualcomm.utils.qnn_manager_lifecycle import QnnManagerContext
+
+    edge = to_edge(torch.export.export(torch.nn.ReLU(), (torch.ones(1, 8),)))
+    with QnnManagerContext({"forward": partitioner.delegation_spec.compile_specs}):
+        return bool(partitioner(edge.exported_program()).partition_tags)
+
+
+def _partitioner(chip: str, quantized: bool) -> Partitioner:
+    if not quantized and chip != _DEFAULT_CHIP and not _has_fp16(chip):
+        raise EttapError(
+            f"The {chip}'s HTP has no fp16, so QNN would take no layer of a float model. Pass "
+            'quantize="8a8w" (--quantize 8a8w), or choose another chip.'
+        )
+    return _htp_partitioner(chip, use_fp16=not quantized)
 
 
 def _lower(
@@ -128,21 +162,59 @@ def _lower(
         )
 
 
-def _quantizer(bits: str = "8a8w") -> Any:
-    _set_up()
+def _quantizer(chip: str, bits: str) -> Any:
+    chipset = _chipset(chip)
     from executorch.backends.qualcomm.quantizer.quantizer import QnnQuantizer, QuantDtype
 
-    quantizer = QnnQuantizer()
+    quantizer = QnnQuantizer(soc_model=chipset)
     quantizer.set_default_quant_config(
         QuantDtype[f"use_{bits}"], is_conv_per_channel=True, is_linear_per_channel=True
     )
     return quantizer
 
 
-def _options(compile_specs: Sequence[Any]) -> Any:
-    from executorch.backends.qualcomm.serialization.qc_schema_serialize import flatbuffer_to_option
+def _defaults(chip: str) -> dict[str, Any]:
+    """The fields of a `Backend` that depend on the chip. They hold its name, and so pickle."""
+    return {
+        "partitioner": functools.partial(_partitioner, chip),
+        "quantizers": {
+            name: functools.partial(_quantizer, chip, bits) for name, bits in _RECIPES.items()
+        },
+        "script": _SCRIPT.format(chip=chip),
+    }
 
-    return flatbuffer_to_option(compile_specs[0].value)
+
+def _for_chip(chip: str) -> Backend:
+    return replace(QNN, **_defaults(_chipset(chip).name))
+
+
+def _options(compile_specs: Sequence[Any]) -> Any:
+    """None if they are not QNN's."""
+    values = (bytes(spec.value) for spec in compile_specs if spec.key == _SPEC_KEY)
+    return next(map(_parsed, values), None)
+
+
+@functools.lru_cache(maxsize=16)
+def _parsed(options: bytes) -> Any:
+    """This needs no SDK, and the variable keeps the import from downloading one."""
+    with mock.patch.dict(os.environ, QNN_SDK_ROOT=os.environ.get("QNN_SDK_ROOT", "")):
+        from executorch.backends.qualcomm.serialization import qc_schema_serialize
+
+    return qc_schema_serialize.flatbuffer_to_option(options)
+
+
+def htp_version(compile_specs: Sequence[Any]) -> int | None:
+    """Such as 75; None if the target is not the HTP. Of several chips, it is the first's."""
+    options = _options(compile_specs)
+    if options is None or options.backend_options.backend_type.name != "kHtpBackend":
+        return None
+    return int(options.soc_info.htp_info.htp_arch)
+
+
+def _arithmetic(compile_specs: Sequence[Any]) -> Arithmetic:
+    """What was measured on the HTP excuses neither the GPU nor the LPAI. Old records name none."""
+    is_htp = not compile_specs or htp_version(compile_specs) is not None
+    return _HTP if is_htp else Arithmetic(is_known=False)
 
 
 def _grid(attributes: dict[str, Any] | None) -> Grid | None:
@@ -180,14 +252,13 @@ QNN = Backend(
     # moves them: one that is an output shifts its neighbours into each other's tensors.
     fusion=FusionRules(_FUSIONS, passed_over={"permute_copy"}),
     set_up=_set_up,
-    partitioner=_partitioner,
     lower=_lower,
-    script=_SCRIPT,
     script_set_up=_SCRIPT_SET_UP,
-    quantizers={"int8": _quantizer, "8a8w": _quantizer, "16a8w": lambda: _quantizer("16a8w")},
     finer="16a8w",
-    arithmetic=lambda compile_specs: _ARITHMETIC,
+    arithmetic=_arithmetic,
     folded_grid=lambda node: _grid(node.meta.get("quant_attrs")),
     reader_grid=lambda node, reader: _grid(node.meta.get("requantize", {}).get(reader.name)),
     read_payload=_read_payload,
+    for_chip=_for_chip,
+    **_defaults(_DEFAULT_CHIP),
 )
