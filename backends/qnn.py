@@ -21,10 +21,12 @@ from ettap.backends.base import Arithmetic, Backend, Payload, Step
 from ettap.backends.generic import ACTIVATIONS, GENERIC_FUSION
 from ettap.errors import EttapError, first_line
 from ettap.passes.graph.fusion import Fusion, FusionRules
+from ettap.passes.graph.nodes import all_operators, arguments_of, is_dequantize, op_name
 from ettap.passes.restore_quantization import Grid
 
 _LIBRARY_FOLDER = "lib/x86_64-linux-clang"
 _DEFAULT_CHIP = "SM8650"
+_FIRST_WITH_16_BIT_MATMUL = 73
 _SPEC_KEY = "qnn_compile_spec"
 _RECIPES = {"int8": "8a8w", "8a8w": "8a8w", "16a8w": "16a8w", "16a4w": "16a4w"}
 _MOVES = {"Transpose", "Quantize", "Dequantize", "Cast", "Convert"}
@@ -131,6 +133,22 @@ def _partitioner(chip: str, quantized: bool) -> Partitioner:
     return _htp_partitioner(chip, use_fp16=not quantized)
 
 
+def _check_16_bit_products(programs: dict[str, ExportedProgram], specs: Sequence[Any]) -> None:
+    """An older HTP refuses them, and no portable kernel takes over. That is no layer's fault."""
+    if (version := htp_version(specs)) is None or version >= _FIRST_WITH_16_BIT_MATMUL:
+        return
+    for node in (n for program in programs.values() for n in all_operators(program.graph_module)):
+        if op_name(node) == "matmul" and all(
+            is_dequantize(operand) and arguments_of(operand).get("quant_max", 0) >= 2**8
+            for operand in node.all_input_nodes
+        ):
+            raise EttapError(
+                f"The {_options(specs).soc_info.soc_model.name}'s HTP (v{version}) cannot multiply "
+                f"two 16-bit tensors, which needs v{_FIRST_WITH_16_BIT_MATMUL}. Quantize matmul "
+                'to 8 bits, as quantize="8a8w" does, or choose a newer chip.'
+            )
+
+
 def _lower(
     programs: dict[str, ExportedProgram], partitioners: list[Partitioner], passes: Any, config: Any
 ) -> EdgeProgramManager:
@@ -144,6 +162,7 @@ def _lower(
     while hasattr(first, "inner"):
         first = first.inner
     specs = first.delegation_spec.compile_specs
+    _check_16_bit_products(programs, specs)
     manager_class = get_qnn_pass_manager_cls(_options(specs).backend_options.backend_type)
     prepared, all_passes = {}, {}
     for name, program in programs.items():
