@@ -130,11 +130,21 @@ def precision_of(stretch: Stretch, float_type: torch.dtype) -> str:
     if any(map(is_dynamic_quantization, pairs)):
         name = "dynamic int8"
     elif pairs:
-        held = (n.all_input_nodes[0] if is_dequantize(n) else n for n in pairs)
-        sizes = {node.meta["val"].dtype.itemsize for node in held}
+        sizes = set(map(_bytes_used, pairs))
         name = f"int{8 * max(sizes - {4} or sizes)}"  # A bias is int32 whatever the rest is.
-    four_bits = any(-8 in node.args and 7 in node.args for node in pairs)
+    four_bits = any(_range_of(node) in ((-8, 7), (-7, 7)) for node in pairs)
     return name + (", int4 weights" if four_bits else "")
+
+
+def _range_of(node: Node) -> tuple[Any, Any]:
+    given = arguments_of(node)
+    return given.get("quant_min"), given.get("quant_max")
+
+
+def _bytes_used(node: Node) -> int:
+    """Unsigned 16-bit values are held in int32."""
+    size: int = (node.all_input_nodes[0] if is_dequantize(node) else node).meta["val"].itemsize
+    return 2 if _range_of(node) == (0, 2**16 - 1) else size
 
 
 def call_text(node: Node) -> str:
