@@ -42,7 +42,7 @@ class FusedStretch:
     ) -> None:
         self.values = values
         self._stretch = stretch
-        self._rounding = with_int8_kernels(rounding, stretch, values)
+        self._rounding = with_int8_kernels(rounding, stretch, values, actual)
         self._skipped = frozenset[Node]()
         self._ranges: dict[Node, tuple[Tensor, Tensor]] = {}
         self._unsettled = _optional_pairs(stretch, rounding)

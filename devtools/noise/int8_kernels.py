@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import Node
 
 from ettap.devtools.eager.interpreter import Values
@@ -24,7 +25,9 @@ _IN_INTEGERS: dict[str, Any] = {"dtype": None, "approximation": 0.0}
 _NEAR_OVERFLOW = torch.iinfo(torch.int32).max // 2
 
 
-def with_int8_kernels(rounding: Rounding, stretch: Sequence[Node], values: Values) -> Rounding:
+def with_int8_kernels(
+    rounding: Rounding, stretch: Sequence[Node], values: Values, actual: Tensor
+) -> Rounding:
     """The rounding of one stretch. If it is such a one, it meets floats only where they enter."""
     own = [node for node in stretch if node not in rounding.constants]
     slacks = {rounding.of(node).int8_slack for node in own}
@@ -36,8 +39,9 @@ def with_int8_kernels(rounding: Rounding, stretch: Sequence[Node], values: Value
         kernels
         and all(_is_int8_kernel(node, rounding) for node in kernels)
         and all(map(_is_int8, filter(is_quantization, own)))
-        # A backend may bring a tap out without the quantization that its readers get.
-        and all(_is_in_whole_steps(node, values) for node in filter(is_dequantize, fed))
+        # A backend may bring a value out without the quantization that its readers get.
+        and all(_is_in_whole_steps(node, values[node]) for node in filter(is_dequantize, fed))
+        and (not is_dequantize(stretch[-1]) or _is_in_whole_steps(stretch[-1], actual))
         and not any(_may_overflow(node, values) for node in filter(is_dequantize, stretch))
     ):
         return rounding
@@ -66,10 +70,10 @@ def _is_int8(node: Node) -> bool:
     return is_static(node) and bool(held.meta["val"].itemsize == 1)
 
 
-def _is_in_whole_steps(node: Node, values: Values) -> bool:
+def _is_in_whole_steps(node: Node, value: Tensor) -> bool:
     if not isinstance(scale := node.args[1], float):
         return False
-    steps = values[node].float() / scale
+    steps = value.float() / scale
     return bool(((steps - steps.round()).abs() < ON_A_STEP).all())
 
 
