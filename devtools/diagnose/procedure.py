@@ -21,6 +21,7 @@ from ettap.devtools.eager.interpreter import Interpreter
 from ettap.devtools.judge.verdict import combined, judge
 from ettap.devtools.measure.evidence import Check, Comparison, Evidence
 from ettap.devtools.measure.export import measure_export
+from ettap.devtools.measure.last_step import differs_in_the_last_step
 from ettap.devtools.measure.outputs import Expected, Results, same_results, worst_sqnr
 from ettap.devtools.measure.passes import measure_passes
 from ettap.devtools.measure.repeats import first_difference, initial_state
@@ -30,6 +31,11 @@ from ettap.devtools.record.payloads import changed_operators, payloads_of
 from ettap.devtools.report.report import Report
 from ettap.devtools.report.types import Cause
 from ettap.errors import RunError
+
+_LAST_STEP = (
+    "Without taps some outputs are one quantization step away. They were judged too, as results "
+    "of the last layer, and its rounding explains them."
+)
 
 
 @dataclass(frozen=True)
@@ -107,7 +113,7 @@ def _of_the_program(
             untapped = prober.outputs(prober.builder.untapped, probe, job.repeat)
             varies += ["the outputs" for run in untapped if not same_results(run, untapped[0])]
             _compare_operators(prober, probe, untapped[0], notes, doubts)
-        found += _fidelity(prober, probe, untapped, is_steady=not any(varies))
+        found += _fidelity(prober, probe, untapped, notes, is_steady=not any(varies))
     closest = probe
     if not any(item.spoiled_by_taps or item.check == "memory" for item in found):
         closest, more = refined(prober, probe, has_own_taps=job.taps is not None)
@@ -152,7 +158,7 @@ def _compare_operators(
 
 
 def _fidelity(
-    prober: Prober, probe: Probe, untapped: list[Results], *, is_steady: bool
+    prober: Prober, probe: Probe, untapped: list[Results], notes: list[str], *, is_steady: bool
 ) -> Iterator[Comparison]:
     """The proof is of the tapped program. It holds for the other as far as they agree."""
     expected, tapped = probe.measured.expected, probe.measured.outputs
@@ -163,7 +169,11 @@ def _fidelity(
             continue
         gap = worst_sqnr(reference=tapped, actual=run)
         found[index] = Comparison("untapped", gap)
-        if gap < expected.format.harmless_db:
+        if gap >= expected.format.harmless_db:
+            continue
+        if differs_in_the_last_step(probe.measured, run):
+            notes += [_LAST_STEP] * (_LAST_STEP not in notes)
+        else:
             problems, with_taps = (
                 expected.compare("untapped", run).problems,
                 expected.problem(tapped),
