@@ -182,7 +182,7 @@ class Kit:
 
     @cached_property
     def _probes(self) -> dict[str, _Probe]:
-        recipes = [self._plainest, *self.backend.quantizers.keys() & {"int8"}]
+        recipes = [self._plainest, *(r for r in ("int8", "16a8w") if r in self.backend.quantizers)]
         return {r or "float": _Probe(self, lambda: (Siblings(), probe_input()), r) for r in recipes}
 
     def _arrival(self) -> Iterator[str]:
