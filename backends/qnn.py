@@ -1,4 +1,4 @@
-"""Qualcomm's QNN, by default on the HTP. On an x86-64 Linux host that runs on the SDK's emulator."""
+"""Qualcomm's QNN, by default on the HTP, which the SDK emulates on an x86-64 Linux host."""
 
 import contextlib
 import functools

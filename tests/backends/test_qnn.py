@@ -1,0 +1,157 @@
+"""QNN's chips, its other processors, and its 16-bit recipes."""
+
+import pickle
+
+import pytest
+import torch
+from executorch.exir.backend.compile_spec_schema import CompileSpec
+from torch import nn
+
+import ettap
+from benchmarks.faults import Fault, planted
+from benchmarks.models import SMALL
+from ettap.backends.qnn import QNN, htp_version
+from tests.support import lossy, wrong_cases
+from tests.support.backends import available
+from tests.support.nets import Function
+from tests.support.reports import assert_healthy, named
+
+pytestmark = pytest.mark.backends
+
+
+@pytest.fixture(autouse=True)
+def sdk():
+    available("qnn")
+
+
+def convolutions():
+    model = nn.Sequential(*(nn.Conv2d(8, 8, 3, padding=1) for _ in range(3)))
+    return model.eval(), (torch.randn(1, 8, 8, 8),)
+
+
+def specs_of(backend):
+    return backend.partitioner(True).delegation_spec.compile_specs
+
+
+@pytest.mark.parametrize(("chip", "version"), [("sm8750", 79), ("Sm8450", 69), ("SM8650", 75)])
+def test_the_defaults_follow_the_chip(chip, version):
+    partitioner = pickle.loads(pickle.dumps(QNN.for_chip(chip).partitioner))
+
+    assert htp_version(partitioner(True).delegation_spec.compile_specs) == version
+    assert QNN.for_chip(chip).quantizers["16a8w"]().soc_info.soc_model.name == chip.upper()
+    assert htp_version(specs_of(QNN)) == 75
+
+
+@pytest.mark.parametrize("chip", ["SM9", "UNKNOWN_SM", ""])
+def test_an_unknown_chip_gets_the_choices(chip):
+    with pytest.raises(ettap.EttapError, match=r"Unknown chip .* SM8650, SM8750"):
+        ettap.diagnose(*convolutions(), backend="qnn", chip=chip)
+
+
+def test_a_chip_without_fp16_takes_only_a_quantized_model():
+    with pytest.raises(ettap.EttapError, match="SM7675's HTP has no fp16"):
+        ettap.diagnose(*convolutions(), backend="qnn", chip="SM7675")
+
+    assert_healthy(ettap.diagnose(*convolutions(), backend="qnn", chip="SM7675", quantize="8a8w"))
+    assert (
+        htp_version(QNN.for_chip("SM8550").partitioner(False).delegation_spec.compile_specs) == 73
+    )
+
+
+def test_a_16_bit_matmul_is_not_blamed_for_a_chip_that_has_none():
+    case = Function(lambda self, a, b: a @ b), (torch.randn(2, 4, 8), torch.randn(2, 8, 4))
+
+    with pytest.raises(ettap.EttapError, match=r"SM8450's HTP \(v69\) cannot multiply"):
+        ettap.diagnose(*case, backend="qnn", chip="SM8450", quantize="16a8w")
+
+    assert_healthy(ettap.diagnose(*case, backend="qnn", chip="SM8450", quantize="8a8w"))
+    assert_healthy(ettap.diagnose(*case, backend="qnn", chip="SM8550", quantize="16a8w"))
+
+
+@pytest.mark.parametrize("processor", ["gpu", "lpai"])
+def test_only_the_htp_has_the_htps_allowances(processor):
+    from executorch.backends.qualcomm.serialization import qc_schema_serialize as serialize
+    from executorch.backends.qualcomm.utils import utils
+
+    (htp,) = specs_of(QNN)
+    options = serialize.flatbuffer_to_option(htp.value)
+    options.backend_options = getattr(utils, f"generate_{processor}_compiler_spec")()
+    other = [CompileSpec(htp.key, serialize.option_to_flatbuffer(options))]
+
+    assert htp_version(other) is htp_version([CompileSpec("device", b"CPU")]) is None
+    assert QNN.arithmetic(other) == ettap.backends.Arithmetic(is_known=False)
+    assert QNN.arithmetic([]) == QNN.arithmetic([htp])
+    assert QNN.arithmetic([]).dtype == "float16"
+
+
+@pytest.mark.parametrize(
+    ("recipe", "precision"), [("16a8w", "int16"), ("16a4w", "int16, int4 weights")]
+)
+def test_16_bit_recipes_are_healthy_until_a_fault_is_planted(recipe, precision):
+    case, options = convolutions(), {"backend": "qnn", "quantize": recipe, "repeat": 1}
+
+    healthy = ettap.diagnose(*case, **options)
+    with planted(Fault("1", "weight", 0.2), backend="qnn"):
+        faulty = ettap.diagnose(*case, check_fidelity=False, **options)
+
+    assert_healthy(healthy)
+    assert healthy.fidelity == "bitwise"
+    assert {row.precision for row in healthy.rows} == {precision}
+    assert named(faulty) == [("1", "backend")]
+
+
+@pytest.mark.parametrize("linear_layers", [1, 5])
+def test_a_dequantization_that_is_a_step_off_behind_a_norm_is_no_fault(linear_layers):
+    """At this size the emulator does that to the first four outputs, be they taps or not."""
+    layers = (nn.Linear(384, 384) for _ in range(linear_layers))
+    model, inputs = nn.Sequential(nn.LayerNorm(384), *layers).eval(), (torch.randn(24, 384),)
+
+    report = ettap.diagnose(model, inputs, backend="qnn", quantize="8a8w", repeat=1)
+
+    assert_healthy(report)
+    assert (report.fidelity == "changed") == any("one quantization step" in n for n in report.notes)
+
+
+def test_a_shift_of_less_than_a_step_that_only_the_untapped_program_has_is_not_excused():
+    class WithoutTaps(Fault):
+        def plant(self, program):
+            if len(program.graph_signature.user_outputs) == 1:
+                super().plant(program)
+
+    model, inputs = convolutions()
+    output = model(*inputs).detach()
+    step = float(output.max() - output.min()) / 255
+
+    with planted(WithoutTaps("2", "bias", 0.7 * step), backend="qnn"):
+        report = ettap.diagnose(model, inputs, backend="qnn", quantize="8a8w", repeat=1)
+
+    assert report.fidelity == "changed"
+    assert report.verdict != "healthy"
+
+
+@pytest.mark.models
+def test_a_repro_compiles_for_the_chip(tmp_path):
+    case = wrong_cases.in_convolutions(nn.ZeroPad2d((-1, 1, 0, 0)), torch.randn(1, 3, 12, 14))
+
+    repro = ettap.repro(*case, tmp_path / "repro", backend="qnn", chip="sm8750", quantize="16a8w")
+
+    assert "bad" in repro.modules and repro.verified
+    assert "QcomChipset.SM8750" in (repro.folder / "repro.py").read_text()
+
+
+@pytest.mark.models
+def test_4_bit_layers_get_8_bits_before_they_are_left_in_float():
+    model, inputs, _ = lossy.outlying_weights()
+    model[1].weight.data[:, 0] = 3
+    options = {"chip": "SM8750", "quantize": "16a4w", "metric": ettap.metrics.sqnr, "min_score": 25}
+
+    fix = ettap.fix(model, inputs, backend="qnn", **options)
+
+    assert fix.verified, fix
+    assert "1" in fix.finer and not fix.in_float, fix
+
+
+@pytest.mark.models
+@pytest.mark.parametrize("model", SMALL)
+def test_16a8w_is_healthy(model):
+    assert_healthy(ettap.diagnose(*SMALL[model](), backend="qnn", quantize="16a8w"))
