@@ -216,6 +216,8 @@ class Backend:
     """If the buffers that it takes over start as zeros: how to keep their initial values."""
     for_chip: Callable[[str], "Backend"] | None = None
     """Itself, with defaults that compile for the chip that `chip=` names."""
+    follows_the_phone: bool = False
+    """Whether the default `chip=` is the system on a chip of the phone that runs it."""
     has_float: bool = True
     """False if it takes only quantized models. It is then examined with its "int8" recipe."""
     compiled_from: Callable[[Any], bytes] | None = None

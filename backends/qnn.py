@@ -236,6 +236,25 @@ def _arithmetic(compile_specs: Sequence[Any]) -> Arithmetic:
     return _HTP if is_htp else Arithmetic(is_known=False)
 
 
+def _libraries(compile_specs: Sequence[Any], android: bool) -> list[Path]:
+    """Those that ExecuTorch's own scripts push."""
+    if not android:
+        _set_up()
+        return [Path(os.environ["QNN_SDK_ROOT"], _LIBRARY_FOLDER, "libQnnHtp.so")]
+    kind = _options(compile_specs).backend_options.backend_type.name[1:].removesuffix("Backend")
+    names = ["aarch64-android/libQnnSystem.so", f"aarch64-android/libQnn{kind}.so"]
+    if version := htp_version(compile_specs):
+        names += [f"aarch64-android/libQnnHtp{end}.so" for end in ("Prepare", f"V{version}Stub")]
+        names += [f"hexagon-v{version}/unsigned/libQnnHtpV{version}Skel.so"]
+    files = [Path(os.environ.get("QNN_SDK_ROOT", ""), "lib", name) for name in names]
+    for missing in (name for name, file in zip(names, files, strict=True) if not file.is_file()):
+        raise EttapError(
+            f"A phone needs lib/{missing} of Qualcomm's SDK. Set QNN_SDK_ROOT to a whole SDK: "
+            "the one in the `qnn` extra is only for this machine."
+        )
+    return files
+
+
 def _grid(attributes: dict[str, Any] | None) -> Grid | None:
     if not attributes or not all(name in attributes for name in Grid._fields):
         return None
@@ -278,6 +297,8 @@ QNN = Backend(
     folded_grid=lambda node: _grid(node.meta.get("quant_attrs")),
     reader_grid=lambda node, reader: _grid(node.meta.get("requantize", {}).get(reader.name)),
     read_payload=_read_payload,
+    libraries=_libraries,
+    follows_the_phone=True,
     for_chip=_for_chip,
     **_defaults(_DEFAULT_CHIP),
 )

@@ -1,7 +1,8 @@
 """On one backend: are ResNet-18 and a small transformer healthy and bitwise, and faults named?
 
 Both models are pretrained: ResNet-18 at 64 pixels, and the first two layers of MiniLM. Faults are
-planted at seeded random layers, and the kinds take turns. A run resumes from RESULTS.
+planted at seeded random layers, and the kinds take turns. One that leaves every row exactly
+as it was, as in a dead channel, has no effect. A run resumes from RESULTS.
 """
 
 import argparse
@@ -25,6 +26,7 @@ from ettap.devtools.build.model import prepare_subject
 from ettap.devtools.build.quantize import quantized, scheme_of
 
 KINDS = ("weight", "channel", "bias")
+_COLUMNS = (*OUTCOMES, "no effect")
 
 
 class Setting:
@@ -63,6 +65,7 @@ class Setting:
             "fidelity": report.fidelity,
             "blamed": [sorted({culprit.module, *culprit.modules}) for culprit in report.culprits],
             "doubts": report.doubts,
+            "rows": [row.local_sqnr for row in report.rows],
         }
 
     def with_a_fault(self, turn: int, size: float) -> Entry:
@@ -75,16 +78,18 @@ class Setting:
 
 
 def summarize(entries: dict[results.Key, Entry]) -> None:
-    rows: list[list[object]] = [["Setting", "healthy model", "fidelity", *OUTCOMES]]
+    rows: list[list[object]] = [["Setting", "healthy model", "fidelity", *_COLUMNS]]
     for setting in dict.fromkeys(name for name, _ in entries):
         own = {trial: entry for (name, trial), entry in entries.items() if name == setting}
         healthy = own.pop("healthy", {})
-        counts = Counter(map(outcome, own.values()))
+        idle = [t for t, entry in own.items() if entry.get("rows", 0) == healthy.get("rows")]
+        own = {trial: entry for trial, entry in own.items() if trial not in idle}
+        counts = Counter(map(outcome, own.values())) + Counter({"no effect": len(idle)})
         verdict = healthy.get("verdict", "died")
-        rows.append([setting, verdict, healthy.get("fidelity"), *(counts[o] for o in OUTCOMES)])
+        rows.append([setting, verdict, healthy.get("fidelity"), *(counts[o] for o in _COLUMNS)])
         for trial, entry in own.items():
             if outcome(entry) != "named":
-                print(setting, trial, entry)
+                print(setting, trial, {key: entry[key] for key in entry.keys() - {"rows"}})
     results.print_table(rows)
 
 

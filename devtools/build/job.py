@@ -194,9 +194,8 @@ def opened_job(
     elif get("lowering") is not None:
         raise EttapError("lowering= picks one of a command's or a capture's. Leave it out.")
     backend.set_up()
-    if get("chip") is not None:
-        backend = _for_chip(backend, model, options)
     target = Target.of(get("runner"), timeout, get("simulate"), get("device"))
+    backend = _for_chip(backend, model, options, target)
     if runs and not target.runner:
         if name or backend in known_backends():  # Of another, its partitions will tell the id.
             target.require(backend)
@@ -229,13 +228,19 @@ def opened_job(
         )
 
 
-def _for_chip(backend: Backend, model: Model | Source, options: Options) -> Backend:
-    if isinstance(model, Source) or options.get("partitioner") is not None:
+def _for_chip(backend: Backend, model: Model | Source, options: Options, target: Target) -> Backend:
+    is_chosen = isinstance(model, Source) or options.get("partitioner") is not None
+    chip, phone = options.get("chip"), target.runner and target.runner.phone
+    if chip is None and phone and backend.follows_the_phone and not is_chosen:
+        chip = phone.chip or None
+    if chip is None:
+        return backend
+    if is_chosen:
         raise EttapError("Your own partitioner decides the chip. Leave out chip= (--chip).")
     if backend.for_chip is None:
         able = " and ".join(each.name for each in known_backends() if each.for_chip)
         raise EttapError(f"{backend.title} compiles for no one chip. chip= is for {able}.")
-    return backend.for_chip(str(options["chip"]))
+    return backend.for_chip(str(chip))
 
 
 def checked_precision(precision: Any) -> str | None:

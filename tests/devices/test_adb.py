@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 import ettap
 from benchmarks.faults import Fault, planted
 from ettap.devtools.cli import app
+from tests.support.backends import available
 from tests.support.lowering import lower_tapped, same_bits
 from tests.support.nets import decode_loop, mlp
 from tests.support.reports import named
@@ -103,6 +104,42 @@ def test_a_failure_on_the_phone(phone, faulty, text, message, tmp_path):
 
     with pytest.raises(ettap.EttapError, match=message):
         ettap.run(*faulty[:2], runner=runner, device="adb", timeout=1 if "sleep" in text else 60)
+
+
+@pytest.mark.backends
+def test_qnn_on_the_phone(phone, own, tmp_path, monkeypatch):
+    """The phone is this machine, so the SDK's Android libraries are stood in for by its own."""
+    available("qnn")
+    host = Path(os.environ["QNN_SDK_ROOT"], "lib/x86_64-linux-clang").resolve()
+    executable(phone / "bin" / "getprop", "echo SM8750")
+    log = tmp_path / "paths"
+    line = f'echo "$ADSP_LIBRARY_PATH" > {log}; LD_LIBRARY_PATH={host} exec "{own}" "$@"'
+    options = {
+        "backend": "qnn",
+        "device": "adb",
+        "runner": executable(tmp_path / "ettap_runner", line),
+    }
+    with pytest.raises(ettap.EttapError, match="Set QNN_SDK_ROOT to a whole SDK"):
+        ettap.diagnose(*mlp(), **options)
+    names = [f"aarch64-android/libQnn{n}.so" for n in ("System", "Htp", "HtpPrepare", "HtpV79Stub")]
+    files = [tmp_path / "lib" / n for n in (*names, "hexagon-v79/unsigned/libQnnHtpV79Skel.so")]
+    for file in files:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.touch()
+    monkeypatch.setenv("QNN_SDK_ROOT", str(tmp_path))
+
+    report = ettap.diagnose(*mlp(), **options)
+
+    assert (report.verdict, report.fidelity) == ("healthy", "bitwise")
+    tools = Path(log.read_text().split(";")[0])
+    assert {path.name for path in tools.glob("*.so")} == {file.name for file in files}
+
+
+@pytest.mark.backends
+def test_a_runner_here_finds_qnns_libraries(own):
+    available("qnn")
+
+    assert ettap.diagnose(*mlp(), backend="qnn", runner=own).verdict == "healthy"
 
 
 def test_a_pulled_cable_is_not_the_models_fault(phone, tmp_path):

@@ -50,7 +50,7 @@ def mixed():
 
     def forward(self, x, keep, times):
         h = self.conv(x)
-        return h > 0, ~keep, h.bfloat16() * times, 7
+        return h > 0, ~keep, h.bfloat16(), keep * times, 7
 
     x = torch.randn(1, 3, 3, 5).contiguous(memory_format=torch.channels_last)
     return Function(forward, conv=nn.Conv2d(3, 3, 1)), [(x, torch.tensor([True]), 2)], {}
