@@ -1,4 +1,4 @@
-# Every target sets up its own environment; only Python 3.11 or later and make are needed.
+# Every target sets up its own environment; only Python 3.11 or later, make and g++ are needed.
 PYTHON ?= python3
 VENV := .venv
 OLDEST := .venv-oldest
