@@ -23,6 +23,11 @@ _MOVES = (
     "prepack",
 )
 
+_SCRIPT_SET_UP = """
+# The wheel has no Vulkan runtime, so this names a build of it.
+for library in filter(None, os.environ.get("ETTAP_RUNTIME_LIBRARIES", "").split(os.pathsep)):
+    torch.ops.load_library(library)
+"""
 # What Vulkan's specification allows a sine in fp32. Its other functions must be nearer.
 _APPROXIMATION = 2**-11
 _INNER: WeakKeyDictionary[Graph, tuple[int, set[str]]] = WeakKeyDictionary()
@@ -107,6 +112,7 @@ VULKAN = Backend(
         "from executorch.backends.vulkan.partitioner.vulkan_partitioner import VulkanPartitioner",
         "partitioner = VulkanPartitioner()",
     ),
+    script_set_up=_SCRIPT_SET_UP,
     # Vulkan's static int8 kernels match the patterns of XNNPACK's quantizer.
     quantizers={"int8": xnnpack.quantizer, "int8_weights": _weight_quantizer},
     arithmetic=_arithmetic,

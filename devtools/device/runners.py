@@ -30,27 +30,27 @@ _QNN_DELEGATE = "../../../backends/qualcomm/libqnn_executorch_backend.so"
 class Runner:
     """Its words are given to no shell, or else quoted, so paths stay text."""
 
-    dialect: Dialect
-
     def __init__(self, command: Command | None, device: str | None) -> None:
         self.phone = None if device is None else Phone(device)
         self._given = _words(command) if command else [self._on_the_phone()]
-        self._words, fields = list(self._given), fields_of(self._given)
-        # A known runner may follow a command that starts it, such as `taskset 1`.
-        known = ((at, dialect) for at, word in enumerate(self._words) if (dialect := _known(word)))
-        if fields:
-            self.dialect = Template(self._words, is_in_its_folder=bool(self.phone))
-        self._at, self.dialect = (0, self.dialect) if fields else next(known, (0, Dialect()))
-        found = _found(program := self._words[self._at])
-        self._is_pushed = bool(self.phone and found)
-        if self.phone and not found:
-            there = posixpath.join(TMP, program)
-            self._words[self._at] = self.phone.first_of([there]) or _refuse(program)
+        self._at, self.dialect = _dialect_of(self._given, is_on_a_phone=bool(self.phone))
+        self._words, program = list(self._given), self._given[self._at]
+        self._is_pushed = bool(self.phone) and os.path.isfile(program)
+        found: str | None
+        if self.phone and not self._is_pushed:
+            found = self.phone.first_of([posixpath.join(TMP, program)])
+        elif isinstance(self.dialect, Template) and not self.phone:
+            found = shutil.which(program) and program  # A cluster's worker has its own PATH.
         else:
-            self._words[self._at] = found or _refuse(program)
-            if not self.phone and not all(map(shutil.which, (self._words[0], str(found)))):
-                _refuse(self._given[0])
-        if not self.dialect.name and not fields & {"pte", "folder"}:
+            found = _found(program)
+            found = found and (found if self.phone else shutil.which(found))
+        if not found:
+            raise EttapError(
+                f"The runner {program!r} is not found, or is not executable. "
+                "`ettap build-runner` makes one."
+            )
+        self._words[self._at] = found
+        if not self.dialect.name and not fields_of(self._given) & {"pte", "folder"}:
             names = ", ".join(dialect.name for dialect in KNOWN)
             raise EttapError(
                 f"The runner is none of {names}, so it needs {{pte}} or {{folder}}. For example: "
@@ -141,18 +141,19 @@ def _found(word: str) -> str | None:
     return found and os.path.abspath(found)
 
 
+def _dialect_of(words: Sequence[str], *, is_on_a_phone: bool) -> tuple[int, Dialect]:
+    """And which word is the runner: a known one may follow a command such as `taskset 1`."""
+    known = ((at, dialect) for at, word in enumerate(words) if (dialect := _known(word)))
+    found = None if fields_of(words) else next(known, None)
+    return found or (0, Template(words, is_in_its_folder=is_on_a_phone))
+
+
 def _known(word: str) -> Dialect | None:
     """By its name; or by what it holds, since one for a phone cannot be asked here."""
     named = next((dialect for dialect in KNOWN if dialect.name in Path(word).name), None)
     content = Path(found).read_bytes() if not named and (found := _found(word)) else b""
     is_compiled = b"executorch" in content and b"\0" in content
     return named or next((d for d in KNOWN if is_compiled and d.mark in content), None)
-
-
-def _refuse(program: str) -> str:
-    raise EttapError(
-        f"The runner {program!r} is not found, or not executable. `ettap build-runner` makes one."
-    )
 
 
 def _fed(line: str, launch: Launch) -> str:
