@@ -1,9 +1,16 @@
 import gc
 import os
+import shutil
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
+from typer.testing import CliRunner
+
+from ettap.devtools.cli import app
+from ettap.devtools.device.building import build_runner
 
 # Without this variable, ExecuTorch's Qualcomm backend would download an SDK.
 os.environ.setdefault("QNN_SDK_ROOT", "")
@@ -36,3 +43,25 @@ def pytest_unconfigure():
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def own(tmp_path_factory):
+    """Under a name that does not tell what it is."""
+    if sys.platform == "win32":
+        pytest.skip("The runner is built with a POSIX compiler.")
+    path = tmp_path_factory.mktemp("a runner") / "mine"
+    result = CliRunner().invoke(app, ["build-runner", "-o", str(path)])
+    assert result.exit_code == 0, result.stderr
+    return path
+
+
+@pytest.fixture(scope="session")
+def runners(own, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stock")
+    build_runner(folder / "both", Path(__file__).parent / "support" / "stock_runner.cpp")
+    found = {"own": own}
+    for name in ("executor_runner", "qnn_executor_runner"):
+        built = os.environ.get(f"ETTAP_TEST_{name.upper()}", folder / "both")
+        found[name] = Path(shutil.copy(built, folder / name))
+    return found

@@ -12,8 +12,8 @@ from tests.diagnose.test_budget import deep
 from tests.support.lowering import lower, lower_tapped
 from tests.support.nets import Counter, Function, mlp
 from tests.support.reports import assert_healthy, named
+from tests.support.runners import misbehaving
 from tests.support.spoiling import Rewrite, aten
-from tests.test_devices import RUNNER
 
 
 def half(model, inputs):
@@ -87,8 +87,8 @@ def test_a_pass_that_scales_an_fp16_layer_by_two_percent():
     assert (report.verdict, named(report)) == ("faulty", [("act", "pass")])
 
 
-def test_a_runner_whose_second_run_differs():
-    report = ettap.diagnose(*mlp(), runner=RUNNER + " --misbehave flaky")
+def test_a_runner_whose_second_run_differs(runners):
+    report = ettap.diagnose(*mlp(), runner=misbehaving("flaky", runners))
 
     assert report.verdict == "faulty"
     assert [cause.kind for cause in report.causes] == ["nondeterminism"]

@@ -35,9 +35,8 @@ from executorch.backends.xnnpack.xnnpack_preprocess import XnnpackBackend
 from tests.support.nets import mlp
 
 assert not hasattr(os, "fork")
-runner = [sys.executable, sys.argv[1], "--model_path", "{pte}", "--inputs", "{inputs}"]
 print(ettap.diagnose(*mlp()).verdict)
-print(ettap.diagnose(*mlp(), runner=[*runner, "--output_file", "{output}"], repeat=1).verdict)
+print(ettap.diagnose(*mlp(), runner=sys.argv[1], repeat=1).verdict)
 
 preprocess = XnnpackBackend.preprocess
 def crashing(program, specs):
@@ -57,9 +56,9 @@ def _own_cache(tmp_path, monkeypatch):
 
 
 @pytest.mark.core
-def test_a_diagnosis_a_runner_and_a_crash_search_need_no_posix(tmp_path):
+def test_a_diagnosis_a_runner_and_a_crash_search_need_no_posix(tmp_path, own):
     support = ROOT / "tests" / "support"
-    words = [sys.executable, "-c", WITHOUT_POSIX, support / "runner.py"]
+    words = [sys.executable, "-c", WITHOUT_POSIX, own]
 
     said, errors = started(words, tmp_path, support / "without_posix").communicate()
 
