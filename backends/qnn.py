@@ -91,7 +91,7 @@ def _set_up() -> Any:
             f"The QNN libraries in {folder} do not load ({first_line(error)}). Check QNN_SDK_ROOT. "
             "They need x86-64 Linux, with libatomic and libc++."
         ) from error
-    return held  # The cache keeps the folder until the process ends.
+    return folder, held  # The cache keeps the folder until the process ends.
 
 
 def _chipset(chip: str) -> Any:
@@ -239,8 +239,7 @@ def _arithmetic(compile_specs: Sequence[Any]) -> Arithmetic:
 def _libraries(compile_specs: Sequence[Any], android: bool) -> list[Path]:
     """Those that ExecuTorch's own scripts push."""
     if not android:
-        _set_up()
-        return [Path(os.environ["QNN_SDK_ROOT"], _LIBRARY_FOLDER, "libQnnHtp.so")]
+        return [_set_up()[0] / "libQnnHtp.so"]  # The variable may have changed since.
     kind = _options(compile_specs).backend_options.backend_type.name[1:].removesuffix("Backend")
     names = ["aarch64-android/libQnnSystem.so", f"aarch64-android/libQnn{kind}.so"]
     if version := htp_version(compile_specs):

@@ -87,16 +87,7 @@ def _whole_and_portable(
     schedule, trials = search.schedule, search.schedule.trials
     whole, portable = search.outcomes([units, []])
     search.confirm(units)
-    if trials.target.runner and whole.kind in _RUNNING and portable.kind not in _RAN:
-        raise RunError(f"{whole.message}\nIt fails with nothing delegated too. Check the runner.")
-    if trials.target.runner and whole.kind in _RUNNING:
-        backend, inners = trials.lowering.backend, map(unwrapped, trials.lowering.partitioners)
-        if fails_anything(trials.target, backend, list(inners)):
-            raise RunError(
-                f"{whole.message}\nA single delegated sum fails too. Check that the runner has "
-                f"{backend.title}, and that the program is for this chip and driver. "
-                f"{trials.target.device}".rstrip()
-            )
+    _check_the_runner(trials, whole, portable)
     if whole.time_limit and portable.time_limit and seen is None:
         raise EttapError(
             f"No trial finishes within {whole.time_limit:g} s, even with nothing delegated. "
@@ -112,7 +103,23 @@ def _whole_and_portable(
     if own.kind == "passed":
         own = Outcome("passed", f"One of two trials of the whole model failed: {whole.message}")
     schedule.journal.add(_names(units), own)
-    return own, search.outcomes([[]])[0]
+    (portable,) = search.outcomes([[]])
+    _check_the_runner(trials, own, portable)
+    return own, portable
+
+
+def _check_the_runner(trials: Trials, whole: Outcome, portable: Outcome) -> None:
+    """No layer is blamed for one that cannot run anything."""
+    if trials.target.runner and whole.kind in _RUNNING and portable.kind not in _RAN:
+        raise RunError(f"{whole.message}\nIt fails with nothing delegated too. Check the runner.")
+    if trials.target.runner and whole.kind in _RUNNING:
+        backend, inners = trials.lowering.backend, map(unwrapped, trials.lowering.partitioners)
+        if fails_anything(trials.target, backend, list(inners)):
+            raise RunError(
+                f"{whole.message}\nA single delegated sum fails too. Check that the runner has "
+                f"{backend.title}, and that the program is for this chip and driver. "
+                f"{trials.target.device}".rstrip()
+            )
 
 
 def _ablation(

@@ -109,8 +109,7 @@ def test_a_failure_on_the_phone(phone, faulty, text, message, tmp_path):
 @pytest.mark.backends
 def test_qnn_on_the_phone(phone, own, tmp_path, monkeypatch):
     """The phone is this machine, so the SDK's Android libraries are stood in for by its own."""
-    available("qnn")
-    host = Path(os.environ["QNN_SDK_ROOT"], "lib/x86_64-linux-clang").resolve()
+    host = available("qnn").libraries([], False)[0].parent.resolve()
     executable(phone / "bin" / "getprop", "echo SM8750")
     log = tmp_path / "paths"
     line = f'echo "$ADSP_LIBRARY_PATH" > {log}; LD_LIBRARY_PATH={host} exec "{own}" "$@"'
@@ -136,8 +135,9 @@ def test_qnn_on_the_phone(phone, own, tmp_path, monkeypatch):
 
 
 @pytest.mark.backends
-def test_a_runner_here_finds_qnns_libraries(own):
+def test_a_runner_here_finds_qnns_libraries(own, monkeypatch):
     available("qnn")
+    monkeypatch.setenv("QNN_SDK_ROOT", "")  # As a script that restores its environment leaves it.
 
     assert ettap.diagnose(*mlp(), backend="qnn", runner=own).verdict == "healthy"
 
