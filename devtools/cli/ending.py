@@ -34,10 +34,14 @@ def signalled_code() -> int:
     return 128 + _signals[0][0] if _signals else 0
 
 
+class _Interrupt(KeyboardInterrupt):
+    """If the class itself passes through `exec`, Python ends by the signal, whatever its code."""
+
+
 def stop_if_signalled() -> None:
     """Other people's code may have swallowed the exception."""
     if _signals:
-        raise KeyboardInterrupt
+        raise _Interrupt
 
 
 def exit_code_of(command: Callable[[], int]) -> int:

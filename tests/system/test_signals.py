@@ -102,3 +102,18 @@ def test_a_script_that_is_killed_leaves_nothing(folder):
     process.communicate()
 
     assert wait_until(lambda: not left_behind(folder), 30), left_behind(folder)
+
+
+INSIDE_EXEC = """
+import sys
+from ettap.devtools.cli.ending import exit_code_of
+
+sys.exit(exit_code_of(lambda: exec("import signal; signal.raise_signal(signal.SIGINT)")))
+"""
+
+
+def test_ctrl_c_inside_generated_code_keeps_the_exit_code(tmp_path):
+    (tmp_path / "generated.py").write_text(INSIDE_EXEC)
+    process = started([sys.executable, "-m", "generated"], tmp_path)
+
+    assert (process.communicate(timeout=60)[1], process.returncode) == ("", 130)
