@@ -110,16 +110,17 @@ def _whole_and_portable(
 
 def _check_the_runner(trials: Trials, whole: Outcome, portable: Outcome) -> None:
     """No layer is blamed for one that cannot run anything."""
-    if trials.target.runner and whole.kind in _RUNNING and portable.kind not in _RAN:
+    if not trials.target.runner or whole.kind not in _RUNNING:
+        return
+    if portable.kind not in _RAN:
         raise RunError(f"{whole.message}\nIt fails with nothing delegated too. Check the runner.")
-    if trials.target.runner and whole.kind in _RUNNING:
-        backend, inners = trials.lowering.backend, map(unwrapped, trials.lowering.partitioners)
-        if fails_anything(trials.target, backend, list(inners)):
-            raise RunError(
-                f"{whole.message}\nA single delegated sum fails too. Check that the runner has "
-                f"{backend.title}, and that the program is for this chip and driver. "
-                f"{trials.target.device}".rstrip()
-            )
+    backend, inners = trials.lowering.backend, map(unwrapped, trials.lowering.partitioners)
+    if fails_anything(trials.target, backend, list(inners)):
+        raise RunError(
+            f"{whole.message}\nA single delegated sum fails too. Check that the runner has "
+            f"{backend.title}, and that the program is for this chip and driver. "
+            f"{trials.target.device}".rstrip()
+        )
 
 
 def _ablation(

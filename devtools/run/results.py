@@ -63,7 +63,10 @@ class Outputs(list[Any]):
 def save_outputs(calls: Sequence[Outputs], path: StrPath) -> None:
     """A safetensors file. Its metadata lists each call's outputs and taps, in order."""
     metadata, tensors = _described(calls)
-    dense = {key: x.permute(x.dim_order()).contiguous().clone() for key, x in tensors.items()}
+    dense = {
+        key: x.permute(x.dim_order()).clone(memory_format=torch.contiguous_format)
+        for key, x in tensors.items()
+    }
     with replacing(path) as scratch:
         scratch.write_bytes(safetensors.torch.save(dense, metadata))
 

@@ -24,6 +24,7 @@ from ettap.devtools.record.pte import Payloads, Program
 from ettap.devtools.run import blocks
 from ettap.devtools.run.editing import edited
 from ettap.devtools.run.host import Result, run_job
+from ettap.devtools.run.raw import from_bytes
 from ettap.devtools.run.runtime import Request
 from ettap.devtools.run.stored import TensorFile
 from ettap.errors import NotSimulatedError, RunError
@@ -201,8 +202,7 @@ class _Memory:
         like: Tensor = self.get(index)
         if len(data) != like.nbytes:
             raise RunError(f"A result has {len(data)} bytes, and its tensor {like.nbytes}.")
-        flat = torch.frombuffer(bytearray(data), dtype=like.dtype) if data else like
-        return flat.as_strided(like.shape, like.stride())
+        return from_bytes(data, like.dtype, like.shape, like.dim_order(), "A result")
 
     def __setitem__(self, index: int, given: Any) -> None:
         value = self._plan.values[index].val

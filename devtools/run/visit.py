@@ -60,16 +60,17 @@ class Visit:
         """An ETDump is left beside the program."""
         inputs, outputs = [_inputs(call, self._plan) for call in calls], self._outputs(calls[0])
         if self._dialect.takes(inputs, outputs):
-            values = self._as_they_are(calls, debug_buffer_size)
+            values = self._as_they_are(calls, inputs, debug_buffer_size)
         elif debug_buffer_size:
             raise EttapError(
                 "This runner cannot write one ETDump of these calls. Bring the taps home as "
                 "outputs, or use ettap_runner."
             )
         elif self._may_have_state or not self._dialect.takes(inputs[:1], outputs):
-            values = self._in_one(calls)
+            values = self._in_one(calls, inputs[0])
         else:
-            values = (call for each in calls for call in self._as_they_are([each], 0))
+            pairs = zip(calls, inputs, strict=True)
+            values = (next(self._as_they_are([call], [own], 0)) for call, own in pairs)
         path = self._job.program.with_name(f"values-{secrets.token_hex(4)}")
         with path.open("wb") as sink:
             file = TensorFile(path, is_temporary=True)
@@ -84,8 +85,10 @@ class Visit:
             for value, shape in zip(values, self._shapes_at(call), strict=True)
         ]
 
-    def _as_they_are(self, calls: list[Call], dump_size: int) -> Iterator[Iterator[Any]]:
-        inputs, dialect = [_inputs(call, self._plan) for call in calls], self._dialect
+    def _as_they_are(
+        self, calls: list[Call], inputs: list[list[Input]], dump_size: int
+    ) -> Iterator[Iterator[Any]]:
+        dialect = self._dialect
         sizes = [item.value for item in inputs[0]] if dialect.fixes_sizes else None
         has_last = dialect.needs_a_last_output(len(calls))
         self._lay_out((sizes, has_last), partial(self._fitted, sizes, has_last))
@@ -121,7 +124,7 @@ class Visit:
             if has_last_output:
                 _add_a_last_output(plan)
 
-    def _in_one(self, calls: list[Call]) -> Iterator[Iterator[Any]]:
+    def _in_one(self, calls: list[Call], first: list[Input]) -> Iterator[Iterator[Any]]:
         def write(to: Path) -> None:
             known = list(map(self._shapes_at, calls))
             job = self._job
@@ -132,7 +135,7 @@ class Visit:
         self._lay_out(list(map(id, calls)), write)
         self._calls = calls  # Their ids must not be used again.
         shapes = list(map(self._outputs, calls))
-        tensors = [item for item in _inputs(calls[0], self._plan) if isinstance(item.value, tuple)]
+        tensors = [item for item in first if isinstance(item.value, tuple)]
         flat = [shape for call in shapes for shape in call if shape is not None]
         launch, places = self._started([tensors], flat, 0), iter(range(len(flat)))
 
