@@ -11,7 +11,7 @@ from ettap.backends import Converter, backend_for
 from ettap.errors import EttapError
 from ettap.partitioner_wrappers.restricting import delegated_units
 from ettap.partitioner_wrappers.tapping import TappingPartitioner
-from ettap.partitioner_wrappers.wrapper import DeferredResult, Specs, Wrapper, unwrapped
+from ettap.partitioner_wrappers.wrapper import Specs, Wrapper, amended, unwrapped
 from ettap.passes.graph.nodes import all_operators, constant_nodes
 from ettap.passes.graph.units import units_with
 from ettap.passes.selectors import Predicate, Selector, as_selector
@@ -78,9 +78,7 @@ class _InFp32(Wrapper):
         self.selector = selector
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
-        result = self.inner(exported_program)
-        program = result.tagged_exported_program
-        return DeferredResult(program, lambda: self._split(program, result.partition_tags))
+        return amended(self.inner(exported_program), self._split)
 
     def _split(self, program: ExportedProgram, specs: Specs) -> Specs:
         chosen = self.selector.select(all_operators(program.graph_module)).nodes

@@ -12,7 +12,7 @@ from torch.fx import Graph, Node
 from ettap.backends import backend_for
 from ettap.errors import EttapError, EttapWarning
 from ettap.partitioner_wrappers.tapping import TappingPartitioner
-from ettap.partitioner_wrappers.wrapper import DeferredResult, Specs, Wrapper
+from ettap.partitioner_wrappers.wrapper import Specs, Wrapper, amended
 from ettap.passes.decompose import decompose, is_torchaos
 from ettap.passes.flag_nodes import DEFAULT_FLAG, is_flagged
 from ettap.passes.graph.nodes import (
@@ -58,9 +58,7 @@ class Restricting(Wrapper):
         )
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
-        result = self.inner(exported_program)
-        program = result.tagged_exported_program
-        return DeferredResult(program, lambda: self._restrict(program, result.partition_tags))
+        return amended(self.inner(exported_program), self._restrict)
 
     def _restrict(self, program: ExportedProgram, specs: Specs) -> Specs:
         constants = constant_nodes(program.graph, program.graph_signature)

@@ -8,9 +8,10 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
 from ettap import _limits, _upstream
+from ettap._upstream.sinks import add_sinks
 from ettap.backends import backend_for
 from ettap.errors import EttapError, EttapWarning
-from ettap.partitioner_wrappers.wrapper import DeferredResult, Specs, Wrapper
+from ettap.partitioner_wrappers.wrapper import Specs, Wrapper, amended, is_amended
 from ettap.passes.graph.fusion import FusionRules, Groups
 from ettap.passes.graph.nodes import (
     is_call,
@@ -21,7 +22,7 @@ from ettap.passes.graph.nodes import (
     producer,
     writes_in_place,
 )
-from ettap.passes.insert_taps import add_alias, add_sinks, showing
+from ettap.passes.insert_taps import add_alias, showing
 from ettap.passes.place_taps import default_placement, selected_placement, values_of
 from ettap.passes.resolve_debug_handle import resolve_handles
 from ettap.passes.selectors import Predicate, Selection, Selector, as_selector
@@ -64,18 +65,15 @@ class TappingPartitioner(Wrapper):
         _limits.NODES.check(len(exported_program.graph.nodes), "The edge graph")
         snapshot, selection = self._survey(exported_program)
         result = self.inner(exported_program)
-        program = result.tagged_exported_program
 
-        def edit() -> Specs:
+        def edit(program: ExportedProgram, specs: Specs) -> Specs:
             nonlocal snapshot, selection
-            specs: Specs = result.partition_tags
-            if isinstance(result, DeferredResult):  # An inner wrapper has just changed the graph.
+            if is_amended(result):  # An inner wrapper has just changed the graph.
                 snapshot, selection = self._survey(program)
             self._tap(program, snapshot, selection, specs)
             return specs
 
-        # The real weights are put in between the first read and the second.
-        return DeferredResult(program, edit, lambda: snapshot.adopt_weights(program.state_dict))
+        return amended(result, edit, lambda program: snapshot.adopt_weights(program.state_dict))
 
     def rules_for(self, backend_id: str) -> FusionRules:
         """What the backend fuses. A subclass may know better than its file in `ettap.backends`."""

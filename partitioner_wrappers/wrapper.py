@@ -6,6 +6,7 @@ from typing import Any
 from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, PartitionResult
 from torch.export import ExportedProgram
 
+from ettap._upstream.deferred import DeferredResult
 from ettap.errors import EttapError
 
 Specs = dict[str, DelegationSpec]
@@ -36,27 +37,20 @@ def unwrapped(partitioner: Partitioner) -> Partitioner:
     return unwrapped(partitioner.inner) if isinstance(partitioner, Wrapper) else partitioner
 
 
-class DeferredResult(PartitionResult):  # type: ignore[misc]
-    """A result that edits its graph when `partition_tags` is first read.
+def amended(
+    result: PartitionResult,
+    edit: Callable[[ExportedProgram, Specs], Specs],
+    with_weights: Callable[[ExportedProgram], None] = lambda program: None,
+) -> PartitionResult:
+    """`result`, as `edit` leaves it once `to_backend` has checked that the graph is unchanged.
 
-    `to_backend` asserts that a partitioner leaves the graph alone, and reads the tags only after
-    that check. Upstream does not promise this order, so the manifest checks that each tap arrived.
+    `with_weights` is called after that, the last time with real weights in place of the fake ones.
     """
+    program = result.tagged_exported_program
+    return DeferredResult(
+        program, lambda: edit(program, result.partition_tags), lambda: with_weights(program)
+    )
 
-    def __init__(
-        self,
-        program: ExportedProgram,
-        edit: Callable[[], Specs],
-        on_each_read: Callable[[], None] = lambda: None,
-    ) -> None:
-        self.tagged_exported_program = program
-        self._edit = edit
-        self._on_each_read = on_each_read
-        self._specs: Specs | None = None
 
-    @property
-    def partition_tags(self) -> Specs:
-        if self._specs is None:
-            self._specs = self._edit()
-        self._on_each_read()
-        return self._specs
+def is_amended(result: PartitionResult) -> bool:
+    return isinstance(result, DeferredResult)

@@ -1,41 +1,9 @@
 """The graph edits that make a value come out of a program."""
 
-import functools
-from collections.abc import Iterable
-
 from torch.export import ExportedProgram
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Node
 
 from ettap import _upstream
-
-
-def add_sinks(module: GraphModule, tapped: Iterable[Node]) -> None:
-    """Give each node a user outside its partition, so that lowering makes it a delegate output.
-
-    A sink erases itself when its node moves into the delegate. Left in the graph, it would break
-    the sorting in executorch 1.5.1, and a later partitioner could claim it.
-    """
-    sinks = {node.name: _alias(node, f"{node.name}_sink").name for node in tapped}
-    if not sinks:
-        return
-
-    # Nodes are known by name here, because sorting replaces the graph with a copy.
-    @functools.lru_cache(maxsize=1)
-    def aliases_in(graph: Graph) -> dict[str, Node]:
-        aliases = graph.find_nodes(op="call_function", target=_upstream.ALIAS_COPY, sort=False)
-        return {alias.name: alias for alias in aliases}
-
-    def erase_sink(node: Node) -> None:
-        if node.graph is module.graph and (name := sinks.pop(node.name, None)):
-            if not sinks:
-                stop()
-            sink = aliases_in(node.graph)[name]
-            item = sink.all_input_nodes[0]
-            node.graph.erase_node(sink)
-            if item is not node and not item.users:
-                node.graph.erase_node(item)
-
-    stop = _upstream.on_erase(module, erase_sink)
 
 
 def showing(program: ExportedProgram, node: Node) -> Node:

@@ -12,6 +12,7 @@ from executorch.exir import ExecutorchProgramManager, schema
 
 from ettap import _upstream
 from ettap._files import StrPath, existing
+from ettap._upstream.pte_header import read_pte_head
 from ettap.errors import EttapError, first_line
 
 Program: TypeAlias = ExecutorchProgramManager | bytes | StrPath
@@ -79,7 +80,7 @@ def emitted(program: Program) -> schema.Program:
             if source.read(6)[4:] != b"ET":
                 raise ValueError("it does not start like one")
             source.seek(0)
-            return _upstream.read_pte_head(source)
+            return read_pte_head(source)
         except Exception as error:
             name = repr(str(program)) if is_path(program) else "These bytes"
             raise EttapError(
@@ -103,7 +104,7 @@ class Payloads:
 
     def __init__(self, pte: Path) -> None:
         with pte.open("rb") as file:
-            self._pte, self.program, self._base = pte, _upstream.read_pte_head(file), file.tell()
+            self._pte, self.program, self._base = pte, read_pte_head(file), file.tell()
 
     def of(self, delegate: schema.BackendDelegate) -> bytes:
         if delegate.processed.location == schema.DataLocation.INLINE:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from executorch.exir import schema
 
-from ettap import _upstream
+from ettap._upstream.pte_header import pte_head, read_pte_head
 from ettap.devtools.record.plans import byte_size
 
 _ALIGNMENT = 64
@@ -21,7 +21,7 @@ def edited(
 ) -> Iterator[schema.Program]:
     """What the block leaves in `segment` becomes the program's last one."""
     with pte.open("rb") as source:
-        program = _upstream.read_pte_head(source)
+        program = read_pte_head(source)
         yield program
         size, tail = os.fstat(source.fileno()).st_size - source.tell(), b""
         if segment:
@@ -29,7 +29,7 @@ def edited(
             tail = bytes(_aligned(size) - size) + segment
         (to or pte).unlink(missing_ok=True)  # Renaming a file over it would wait for the disk.
         with (to or pte).open("wb") as target:
-            target.write(_upstream.pte_head(program, size + len(tail)))
+            target.write(pte_head(program, size + len(tail)))
             shutil.copyfileobj(source, target, 2**20)
             target.write(tail)
 

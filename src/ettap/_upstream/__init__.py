@@ -1,6 +1,7 @@
 """Every private name of torch and ExecuTorch that ettap leans on, and every version difference.
 
 Tested with executorch 1.5.1 and 1.6. A backend's own private names are in that backend's file.
+Each other file here stands in for one hook that ExecuTorch lacks: see docs/upstreaming.md.
 """
 
 import contextlib
@@ -8,25 +9,15 @@ import copy
 import functools
 import inspect
 import json
-import os
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import torch
 import torch.utils._pytree as pytree
-from executorch.exir import EdgeCompileConfig, EdgeProgramManager, schema
+from executorch.exir import EdgeCompileConfig, EdgeProgramManager
 from executorch.exir._serialize._flatbuffer import _flatc_decompile
-from executorch.exir._serialize._flatbuffer_program import (
-    _flatbuffer_to_program,
-    _program_to_flatbuffer,
-)
-from executorch.exir._serialize._program import (
-    _ExtendedHeader,
-    _get_extended_header,
-    _insert_flatbuffer_header,
-)
 from executorch.exir.backend.backend_api import validation_disabled
 from executorch.exir.dialects._ops import ops as exir_ops
 from executorch.exir.dialects.backend._ops import BackendOpOverload
@@ -44,7 +35,7 @@ from ettap._files import scratch
 
 __all__ = ["pytree", "validation_disabled"]
 
-_SEGMENT_ALIGNMENT = 65536
+SEGMENT_ALIGNMENT = 65536
 _TRACING = threading.RLock()
 
 ALIAS_COPY = exir_ops.edge.aten.alias_copy.default
@@ -96,12 +87,6 @@ def returns_list(op: Any) -> bool:
     """Whether `op` returns `Tensor[]`, as split does, and not a fixed number of tensors."""
     returns = op._schema.returns if hasattr(op, "_schema") else []
     return len(returns) == 1 and isinstance(returns[0].type, torch.ListType)
-
-
-def on_erase(module: GraphModule, hook: Callable[[Node], None]) -> Callable[[], None]:
-    """Call `hook` before a node of `module` is erased. Returns the function that stops this."""
-    module._register_erase_node_hook(hook)
-    return lambda: module._unregister_erase_node_hook(hook)
 
 
 def argument_names(op: Any) -> list[str]:
@@ -180,29 +165,6 @@ def methods_in_order(edge: EdgeProgramManager) -> list[str]:
     return list(edge._edge_programs)
 
 
-def read_pte_head(file: BinaryIO) -> schema.Program:
-    """A .pte without its segments, which hold the weights. Leaves `file` at the first of those."""
-    header = _get_extended_header(file.read(_ExtendedHeader.NUM_HEAD_BYTES))
-    file.seek(0)
-    program = _flatbuffer_to_program(file.read(header.program_size if header else -1))
-    if header and header.segment_base_offset:
-        needed = header.segment_base_offset + header.segment_data_size
-        if file.seek(0, os.SEEK_END) < needed:
-            raise ValueError("it is cut short")
-        file.seek(header.segment_base_offset)
-    return program
-
-
-def pte_head(program: schema.Program, segment_bytes: int) -> bytes:
-    """What goes before the segments in a .pte. Upstream's own writer would copy them all."""
-    body = _program_to_flatbuffer(program)
-    room = -(-_ExtendedHeader.EXPECTED_LENGTH // body.max_alignment) * body.max_alignment
-    size = room + len(body.data)
-    base = -(-size // _SEGMENT_ALIGNMENT) * _SEGMENT_ALIGNMENT
-    header = _ExtendedHeader(size, base, segment_bytes).to_bytes().ljust(room, b"\0")
-    return bytes(_insert_flatbuffer_header(body.data, "ET..", header).ljust(base, b"\0"))
-
-
 def join_ptd_files(files: Sequence[Path], to: Path) -> None:
     from executorch.exir._serialize._cord import Cord
     from executorch.exir._serialize._named_data_store import NamedDataStore
@@ -214,7 +176,7 @@ def join_ptd_files(files: Sequence[Path], to: Path) -> None:
         part = serializer.deserialize(Cord(file.read_bytes()))
         for key, entry in part.named_data.items():
             data = part.buffers[entry.buffer_index]
-            store.add_named_data(key, data, _SEGMENT_ALIGNMENT, tensor_layout=entry.tensor_layout)
+            store.add_named_data(key, data, SEGMENT_ALIGNMENT, tensor_layout=entry.tensor_layout)
     with to.open("wb") as sink:
         serializer.serialize(DataPayload(store.buffers, store.pte_data)).write_to_file(sink)
 
