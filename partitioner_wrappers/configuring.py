@@ -2,13 +2,13 @@
 
 import copy
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, PartitionResult
 from torch.export import ExportedProgram
 
-from ettap.backends import Converter, backend_for
 from ettap.errors import EttapError
+from ettap.partitioner_wrappers.registry import registered
 from ettap.partitioner_wrappers.restricting import delegated_units
 from ettap.partitioner_wrappers.tapping import TappingPartitioner
 from ettap.partitioner_wrappers.wrapper import Specs, Wrapper, amended, unwrapped
@@ -16,6 +16,9 @@ from ettap.passes.graph.nodes import all_operators, constant_nodes
 from ettap.passes.graph.units import units_with
 from ettap.passes.selectors import Predicate, Selector, as_selector
 from ettap.passes.untag import untag
+
+if TYPE_CHECKING:
+    from ettap.backends import Converter
 
 __all__ = ["configured"]
 
@@ -57,9 +60,9 @@ def configured(
     return result if isinstance(fp32, bool) else _InFp32(result, as_selector(fp32))
 
 
-def converter_of(partitioner: Partitioner) -> Converter | None:
+def converter_of(partitioner: Partitioner) -> "Converter | None":
     spec = getattr(unwrapped(partitioner), "delegation_spec", None)
-    return backend_for(spec.backend_id).converter if spec else None
+    return registered(spec.backend_id).converter if spec else None
 
 
 def with_specs(partitioner: Any, change: Callable[[Sequence[Any]], Sequence[Any]]) -> Partitioner:

@@ -2,19 +2,20 @@
 
 import warnings
 from abc import abstractmethod
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from typing import Any
 
 from executorch.exir.backend.partitioner import Partitioner, PartitionResult
 from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 
-from ettap.backends import backend_for
 from ettap.errors import EttapError, EttapWarning
+from ettap.partitioner_wrappers.registry import registered_rules
 from ettap.partitioner_wrappers.tapping import TappingPartitioner
 from ettap.partitioner_wrappers.wrapper import Specs, Wrapper, amended
 from ettap.passes.decompose import decompose, is_torchaos
 from ettap.passes.flag_nodes import DEFAULT_FLAG, is_flagged
+from ettap.passes.graph.fusion import FusionRules
 from ettap.passes.graph.nodes import (
     all_graphs,
     all_operators,
@@ -62,7 +63,7 @@ class Restricting(Wrapper):
 
     def _restrict(self, program: ExportedProgram, specs: Specs) -> Specs:
         constants = constant_nodes(program.graph, program.graph_signature)
-        units = delegated_units(program, specs)
+        units = delegated_units(program, specs, self.rules_for)
         operators = all_operators(program.graph_module)
         off = {node for unit in self.kept_off(operators, units) for node in unit}
         if not off:
@@ -123,7 +124,11 @@ class FlagBasedPartitioner(Restricting):
         return [unit for unit in units if unit[0] not in allowed]
 
 
-def delegated_units(program: ExportedProgram, specs: Specs) -> list[Unit]:
+def delegated_units(
+    program: ExportedProgram,
+    specs: Specs,
+    rules_for: Callable[[str], FusionRules] = registered_rules,
+) -> list[Unit]:
     """The units of a program that a partitioner has tagged."""
     constants = constant_nodes(program.graph, program.graph_signature)
     tags = {
@@ -132,7 +137,7 @@ def delegated_units(program: ExportedProgram, specs: Specs) -> list[Unit]:
         for node, tag in _tags(graph, specs).items()
         if is_call(node) and node not in constants
     }
-    rules = {tag: backend_for(spec.backend_id).fusion for tag, spec in specs.items()}
+    rules = {tag: rules_for(spec.backend_id) for tag, spec in specs.items()}
     return units_of(list(tags), lambda node: rules[tags[node]])
 
 

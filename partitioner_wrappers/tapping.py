@@ -9,10 +9,9 @@ from torch.fx import GraphModule, Node
 
 from ettap import _limits, _upstream
 from ettap._upstream.sinks import add_sinks
-from ettap.backends import backend_for
 from ettap.errors import EttapError, EttapWarning
 from ettap.partitioner_wrappers.wrapper import Specs, Wrapper, amended, is_amended
-from ettap.passes.graph.fusion import FusionRules, Groups
+from ettap.passes.graph.fusion import Groups
 from ettap.passes.graph.nodes import (
     is_call,
     is_control_flow,
@@ -74,10 +73,6 @@ class TappingPartitioner(Wrapper):
             return specs
 
         return amended(result, edit, lambda program: snapshot.adopt_weights(program.state_dict))
-
-    def rules_for(self, backend_id: str) -> FusionRules:
-        """What the backend fuses. A subclass may know better than its file in `ettap.backends`."""
-        return backend_for(backend_id).fusion
 
     def twins_in(self, snapshot: Snapshot, taps: list[Node]) -> dict[str, str]:
         """For `Snapshot.twins`. Only a subclass that has seen an earlier lowering knows any."""

@@ -8,6 +8,8 @@ from torch.export import ExportedProgram
 
 from ettap._upstream.deferred import DeferredResult
 from ettap.errors import EttapError
+from ettap.partitioner_wrappers.registry import registered_rules
+from ettap.passes.graph.fusion import FusionRules
 
 Specs = dict[str, DelegationSpec]
 
@@ -24,6 +26,10 @@ class Wrapper(Partitioner):  # type: ignore[misc]
             )
         super().__init__(getattr(inner, "spec", {}))
         self.inner = inner
+
+    def rules_for(self, backend_id: str) -> FusionRules:
+        """What the backend fuses. A subclass may know better than its file in `ettap.backends`."""
+        return registered_rules(backend_id)
 
     def ops_to_not_decompose(self, ep: ExportedProgram) -> Any:
         return self.inner.ops_to_not_decompose(ep)

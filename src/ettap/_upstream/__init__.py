@@ -31,8 +31,6 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from ettap._files import scratch
-
 __all__ = ["pytree", "validation_disabled"]
 
 SEGMENT_ALIGNMENT = 65536
@@ -183,6 +181,8 @@ def join_ptd_files(files: Sequence[Path], to: Path) -> None:
 
 def flatbuffer_to_dict(data: bytes, schema: bytes) -> dict[str, Any]:
     """Decode a flatbuffer with the flatc that ships inside ExecuTorch."""
+    from ettap._files import scratch  # Here, so that the passes can be taken without it.
+
     with scratch() as folder:
         (folder / "schema.fbs").write_bytes(schema)
         (folder / "data.bin").write_bytes(data)
