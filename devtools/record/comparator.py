@@ -14,7 +14,8 @@ from executorch.devtools.inspector.numerical_comparator import (
 from ettap import _upstream
 from ettap.devtools.record.etrecord import manifest_of, value_nodes
 from ettap.devtools.record.inputs import strides_of
-from ettap.devtools.record.manifest import Instruction, Output
+from ettap.devtools.record.instructions import Output
+from ettap.devtools.record.manifest import Instruction
 from ettap.errors import EttapError, MissingTapError
 from ettap.passes.graph.nodes import module_of, op_name
 from ettap.passes.graph.stretches import main_operator, stretch_of

@@ -1,7 +1,6 @@
 """An ETRecord that the stock Inspector reads rightly, with ettap's manifest inside."""
 
 import io
-import itertools
 import warnings
 import zipfile
 from dataclasses import replace
@@ -18,11 +17,11 @@ from ettap.devtools.record.arguments import GivenCalls, for_program
 from ettap.devtools.record.describe import describe
 from ettap.devtools.record.inputs import laid_out, slots_of_graph
 from ettap.devtools.record.limits import inspector_limits
-from ettap.devtools.record.manifest import Instruction, Manifest, Record, skipped_taps
+from ettap.devtools.record.manifest import Manifest, Record, skipped_taps
+from ettap.devtools.record.stock import stock_etrecord
 from ettap.devtools.record.twins import merged_taps
 from ettap.errors import EttapError, EttapWarning, first_line
-from ettap.passes.graph.nodes import first_input, is_getitem, is_tensor, op_name
-from ettap.passes.insert_taps import add_alias
+from ettap.passes.graph.nodes import first_input, is_getitem, op_name
 
 _MANIFEST_KEY = "ettap"
 # `parse_etrecord` passes over an unknown entry only if its name has this ending.
@@ -62,22 +61,8 @@ def save_etrecord(
     for limit in inspector_limits(manifest, reference, len(calls)):
         warnings.warn(limit, EttapWarning, stacklevel=2)
 
-    # Handles that no node has, for unused outputs. The Inspector passes over those.
-    unused = itertools.count(-2, -1)
-    _name_getitems(reference)
-    etrecord = _upstream.new_etrecord(
-        reference,
-        handles={
-            instruction.id: _handle_list(instruction, manifest.handles, unused)
-            for instruction in manifest.instructions
-        },
-        output_counts={
-            instruction.id: 1 if instruction.is_list else len(instruction.outputs)
-            for instruction in manifest.instructions
-        },
-        delegate_map={"forward": program.delegate_map[method], _MANIFEST_KEY: manifest.to_dict()},
-        inputs=calls[0],
-    )
+    extras = {_MANIFEST_KEY: manifest.to_dict()}
+    etrecord = stock_etrecord(program, method, reference, manifest.instructions, calls[0], extras)
     with replacing(path) as scratch:
         etrecord.save(scratch)
         with (
@@ -87,25 +72,6 @@ def save_etrecord(
             torch.save(calls[1:], entry)
 
 
-def _handle_list(
-    instruction: Instruction, handles: dict[str, int], unused: "itertools.count[int]"
-) -> list[int]:
-    """The Inspector pairs output -k with entry -k of this list, so the outputs go last."""
-    if instruction.is_list:  # One entry, which the Inspector pairs with the whole list.
-        return [handles[instruction.nodes[0]]]
-    tail = [handles[output.node] if output.node else next(unused) for output in instruction.outputs]
-    return [handles[name] for name in instruction.nodes if handles[name] not in tail] + tail
-
-
-def _name_getitems(reference: ExportedProgram) -> None:
-    """The Inspector skips nodes named getitem, so a live copy of each takes over its handle."""
-    for item in [node for node in reference.graph.nodes if is_getitem(node) and is_tensor(node)]:
-        source = first_input(item)
-        add_alias(reference, item, f"{source.name.replace('getitem', 'item')}_out{item.args[1]}")
-        item.meta["debug_handle"] = source.meta["debug_handle"]
-    reference.graph_module.recompile()
-
-
 def value_nodes(reference: ExportedProgram, manifest: Manifest) -> dict[str, Node]:
     """The nodes of a stored reference by the manifest's names: a getitem's leads to its copy."""
     nodes = {n.meta.get("debug_handle"): n for n in reference.graph.nodes if not is_getitem(n)}
@@ -113,7 +79,7 @@ def value_nodes(reference: ExportedProgram, manifest: Manifest) -> dict[str, Nod
 
 
 def _restore(reference: ExportedProgram, manifest: Manifest) -> None:
-    """Undo `_name_getitems`, and give the nodes their names back."""
+    """Take out the copies that `stock_etrecord` added, and give the nodes their names back."""
     late = {read.node for read in manifest.late_reads}
     for name, node in value_nodes(reference, manifest).items():
         if (

@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Literal
+from typing import Any
 
 import pydantic
 from torch.export import ExportedProgram
@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 from ettap.backends import Arithmetic, backend_for
 from ettap.backends.base import PORTABLE
 from ettap.devtools.record.inputs import Call
+from ettap.devtools.record.instructions import Emitted
 from ettap.errors import EttapError
 from ettap.passes.graph.fusion import Groups
 from ettap.passes.graph.nodes import constant_nodes
@@ -19,28 +20,9 @@ FORMAT_VERSION = 4
 _ARITHMETIC_OF_VERSION_1 = ("dtype", "wide_products", "requantize_slack", "approximation")
 
 
-@dataclass(frozen=True)
-class Output:
-    node: str | None
-    """None if the graph does not use this output, or it is no tensor."""
-    dtype: str | None
-    dim_order: tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class Instruction:
-    id: int
-    kind: Literal["delegate", "kernel"]
-    name: str
-    """The backend's id, or the kernel's operator."""
-    nodes: tuple[str, ...]
-    """The nodes that it computes."""
-    inputs: tuple[int | None, ...]
-    """For each argument of a delegate, which input of the method it is, if any."""
-    outputs: tuple[Output, ...]
+@dataclass(frozen=True, kw_only=True)
+class Instruction(Emitted):
     arithmetic: Arithmetic
-    is_list: bool = False
-    """Whether the outputs are logged as one list of tensors."""
 
 
 @dataclass(frozen=True)
