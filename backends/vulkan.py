@@ -118,6 +118,7 @@ VULKAN = Backend(
     arithmetic=_arithmetic,
     read_payload=_read_payload,
     always_compares_operators=True,
+    lowered_by=("executorch.backends.vulkan", "executorch.backends.xnnpack"),
     runtime_hint="Name a shared library that has it in ETTAP_RUNTIME_LIBRARIES, or pass a runner "
     "that was built with EXECUTORCH_BUILD_VULKAN=ON.",
 )

@@ -102,4 +102,5 @@ XNNPACK = Backend(
     read_payload=_read_payload,
     finer="dynamic_int8",
     group_sizes={"8da4w": 32},
+    lowered_by=("executorch.backends.xnnpack",),
 )

@@ -1,6 +1,7 @@
 """The functions that take a model: `diagnose`, `fix`, `ablate`, `extract` and `repro`."""
 
 import contextlib
+import gc
 import warnings
 from collections.abc import Iterator
 from typing import Any, Unpack
@@ -32,10 +33,23 @@ from ettap.passes.selectors import Predicate, Selector, as_selector
 
 
 @contextlib.contextmanager
+def _libraries_not_collected() -> Iterator[None]:
+    """Lowering makes many objects, and each full collection would walk all of torch's too."""
+    if gc.get_freeze_count():
+        yield
+        return
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
+@contextlib.contextmanager
 def _opened(
     model: Model | Source, inputs: AnyInputs, options: Options, *, runs: bool = True
 ) -> Iterator[Job]:
-    with _upstream.exclusive(), space_checked():
+    with _upstream.exclusive(), space_checked(), _libraries_not_collected():
         if options.get("recipe") is not None and not isinstance(model, Source):
             model, options = by_recipe(model, inputs, options)
         with opened_job(model, inputs, options, runs=runs) as job:
@@ -98,6 +112,7 @@ def diagnose(
         shipped: The user's own untapped .pte. It is run on the host, and through `runner`.
         device_outputs: What a device gave for `inputs`: each output of each call, in order, as
             tensors or raw bytes, for one run or several.
+        cache: Whether to use and keep builds in the user's cache. True by default.
         overlay: A folder for the edge graph and its local errors, as Model Explorer reads them.
         progress: Is told of each long step.
 

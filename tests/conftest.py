@@ -14,6 +14,8 @@ from ettap.devtools.device.building import build_runner
 
 # Without this variable, ExecuTorch's Qualcomm backend would download an SDK.
 os.environ.setdefault("QNN_SDK_ROOT", "")
+# Or a test's builds would depend on the tests before it. Those of the cache have one of their own.
+os.environ["ETTAP_CACHE_MIB"] = "0"
 
 settings.register_profile(
     "ettap",

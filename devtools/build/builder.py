@@ -1,17 +1,24 @@
 """Lowering and running a job, as often as a diagnosis needs."""
 
+import contextlib
 import warnings
-from collections.abc import Hashable, Mapping, Sequence, Set
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
 from executorch.exir import ExecutorchProgramManager
-from executorch.exir.backend.partitioner import Partitioner
+from executorch.exir.backend.partitioner import Partitioner, PartitionResult
+from torch.export import ExportedProgram
 from torch.fx import Node
 
+from ettap import _upstream
+from ettap.devtools.build.aside import Aside, is_worth_it
 from ettap.devtools.build.job import Job
 from ettap.devtools.build.lowering import Lowering, Programs
 from ettap.devtools.build.planning import without_reuse
+from ettap.devtools.build.reuse import Reuse
+from ettap.devtools.cache.shelf import Made, Shelf
 from ettap.devtools.record.describe import describe, snapshot_of
 from ettap.devtools.record.inputs import Call
 from ettap.devtools.record.manifest import Record
@@ -21,9 +28,11 @@ from ettap.devtools.run.target import Target
 from ettap.devtools.run.trace import Trace
 from ettap.errors import EttapWarning
 from ettap.partitioner_wrappers.tapping import IN_BRANCHES, TappingPartitioner
-from ettap.partitioner_wrappers.wrapper import Wrapper
+from ettap.partitioner_wrappers.wrapper import Wrapper, amended
 from ettap.passes.selectors import Predicate, Selector
-from ettap.passes.snapshot import Snapshot
+from ettap.passes.snapshot import Snapshot, find_snapshot
+
+_UNTAPPED = "untapped"
 
 
 @dataclass(frozen=True)
@@ -47,9 +56,10 @@ class Build:
 
 
 class Builder:
-    """Counts its builds. After the first, they start from the edge graphs that it left.
+    """After the first build, the others start from the edge graphs that it left.
 
     Attributes:
+        builds: How many programs it has had lowered. Those from the cache do not count.
         notices: What the wrapper had to say of the first build's taps.
     """
 
@@ -61,6 +71,29 @@ class Builder:
         self._programs = programs or {name: m.subject.exported for name, m in job.methods.items()}
         self._edges: dict[str, Snapshot] = {}
         self._twins: dict[Hashable, str] = {}
+        self._is_first = True
+        self._aside: Aside | None = None
+        shelf = Shelf.of_the_user() if job.options.get("cache", True) else None
+        self._may_overlap = is_worth_it(self._programs)
+        is_needed = shelf or self._may_overlap
+        self._reuse = Reuse.of(job.lowering, self._programs, shelf) if is_needed else None
+
+    @contextlib.contextmanager
+    def expecting_untapped(self) -> Iterator[None]:
+        """Inside the block it is made beside the first tapped build, if it can be."""
+        lowering, reuse = self.job.lowering, self._reuse
+        if not (reuse and self._may_overlap) or lowering.own_build or reuse.has(_UNTAPPED):
+            yield
+            return
+        from_edges = _sees_the_whole_graph(lowering.partitioners)
+        if not (from_edges or reuse.knows_the_passes):
+            yield
+            return
+        sent = replace(lowering, transform_passes=None) if from_edges else lowering
+        with Aside(reuse, sent.for_a_worker()) as self._aside:
+            if not from_edges:
+                self._aside.start(self._programs, are_edges=False)
+            yield
 
     def tapped(
         self,
@@ -86,15 +119,10 @@ class Builder:
         self, taps: Selector | Predicate | None, only: str | None, spared: Set[str]
     ) -> dict[str, Build]:
         methods, inners = [only] if only else list(self._programs), self.job.lowering.partitioners
-        wrappers = [_WithoutTwins(p, taps, self.job.tap_budget, self._twins) for p in inners]
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", EttapWarning)
-            program = self._lower(replace(self.job.lowering, partitioners=wrappers), methods)
-        for item in caught:
-            if item.category is not EttapWarning:
-                warnings.warn_explicit(item.message, item.category, item.filename, item.lineno)
-            elif self.builds == 1 and str(item.message) != IN_BRANCHES:
-                self.notices.append(str(item.message))
+        settings = "tapped", methods, taps, self.job.tap_budget, self._twins
+        made = self._made(settings, partial(self._with_taps, taps, methods))
+        self.notices += made.notices if self._is_first else ()
+        program, self._is_first = made.program, False
         builds = {}
         for method in methods:
             record, snapshot = describe(program, method), snapshot_of(program, method)
@@ -106,17 +134,56 @@ class Builder:
             builds[method] = Build(program, record, snapshot, hidden, self.job.target)
         return builds
 
+    def _with_taps(self, taps: Selector | Predicate | None, methods: list[str]) -> Made:
+        inners, seen = self.job.lowering.partitioners, dict[Snapshot, None]()
+
+        def on_snapshot(snapshot: Snapshot) -> None:
+            if self._aside and self._is_first and _sees_the_whole_graph(inners):
+                is_new, seen[snapshot] = snapshot not in seen, None
+                if is_new and len(seen) == len(methods):
+                    edges = {name: each.program() for name, each in zip(methods, seen, strict=True)}
+                    self._aside.start(edges, are_edges=True)
+
+        budget = self.job.tap_budget
+        wrappers = [_WithoutTwins(p, taps, budget, self._twins, on_snapshot) for p in inners]
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", EttapWarning)
+            program = self._lower(replace(self.job.lowering, partitioners=wrappers), methods)
+        notices = []
+        for item in caught:
+            if item.category is not EttapWarning:
+                warnings.warn_explicit(item.message, item.category, item.filename, item.lineno)
+            elif str(item.message) != IN_BRANCHES:
+                notices.append(str(item.message))
+        return Made(program, notices)
+
     @cached_property
     def untapped(self) -> ExecutorchProgramManager:
         if isinstance(own := self.job.lowering.own_build, ExecutorchProgramManager):
             return own
-        return self._lower(self.job.lowering, list(self._programs))
+        file = self._aside and self._aside.result()
+        if self._reuse and file and (made := self._reuse.read(file)):
+            self.builds += 1
+            self._reuse.keep(_UNTAPPED, file)
+            return made.program
+        return self._plain(_UNTAPPED, self.job.lowering)
 
     @cached_property
     def without_reuse(self) -> ExecutorchProgramManager:
         """The untapped program, with memory of its own for each value."""
         config = without_reuse(self.job.lowering.backend_config)
-        return self._lower(replace(self.job.lowering, backend_config=config), list(self._programs))
+        return self._plain("own memory", replace(self.job.lowering, backend_config=config))
+
+    def _plain(self, name: str, lowering: Lowering) -> ExecutorchProgramManager:
+        return self._made(name, lambda: Made(self._lower(lowering, list(self._programs)))).program
+
+    def _made(self, settings: Any, make: Callable[[], Made]) -> Made:
+        if self._reuse and (made := self._reuse.kept(settings)):
+            return made
+        made = make()
+        if self._reuse:
+            self._reuse.keep(settings, made)
+        return made
 
     def _lower(self, lowering: Lowering, methods: list[str]) -> ExecutorchProgramManager:
         self.builds += 1
@@ -132,9 +199,19 @@ class _WithoutTwins(TappingPartitioner):
         taps: Selector | Predicate | None,
         tap_budget: int,
         twins: Mapping[Hashable, str],
+        on_snapshot: Callable[[Snapshot], None],
     ) -> None:
         super().__init__(inner, taps, tap_budget=tap_budget)
-        self._twins = twins
+        self._twins, self._on_snapshot = twins, on_snapshot
+
+    def partition(self, exported_program: ExportedProgram) -> PartitionResult:
+        def with_weights(program: ExportedProgram) -> None:
+            if snapshot := find_snapshot(program.graph):
+                snapshot.adopt_weights(program.state_dict)
+                if not any(map(_upstream.is_fake, snapshot.state_dict.values())):
+                    self._on_snapshot(snapshot)
+
+        return amended(super().partition(exported_program), lambda _, specs: specs, with_weights)
 
     def twins_in(self, snapshot: Snapshot, taps: list[Node]) -> dict[str, str]:
         """Of each set of taps that are one, the first stays; or none, if one leaves anyway."""

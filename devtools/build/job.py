@@ -82,6 +82,7 @@ class Options(TypedDict, total=False):
     prompt: str | None
     tokenizer: Any
     new_tokens: int | None
+    cache: bool
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,7 @@ def lower(
     calibration: o.Calibration = None,
     tap_budget: o.TapBudget = None,
     force: o.Force = False,
+    cache: o.Cache = None,
     verbose: o.Verbose = False,
 ) -> None:
     """Write a tapped program and its record, to be run on another machine."""

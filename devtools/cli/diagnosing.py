@@ -79,6 +79,7 @@ def diagnose(
     overlay: o.Overlay = None,
     all_rows: o.AllRows = False,
     force: o.Force = False,
+    cache: o.Cache = None,
     verbose: o.Verbose = False,
 ) -> None:
     """Lower a model with taps, run it, and name the layer at fault."""
@@ -100,7 +101,7 @@ def _with_commands(report: "Report", context: typer.Context) -> "Report":
         words = ["ettap", found[1], *filter(None, [context.params["model"]])]
         for option in commands[found[1]].params:
             value = context.params.get(option.name)
-            if option.name == "simulate" and value is not None:
+            if option.name in ("simulate", "cache") and value is not None:
                 words.append((option.opts if value else option.secondary_opts)[0])
             elif option.name in _ABOUT_THE_MODEL and value is not None:
                 values = value if isinstance(value, list | tuple) else [value]

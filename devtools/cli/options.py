@@ -85,6 +85,9 @@ Journal = Annotated[Path | None, Option(help="Keep the finished trials in this f
 MinScore = Annotated[float | None, Option(help="The least score of --metric that passes.")]
 Atol = Annotated[float | None, Option(help="Absolute tolerance that the outputs must meet.")]
 Rtol = Annotated[float | None, Option(help="Relative tolerance that the outputs must meet.")]
+Cache = Annotated[
+    bool | None, Option(help="Use and keep builds in the user's cache. On by default.")
+]
 AllRows = Annotated[bool, Option("--all-rows", help="Print every observed value.")]
 Force = Annotated[bool, Option("--force", help="Replace files that exist.")]
 Verbose = Annotated[

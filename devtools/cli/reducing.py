@@ -52,6 +52,7 @@ def fix(
     device: o.Device = None,
     simulate: o.Simulate = None,
     timeout: o.Timeout = None,
+    cache: o.Cache = None,
     verbose: o.Verbose = False,
 ) -> None:
     """Mend the model in the cheapest way, check that, and print the lines to paste.
@@ -156,6 +157,7 @@ def repro(
     device: o.Device = None,
     simulate: o.Simulate = None,
     timeout: o.Timeout = None,
+    cache: o.Cache = None,
     verbose: o.Verbose = False,
 ) -> None:
     """Write the smallest graph that still fails, with a script and a bug report.

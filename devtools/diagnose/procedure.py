@@ -1,5 +1,6 @@
 """The steps of a diagnosis: build, run, measure, look closer, and judge."""
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -49,7 +50,13 @@ class Diagnosis:
 
 def examine(job: Job) -> Diagnosis:
     """Raises a `StageError` if the program does not lower, load or run."""
-    builder = Builder(job)
+    builder, is_checked = Builder(job), job.options.get("check_fidelity", True)
+    with builder.expecting_untapped() if is_checked else contextlib.nullcontext():
+        return _examined(builder)
+
+
+def _examined(builder: Builder) -> Diagnosis:
+    job = builder.job
     job.progress("Lowering with taps")
     reports, measured = {}, {}
     for name, build in builder.tapped(job.taps).items():

@@ -7,12 +7,11 @@ place of a library's functions. The user's code travels as it is in memory, and 
 import contextlib
 import functools
 import importlib
-import os
 import sys
 import threading
 import types
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,10 +24,15 @@ from executorch.exir.backend.backend_details import BackendDetails
 
 from ettap import _upstream
 from ettap._files import is_out_of_space, scratch
+from ettap.devtools.isolate.users_code import (
+    LIBRARIES,
+    PATCHABLE,
+    are_users,
+    attributes_of,
+    is_users,
+)
 from ettap.errors import first_line
 
-_PATCHABLE = ("executorch", "torchao", "coremltools", "ettap")
-_LIBRARIES = (*_PATCHABLE, "torch")
 # Importing one of these may start threads, or reach the network.
 _ONLY_IF_USED = ("executorch.backends.", "executorch.examples.", "coremltools")
 _BY_VALUE = threading.Lock()
@@ -53,7 +57,7 @@ class Imports:
         modules = [
             name
             for name, module in loaded.items()
-            if name.partition(".")[0] in _LIBRARIES and module and vars(module).get("__spec__")
+            if name.partition(".")[0] in LIBRARIES and module and vars(module).get("__spec__")
             if name.startswith(tuple(used)) or not name.startswith(_ONLY_IF_USED)
         ]
         blocked = [name for name, module in loaded.items() if module is None]
@@ -130,7 +134,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 def _pack(value: Any, file: Any) -> None:
     pickling: Any = types.SimpleNamespace(__name__=__name__, Pickler=_Pickler)
     # ExecuTorch finds a backend among these by its name.
-    backends = [each for each in BackendDetails.__subclasses__() if _is_users(each)]
+    backends = [each for each in BackendDetails.__subclasses__() if is_users(each)]
     try:
         with _users_code_by_value():
             torch.save((value, list(_patches()), backends), file, pickling, pickle_protocol=4)
@@ -146,7 +150,7 @@ def _users_code_by_value() -> Iterator[None]:
         registered = cloudpickle.list_registry_pickle_by_value()
         for name, module in list(sys.modules.items()):
             is_new = type(module) is types.ModuleType and name not in registered
-            if is_new and _are_users(vars(module)) and module.__name__ == name:
+            if is_new and are_users(vars(module)) and module.__name__ == name:
                 cloudpickle.register_pickle_by_value(module)
                 stack.callback(cloudpickle.unregister_pickle_by_value, module)
         yield
@@ -154,30 +158,5 @@ def _users_code_by_value() -> Iterator[None]:
 
 def _patches() -> Iterator[tuple[Any, str, Any]]:
     for name, module in list(sys.modules.items()):
-        if name.partition(".")[0] in _PATCHABLE and type(module) is types.ModuleType:
-            classes = (value for value in vars(module).values() if isinstance(value, type))
-            for owner in [module, *(each for each in classes if each.__module__ == name)]:
-                yield from ((owner, *item) for item in vars(owner).items() if _is_users(item[1]))
-
-
-def _is_users(value: Any) -> bool:
-    if type(value) in (staticmethod, classmethod, types.MethodType):
-        return _is_users(value.__func__)
-    if type(value) is types.FunctionType:
-        return _are_users(value.__globals__)
-    if issubclass(type(value), type):
-        if module := sys.modules.get(value.__module__):
-            return _are_users(vars(module))
-        return any(_is_users(each) for each in vars(value).values() if not isinstance(each, type))
-    return issubclass(type(value), mock.NonCallableMock)
-
-
-def _are_users(names: Mapping[str, Any]) -> bool:
-    """Whether these are the globals of a script, or of a module that was not installed."""
-    package, file = str(names.get("__name__")).partition(".")[0], names.get("__file__")
-    if package == "__main__":
-        return True
-    if package in _LIBRARIES or package in sys.stdlib_module_names or not isinstance(file, str):
-        return False
-    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
-    return file.endswith(".py") and not is_installed
+        if name.partition(".")[0] in PATCHABLE:
+            yield from (item for item in attributes_of(name, module) if is_users(item[2]))

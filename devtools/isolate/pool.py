@@ -20,7 +20,8 @@ from ettap.devtools.isolate.worker import NO_SPACE
 from ettap.errors import EttapError, NoSpaceError
 
 _SERVE = "from ettap.devtools.isolate.worker import serve; serve()"
-_WARM = "executorch.runtime"
+RUNNING, LOWERING = "executorch.runtime", "ettap.devtools.build.aside"
+"""The kinds of worker, by what each imports as it starts."""
 _START_UP = 600.0
 _LOG_LINES = 8
 _CHATTER = re.compile(r"^\s*$|cpuinfo|arg \d+ with type id")
@@ -39,21 +40,25 @@ class Ended:
 
 
 def isolated(
-    work: Callable[[], Any], prepare: Callable[[], Any], folder: Path, timeout: float | None
+    work: Callable[[], Any],
+    prepare: Callable[[], Any],
+    folder: Path,
+    timeout: float | None,
+    kind: str = RUNNING,
 ) -> Ended:
     """Both are pickled. `prepare` imports, and is not timed. The output is in `folder`/log."""
     (folder / "result").unlink(missing_ok=True)
     with (folder / "job").open("wb") as job:
         for part in ((sys.path, os.getcwd(), dict(os.environ)), prepare, work):
             pickle.dump(part, job)
-    worker, status = _taken(), None
+    worker, status = _taken(kind), None
     try:
         status = worker.do(folder, timeout)
     finally:
         if status is None or worker.is_gone:
             worker.end()
         else:
-            _idle().append(worker)
+            _idle(kind).append(worker)
     if status == NO_SPACE or (status != 0 and is_full()):
         raise NoSpaceError(tempfile.gettempdir())
     if status != 0 or not (folder / "result").exists():
@@ -61,9 +66,9 @@ def isolated(
     return Ended(0, pickle.loads((folder / "result").read_bytes()))
 
 
-def warm_up() -> None:
+def warm_up(kind: str = RUNNING) -> None:
     """Start a worker now, so that its start-up overlaps with lowering."""
-    _idle().append(_taken())
+    _idle(kind).append(_taken(kind))
 
 
 def last_lines(log: Path) -> list[str]:
@@ -77,7 +82,7 @@ def last_words(log: Path) -> str:
 
 
 class _Worker:
-    def __init__(self) -> None:
+    def __init__(self, kind: str) -> None:
         with contextlib.ExitStack() as stack:
             self._home = home = stack.enter_context(scratch())
             variables = {
@@ -89,7 +94,7 @@ class _Worker:
             }
             with (home / "log").open("wb") as log:
                 streams: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
-                words = [sys.executable, "-P", "-c", _SERVE, _WARM]
+                words = [sys.executable, "-P", "-c", _SERVE, kind]
                 self._process = Process(words, variables=variables, bufsize=0, **streams)
             stack.enter_context(self._process)
             self._held = stack.pop_all()
@@ -127,17 +132,17 @@ class _Worker:
         return lines[-1] if comes_true(has_come.wait, timeout) else None
 
 
-_IDLE: dict[int, list[_Worker]] = {}
-"""By the process that they serve, since the user's program may fork."""
+_IDLE: dict[tuple[int, str], list[_Worker]] = {}
+"""By the process that they serve, since the user's program may fork, and by their kind."""
 
 
-def _idle() -> list[_Worker]:
-    return _IDLE.setdefault(os.getpid(), [])
+def _idle(kind: str) -> list[_Worker]:
+    return _IDLE.setdefault((os.getpid(), kind), [])
 
 
-def _taken() -> _Worker:
+def _taken(kind: str) -> _Worker:
     with contextlib.suppress(IndexError):
-        while (worker := _idle().pop()).is_gone:
+        while (worker := _idle(kind).pop()).is_gone:
             worker.end()
         return worker
-    return _Worker()
+    return _Worker(kind)

@@ -160,6 +160,12 @@ class Waiters(ThreadPoolExecutor):
         self.shutdown(cancel_futures=True)
 
 
+def cores() -> int:
+    """Those that this process may use."""
+    allowed = getattr(os, "sched_getaffinity", None)
+    return len(allowed(0)) if allowed else os.cpu_count() or 1
+
+
 def cause_of_death(status: int) -> str | None:
     """The signal, or the exception of Windows, that an exit status stands for."""
     if status < 0:

@@ -1,0 +1,1 @@
+"""Builds that are kept, and all that must be the same for one to be used again."""

@@ -1,0 +1,147 @@
+"""The libraries that lower a model: their files, and what this process has made of them."""
+
+import dataclasses
+import functools
+import hashlib
+import os
+import platform
+import re
+import sys
+import types
+from collections.abc import Collection, Iterator, Mapping
+from enum import Enum
+from importlib import import_module
+from typing import Any
+
+import psutil
+import torch
+
+from ettap._upstream.essence import FILLED_IN_LATE, TRACING, WORKING_STATE
+from ettap.devtools.cache.identity import Unknown
+from ettap.devtools.isolate.users_code import attributes_of, is_users
+
+PACKAGES = ("torch", "torchao", "executorch", "ettap")
+_OURS = ("ettap.passes", "ettap.backends", "ettap.partitioner_wrappers", "ettap.devtools")
+_LOWERING = (
+    *("executorch.exir", "executorch.backends.transforms", "executorch.extension.flat_tensor"),
+    *(*_OURS[:-1], "ettap._upstream"),
+)
+"""Any change to these tells one build from another."""
+_AROUND_IT = ("executorch", "torchao", "ettap", *TRACING)
+"""These are only searched for the user's code."""
+_NOT_READ = ("__pycache__", "include")
+_OF_THE_SHELL = re.compile(r"_|(OLD)?PWD|SHLVL|COLUMNS|LINES|PYTEST_.*|ETTAP_(PROCESS|CACHE)_.*")
+_DEPTH = 3
+
+
+class Libraries:
+    """As they are while one job lasts. Raises `Unknown` where the user's code is in them."""
+
+    def __init__(self, of_the_backends: Collection[str]) -> None:
+        self.packages = sorted({*PACKAGES, *(name.partition(".")[0] for name in of_the_backends)})
+        self._watched, self._states = (*_LOWERING, *of_the_backends), dict[str, str]()
+        for name, module in list(sys.modules.items()):
+            if name.startswith(_AROUND_IT) and not self._is_watched(name):
+                _state(name, module)
+        self.states()
+
+    def _is_watched(self, module: str) -> bool:
+        return module.startswith(self._watched) and not module.startswith(FILLED_IN_LATE)
+
+    def installation(self) -> str:
+        """A digest of the files, the environment and the processor."""
+        folders = {f for name in (*self.packages, *_OURS) for f in import_module(name).__path__}
+        paths = [file for folder in sorted(folders) for file in _files_in(folder)]
+        paths += sorted(map(str, torch.ops.loaded_libraries))
+        files = [(p, (s := os.stat(p)).st_size, s.st_mtime, s.st_ctime) for p in paths]
+        if max(max(file[2:]) for file in files) > _start_of_the_process():
+            raise Unknown("a library has changed since this process began")
+        homes = (home for home in sys.path if os.path.isdir(home))
+        facts = (
+            files,
+            sorted({name for home in homes for name in os.listdir(home) if name.endswith("-info")}),
+            sorted(item for item in os.environ.items() if not _OF_THE_SHELL.fullmatch(item[0])),
+            (sys.version, sys.flags.optimize, platform.machine()),
+            (torch.backends.cpu.get_cpu_capability(), torch.get_default_dtype()),
+        )
+        return _digest(facts)
+
+    def states(self) -> dict[str, str]:
+        """A digest of the globals and class attributes of each module that is loaded."""
+        for name, module in list(sys.modules.items()):
+            if self._is_watched(name) and name not in self._states and module:
+                self._states[name] = _digest(sorted(_state(name, module)))
+        return dict(self._states)
+
+    def are_as(self, states: Mapping[str, str]) -> bool:
+        for name in states.keys() - sys.modules.keys():
+            import_module(name)
+        return states.items() <= self.states().items()
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()
+
+
+def _files_in(folder: str) -> Iterator[str]:
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        if entry.is_file():
+            yield entry.path
+        elif entry.is_dir() and entry.name not in _NOT_READ:
+            yield from _files_in(entry.path)
+
+
+def _start_of_the_process() -> float:
+    """A fork has the modules that its parent imported."""
+    process = psutil.Process()
+    while (parent := process.parent()) and parent.cmdline() == process.cmdline():
+        process = parent
+    return float(process.create_time())
+
+
+def _state(name: str, module: Any) -> list[tuple[str, str, str]]:
+    held = attributes_of(name, module)
+    return [(of.__name__, key, _described(value)) for of, key, value in held if _is_set(key, value)]
+
+
+def _refuse_users(value: Any) -> None:
+    if is_users(value):
+        raise Unknown(f"a library has been given {value!r}")
+
+
+def _is_set(name: str, value: Any) -> bool:
+    """Whether it is one that a user could set, and not one that changes with any use."""
+    _refuse_users(value)
+    if type(value) is types.FunctionType:
+        return True
+    is_working = name.startswith("__") or "cache" in name.lower() or name in WORKING_STATE
+    return not is_working and not issubclass(type(value), types.ModuleType)
+
+
+def _described(value: Any, depth: int = _DEPTH) -> str:
+    kind = type(value)
+    if issubclass(kind, bool | int | float | str | bytes | Enum | torch.dtype | types.NoneType):
+        return repr(value)
+    _refuse_users(value)
+    if kind is types.FunctionType:
+        return f"{value.__code__.co_filename}:{value.__code__.co_firstlineno}"
+    if issubclass(kind, type):
+        return f"{value.__module__}.{value.__qualname__}"
+    _refuse_users(kind)
+    parts: Any = ()
+    if kind in (staticmethod, classmethod, types.MethodType):
+        parts = [value.__func__]
+    elif kind is property:
+        parts = [value.fget, value.fset]
+    elif kind is functools.partial:
+        parts = [value.func, value.args, value.keywords]
+    elif dataclasses.is_dataclass(kind):
+        parts = getattr(value, "__dict__", {}).values()
+    elif issubclass(kind, dict):
+        parts = dict.items(value)
+    elif issubclass(kind, list | tuple | set | frozenset):
+        parts = value
+    elif "Overload" in kind.__name__:
+        return repr(value)
+    inside = [_described(part, depth - 1) for part in parts] if depth else []
+    return f"{kind.__name__}{inside if issubclass(kind, list | tuple) else sorted(inside)}"

@@ -1,0 +1,192 @@
+import json
+import os
+import subprocess
+import sys
+import zipfile
+from dataclasses import asdict, replace
+from typing import NamedTuple
+
+import pytest
+import torch
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from executorch.exir import to_edge_transform_and_lower
+
+import ettap
+from ettap.devtools import demo
+from tests.support.nets import Function, decode_loop, mlp, net
+
+
+def other(inputs):
+    return tuple(torch.randn_like(x) for x in inputs)
+
+
+def but_for_builds(report):
+    return repr(asdict(replace(report, builds=0)))
+
+
+@pytest.mark.core
+def test_new_inputs_cost_no_lowering_and_give_the_report_of_a_fresh_one():
+    model, inputs = demo.build()
+    first, new = ettap.diagnose(model, inputs), other(inputs)
+
+    second, fresh = ettap.diagnose(model, new), ettap.diagnose(model, new, cache=False)
+
+    assert (first.builds, second.builds, fresh.builds) == (2, 0, 2)
+    assert [culprit.module for culprit in second.culprits] == ["attention.weigh"]
+    assert but_for_builds(second) == but_for_builds(fresh) != but_for_builds(first)
+
+
+class Pair(NamedTuple):
+    low: torch.Tensor
+    high: torch.Tensor
+
+
+def with_state_and_dynamic_shapes():
+    model, calls, shapes = decode_loop()
+    return model, calls, {"dynamic_shapes": shapes}
+
+
+def with_a_branch_and_a_named_tuple():
+    def forward(self, x):
+        y = torch.cond(x.sum() > 0, torch.sigmoid, torch.tanh, (self.layer(x),))
+        return Pair(y - 1, y + 1)
+
+    return Function(forward, layer=torch.nn.Linear(4, 4)), (torch.randn(2, 4),), {}
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        with_state_and_dynamic_shapes,
+        with_a_branch_and_a_named_tuple,
+        lambda: (*net(), {"quantize": "int8"}),
+        lambda: (*mlp(), {"taps": ettap.taps.modules("first"), "tap_budget": 1}),
+        lambda: (*net(), {"tap_budget": 2000}),
+        pytest.param(lambda: (*mlp(), {"backend": "coreml"}), marks=pytest.mark.backends),
+    ],
+    ids=["state", "branch", "int8", "selector", "notices", "coreml"],
+)
+def test_a_kept_build_gives_the_same_report(case):
+    model, inputs, options = case()
+
+    first, second = (ettap.diagnose(model, inputs, **options) for _ in range(2))
+
+    assert (first.builds > 0, second.builds) == (True, 0)
+    assert but_for_builds(second) == but_for_builds(first)
+
+
+def test_fix_starts_from_the_builds_of_diagnose_and_keeps_its_own():
+    model, inputs = demo.build()
+    ettap.diagnose(model, inputs)
+
+    first, second = ettap.fix(model, inputs), ettap.fix(model, inputs)
+
+    assert (first.before.builds, first.after.builds, second.after.builds) == (0, 2, 0)
+    assert second.verified and second.program.buffer == first.program.buffer
+    torch.testing.assert_close(ettap.run(second.program, inputs)[0], model(*inputs))
+
+
+def test_a_captured_export_is_tapped_once():
+    def captured():
+        with ettap.capture() as seen:
+            exported = torch.export.export(model, inputs)
+            to_edge_transform_and_lower(
+                exported, partitioner=[XnnpackPartitioner()]
+            ).to_executorch()
+        return seen
+
+    model, inputs = mlp()
+
+    reports = [ettap.diagnose(captured(), other(inputs)) for _ in range(2)]
+
+    assert [(report.verdict, report.builds) for report in reports] == [
+        ("healthy", 1),
+        ("healthy", 0),
+    ]
+
+
+def test_another_process_uses_the_builds(tmp_path):
+    model, inputs = demo.build()
+    torch.export.save(torch.export.export(model, inputs), tmp_path / "m.pt2")
+    torch.save(other(inputs), tmp_path / "x.pt")
+
+    def builds(*flags):
+        words = [sys.executable, "-m", "ettap", "diagnose", "m.pt2", "--json", "r.json", "--force"]
+        done = subprocess.run([*words, *flags], cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode == 1, done.stderr
+        return ettap.Report.load(tmp_path / "r.json").builds
+
+    assert [builds(), builds("--inputs", "x.pt"), builds("--no-cache")] == [2, 0, 2]
+
+
+def unchecked(model, inputs, **options):
+    report = ettap.diagnose(model, inputs, check_fidelity=False, repeat=1, **options)
+    assert report.verdict == "healthy"
+    return report.builds
+
+
+def test_the_flag_keeps_nothing(shelf):
+    unchecked(*mlp(), cache=False)
+
+    assert not shelf.exists()
+
+
+def test_the_inputs_are_not_kept(shelf):
+    model, (x,) = mlp()
+
+    unchecked(model, (x,))
+
+    (file,) = shelf.iterdir()
+    assert x.numpy().tobytes() not in file.read_bytes()
+    assert model.first.bias.detach().numpy().tobytes() in file.read_bytes()
+
+
+def test_a_damaged_build_or_one_of_another_version_is_made_again(shelf):
+    model, inputs = mlp()
+    unchecked(model, inputs)
+    (file,) = shelf.iterdir()
+    whole, bias = file.read_bytes(), model.first.bias.detach().numpy().tobytes()
+    with zipfile.ZipFile(file) as archive:
+        header, program = json.loads(archive.read("header.json")), archive.read("program")
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.writestr("header.json", json.dumps({**header, "version": 2}))
+        archive.writestr("program", program)
+
+    for data in (file.read_bytes(), whole.replace(bias, bytes(len(bias))), whole[:-99]):
+        file.write_bytes(data)
+        assert unchecked(model, inputs) == 1
+    assert (header["version"], unchecked(model, inputs)) == (1, 0)
+
+
+def test_the_builds_that_were_used_longest_ago_make_room(shelf, monkeypatch):
+    first, second, third = mlp(), mlp(), mlp()
+    unchecked(*first)
+    limit = 2.5 * next(shelf.iterdir()).stat().st_size
+    monkeypatch.setenv("ETTAP_CACHE_MIB", f"{limit / 2**20:f}")
+
+    builds = [unchecked(*case) for case in (second, first, third, first, second)]
+
+    assert builds == [1, 0, 1, 0, 1]
+    assert sum(file.stat().st_size for file in shelf.iterdir()) <= limit
+
+
+def test_a_build_larger_than_the_limit_is_not_kept(shelf, monkeypatch):
+    monkeypatch.setenv("ETTAP_CACHE_MIB", "0.001")
+
+    unchecked(*mlp())
+
+    assert not os.listdir(shelf)
+
+
+def test_a_limit_that_is_no_number_is_refused(monkeypatch):
+    monkeypatch.setenv("ETTAP_CACHE_MIB", "4 GB")
+
+    with pytest.raises(ettap.EttapError, match="ETTAP_CACHE_MIB is a number of MiB"):
+        ettap.diagnose(*mlp())
+
+
+def test_it_works_without_a_place_for_the_cache(tmp_path, monkeypatch):
+    (tmp_path / "a file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "a file"))
+
+    assert unchecked(*mlp()) == 1
