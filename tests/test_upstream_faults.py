@@ -13,7 +13,6 @@ from executorch.devtools.inspector.numerical_comparator import MSEComparator, SN
 from executorch.runtime import Runtime
 
 import ettap
-from ettap.devtools.record import etrecord
 from tests.support.lowering import inspector, lower_tapped
 from tests.support.nets import Counter, Function, mlp, net
 
@@ -92,7 +91,7 @@ def test_a_getitem_has_no_row(tmp_path, monkeypatch):
     program = lower_tapped(model, inputs)
     with_copies = gaps(inspector(program, inputs, tmp_path))
 
-    monkeypatch.setattr(etrecord, "_name_getitems", lambda reference: None)
+    monkeypatch.setattr("ettap.devtools.record.stock._name_getitems", lambda reference: None)
 
     assert len(gaps(inspector(program, inputs, tmp_path))) < len(with_copies) == 3
 
