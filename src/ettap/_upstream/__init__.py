@@ -2,6 +2,14 @@
 
 Tested with executorch 1.5.1 and 1.6. A backend's own private names are in that backend's file.
 Each other file here stands in for one hook that ExecuTorch lacks: see docs/upstreaming.md.
+
+Most of this file would go if ExecuTorch had:
+- in an `ETRecord`, each instruction's output handles in order, and a field for extensions;
+- `EdgeProgramManager.with_programs`, ordered `methods`, and a `to_backend` that leaves its
+  argument's tables alone;
+- a lowering that decomposes the preserved operators which no partitioner took;
+- public names for edge operators and their schemas;
+- several `data_path`s in the Python runtime, and a deserializer for XNNPACK's payload.
 """
 
 import contextlib
