@@ -1,11 +1,19 @@
-"""The code in the README and the docs runs, page by page, on a small model that XNNPACK gets wrong.
+"""The code in the README and the docs runs, page by page, and prints what the page shows.
 
-A block that needs a device or another SDK is marked `<!-- not run -->`, and is only parsed.
+A page that names no model of its own gets a small one that XNNPACK gets wrong. A `text` block is
+the output of the block before it. A block that needs a device or another SDK is marked
+`<!-- not run -->`, and is only parsed. test_upstream_faults.py runs the `pycon` blocks.
 """
 
+import contextlib
+import functools
+import io
+import math
 import re
 import runpy
 import shlex
+import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -24,16 +32,19 @@ from tests.test_cli import command
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
-BLOCK = re.compile(r"(<!-- not run -->\n)?```(python|sh)\n(.*?)```", re.DOTALL)
+BLOCK = re.compile(r"(<!-- not run -->\n)?```(python|sh|text)\n(.*?)```", re.DOTALL)
+FIGURE = re.compile(r"(?<![\w.])(-?\d+\.\d+(?:e-?\d+)?(?: dB)?|exact)")
+# Above the first, an SQNR tells of fp32's last bits. A row that is exact has no floor.
+LAST_BITS_DB, FP32_FLOOR_DB = 120, 85
 
-
-# Of a command on the faulty model. The others exit with 0.
+# Of a command on a faulty model, unless it ends in "# Exits with N." The others exit with 0.
 EXIT_CODES = {"diagnose": 1, "analyze": 1, "ablate": 1, "show": 1}
 PRINTED = {
     # The convolution's row is right to 100 dB, and the softmax has a row of its own.
     "drop_in.py": r"aten_relu_default +0 +\[1\d\d\.\d+\].*aten__softmax_default +4 +\[",
     "kv_cache.py": r"^HEALTHY: All 7 observed values",
 }
+RUN_BY_A_PAGE = {"export.py": "README.md", "symptoms.py": "docs/symptoms.md"}
 
 EXPORT = """
 import torch
@@ -44,11 +55,18 @@ open("model.pte", "wb").write(lower(program.module(), program.example_inputs[0])
 
 
 def build():
-    """Any real fault will do, so that the pages still run once upstream has mended one."""
+    case = real_fault()
+    torch.manual_seed(0)
+    return case()
+
+
+@functools.cache
+def real_fault():
+    """Any will do, so that the pages still run once upstream has mended one."""
     for case in (wrong_cases.wrong_axis, wrong_cases.dropped_argument):
         torch.manual_seed(0)
-        if wrong_cases.is_wrong(*(made := case())):
-            return made
+        if wrong_cases.is_wrong(*case()):
+            return case
     raise AssertionError("XNNPACK gets all of these right now. Give the docs another fault.")
 
 
@@ -64,8 +82,58 @@ class Names(dict):
 
 
 def commands_in(block):
-    lines = block.replace("\\\n", " ").splitlines()
-    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("ettap ")]
+    """The words of each, and the exit code that the page promises."""
+    for line in block.replace("\\\n", " ").splitlines():
+        if line.startswith(("ettap ", "./ettap_runner ")):
+            words, said = shlex.split(line, comments=True), re.search(r"# Exits with (\d)", line)
+            yield words, int(said[1]) if said else EXIT_CODES.get(words[1], 0)
+
+
+def run_command(words, exit_code):
+    if words[0] != "ettap":
+        assert subprocess.run(words).returncode == exit_code
+        return ""
+    result = command(*words[1:])
+    assert result.exit_code == exit_code, result.output
+    assert isinstance(result.exception, SystemExit | None), result.exception
+    return result.stdout
+
+
+def is_same_figure(shown, printed):
+    """The last bits of fp32 differ from processor to processor, and so does an SQNR of those."""
+    one, other = (float(x.replace("exact", "inf").removesuffix(" dB")) for x in (shown, printed))
+    if shown.endswith(("dB", "exact")) != printed.endswith(("dB", "exact")):
+        return False
+    if shown.endswith(("dB", "exact")):
+        least = FP32_FLOOR_DB if math.inf in (one, other) else LAST_BITS_DB
+        return min(one, other) >= least or abs(one - other) < 0.15
+    return math.isclose(one, other, rel_tol=1e-4)
+
+
+def shows(shown, printed):
+    """Word for word, however the lines are broken. "..." stands for what the page leaves out."""
+    shown, printed = (" ".join(re.sub("─+", "─", text).split()) for text in (shown, printed))
+    parts = [FIGURE.split(part.strip())[::2] for part in shown.split("...")]
+    pattern = ".*?".join(FIGURE.pattern.join(map(re.escape, part)) for part in parts)
+    found = re.fullmatch(pattern, printed)
+    figures = [x for part in shown.split("...") for x in FIGURE.findall(part)]
+    return bool(found) and all(map(is_same_figure, figures, found.groups()))
+
+
+@pytest.mark.parametrize(
+    ("shown", "holds"),
+    [
+        ("FAULTY: bad, 7.2 dB and 140.0 dB;\n  got 0.25.", True),
+        ("FAULTY: ... and exact; ...", True),
+        ("FAULTY: bad, 7.2 dB", False),
+        ("FAULTY: last, ...", False),
+        ("... 7.4 dB and ...", False),
+        ("... and 90.0 dB; ...", False),
+        ("... got 0.251.", False),
+    ],
+)
+def test_shown_output_is_compared(shown, holds):
+    assert shows(shown, "FAULTY: bad, 7.2 dB and 133.2 dB; got 0.2500001.") == holds
 
 
 @pytest.mark.filterwarnings("ignore::ettap.EttapWarning")
@@ -80,6 +148,7 @@ def test_a_pages_code(page, tmp_path, monkeypatch):
     numpy.save("x.npy", inputs[0].numpy())
     Path("models.py").write_text("from tests.test_docs import build\n")
     Path("export.py").write_text(EXPORT)
+    shutil.copytree(ROOT / "examples", "examples")
     monkeypatch.setattr(sys, "path", list(sys.path))
     names = Names(model=model, inputs=inputs, ep=exported, ettap=ettap, torch=torch)
     names.update(
@@ -87,23 +156,33 @@ def test_a_pages_code(page, tmp_path, monkeypatch):
         to_edge_transform_and_lower=to_edge_transform_and_lower,
     )
 
+    printed = ""
     for not_run, language, block in BLOCK.findall(page.read_text()):
+        if language == "text":
+            assert printed and shows(block, printed), f"Shown:\n{block}\nPrinted:\n{printed}"
+        printed = ""
         if language == "python":
             code = compile(block, page.name, "exec")
             if not not_run:
-                exec(code, names)
-        for name, *arguments in commands_in(block):
+                with contextlib.redirect_stdout(io.StringIO()) as output:
+                    exec(code, names)
+                printed = output.getvalue()
+        for words, exit_code in commands_in(block) if language == "sh" else ():
             if not_run:
-                options = typer.main.get_command(app).commands[name].params
-                flags = {word for word in arguments if word.startswith("--")} - {"--"}
+                options = typer.main.get_command(app).commands[words[1]].params
+                flags = {word for word in words if word.startswith("--")} - {"--"}
                 assert flags <= {flag for option in options for flag in option.opts}
             else:
-                result = command(name, *arguments)
-                assert result.exit_code == EXIT_CODES.get(name, 0), result.output
-                assert isinstance(result.exception, SystemExit | None), result.exception
+                printed += run_command(words, exit_code)
 
 
-@pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda p: p.name)
+def test_every_example_is_run():
+    assert {script.name for script in ROOT.glob("examples/*.py")} == {*PRINTED, *RUN_BY_A_PAGE}
+    for name, page in RUN_BY_A_PAGE.items():
+        assert re.search(rf"^ettap .* examples/{name}", (ROOT / page).read_text(), re.MULTILINE)
+
+
+@pytest.mark.parametrize("script", [ROOT / "examples" / n for n in PRINTED], ids=lambda p: p.name)
 def test_an_example(script, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
 

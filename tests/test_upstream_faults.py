@@ -1,9 +1,12 @@
-"""The faults of the stock Inspector that ettap works around, as docs/upstreaming.md lists them.
+"""The reproductions of docs/upstream-faults.md, and the faults of the stock Inspector.
 
 Each test asserts that a fault is still there. When one fails, upstream has mended it.
 """
 
+import doctest
 import math
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,10 +17,36 @@ from executorch.runtime import Runtime
 
 import ettap
 from ettap.devtools.record import etrecord
+from tests.support.backends import available
 from tests.support.lowering import inspector, lower_tapped
 from tests.support.nets import Counter, Function, mlp, net
 
 pytestmark = pytest.mark.filterwarnings("ignore::ettap.EttapWarning")
+PAGE = (Path(__file__).parents[1] / "docs" / "upstream-faults.md").read_text("utf-8")
+
+
+def blocks(language, text=PAGE):
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+
+
+def sessions():
+    for section in re.split(r"\n#+ ", PAGE):
+        for session in blocks("pycon", section):
+            needs = set(re.findall(r'backend\("(\w+)"\)', session))
+            marks = [pytest.mark.backends] * bool(needs)
+            yield pytest.param(session, needs, id=section.partition("\n")[0], marks=marks)
+
+
+@pytest.mark.parametrize(("session", "needs"), list(sessions()))
+def test_the_pages_reproductions(session, needs):
+    for name in needs:
+        available(name)
+    exec("\n".join(blocks("python")), names := {"__name__": "page"})
+    test = doctest.DocTestParser().get_doctest(session, names, "page", None, 0)
+
+    failed, tried = doctest.DocTestRunner(verbose=False, optionflags=doctest.ELLIPSIS).run(test)
+
+    assert (failed, tried > 0) == (0, True)
 
 
 def gaps(reader):
