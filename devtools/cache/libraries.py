@@ -31,6 +31,7 @@ _AROUND_IT = ("executorch", "torchao", "ettap", *TRACING)
 """These are only searched for the user's code."""
 _NOT_READ = ("__pycache__", "include")
 _OF_THE_SHELL = re.compile(r"_|(OLD)?PWD|SHLVL|COLUMNS|LINES|PYTEST_.*|ETTAP_(PROCESS|CACHE)_.*")
+_PLAIN = (bool, int, float, str, bytes, Enum, torch.dtype, types.NoneType)
 _DEPTH = 3
 
 
@@ -104,30 +105,22 @@ def _state(name: str, module: Any) -> list[tuple[str, str, str]]:
     return [(of.__name__, key, _described(value)) for of, key, value in held if _is_set(key, value)]
 
 
-def _refuse_users(value: Any) -> None:
-    if is_users(value):
-        raise Unknown(f"a library has been given {value!r}")
-
-
 def _is_set(name: str, value: Any) -> bool:
     """Whether it is one that a user could set, and not one that changes with any use."""
-    _refuse_users(value)
-    if type(value) is types.FunctionType:
-        return True
     is_working = name.startswith("__") or "cache" in name.lower() or name in WORKING_STATE
-    return not is_working and not issubclass(type(value), types.ModuleType)
+    return (callable(value) or not is_working) and not issubclass(type(value), types.ModuleType)
 
 
 def _described(value: Any, depth: int = _DEPTH) -> str:
-    kind = type(value)
-    if issubclass(kind, bool | int | float | str | bytes | Enum | torch.dtype | types.NoneType):
+    if issubclass(kind := type(value), _PLAIN):
         return repr(value)
-    _refuse_users(value)
+    is_code = kind is types.FunctionType or issubclass(kind, type)
+    if is_users(value) or (not is_code and is_users(kind)):
+        raise Unknown(f"a library has been given {value!r}")
     if kind is types.FunctionType:
         return f"{value.__code__.co_filename}:{value.__code__.co_firstlineno}"
-    if issubclass(kind, type):
+    if is_code:
         return f"{value.__module__}.{value.__qualname__}"
-    _refuse_users(kind)
     parts: Any = ()
     if kind in (staticmethod, classmethod, types.MethodType):
         parts = [value.__func__]

@@ -1,5 +1,6 @@
 """Which code is the user's own, and where it may stand in place of a library's."""
 
+import functools
 import os
 import sys
 import types
@@ -33,10 +34,14 @@ def is_users(value: Any) -> bool:
 
 def are_users(names: Mapping[str, Any]) -> bool:
     """Whether these are the globals of a script, or of a module that was not installed."""
-    package, file = str(names.get("__name__")).partition(".")[0], names.get("__file__")
-    if package == "__main__":
+    return _is_users_module(str(names.get("__name__")), str(names.get("__file__")))
+
+
+@functools.cache
+def _is_users_module(name: str, file: str) -> bool:
+    if (package := name.partition(".")[0]) == "__main__":
         return True
-    if package in LIBRARIES or package in sys.stdlib_module_names or not isinstance(file, str):
+    if package in LIBRARIES or package in sys.stdlib_module_names:
         return False
     is_installed = not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
     return file.endswith(".py") and not is_installed

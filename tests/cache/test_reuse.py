@@ -48,7 +48,7 @@ def with_state_and_dynamic_shapes():
 
 def with_a_branch_and_a_named_tuple():
     def forward(self, x):
-        y = torch.cond(x.sum() > 0, torch.sigmoid, torch.tanh, (self.layer(x),))
+        y = torch.cond(x.sum() > 0, torch.erf, torch.atan, (self.layer(x),))
         return Pair(y - 1, y + 1)
 
     return Function(forward, layer=torch.nn.Linear(4, 4)), (torch.randn(2, 4),), {}
