@@ -3,8 +3,8 @@
 import contextlib
 import os
 import threading
-from collections.abc import Sequence
-from concurrent.futures import Future
+import time
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,6 @@ from ettap._files import scratch
 from ettap._limits import GIB
 from ettap._processes import Waiters, comes_true, cores
 from ettap.devtools.build.lowering import Lowering, Programs
-from ettap.devtools.build.reuse import Reuse
 from ettap.devtools.cache import packing
 from ettap.devtools.cache.libraries import Libraries
 from ettap.devtools.cache.shelf import Made
@@ -27,7 +26,11 @@ from ettap.partitioner_wrappers.wrapper import unwrapped
 _FEWEST_NODES = 100
 """A smaller graph is lowered about as quickly as it is sent and fetched."""
 _WORKER_BYTES, _COPIES_OF_THE_WEIGHTS = 2 * GIB, 8
+_SHARED, _LOWERING, _POLL = "shared", "lowering", 0.05
 _CONTAINER = Path("/sys/fs/cgroup")
+
+Work = Callable[[Lowering, Callable[[str], Any]], Made]
+"""Is given the lowering, and a function that waits for what is sent under a name."""
 
 
 def is_worth_it(programs: Programs) -> bool:
@@ -51,48 +54,54 @@ def free_memory() -> int:
 class Aside(contextlib.ExitStack):
     """Whatever goes wrong in the worker, there is only no result. Leaving the block ends it."""
 
-    def __init__(self, reuse: Reuse, lowering: Lowering) -> None:
+    def __init__(self, lowering: Lowering, shared: Sequence[object]) -> None:
         """Before the partitioners are used, since they keep parts of the graph."""
         super().__init__()
-        self._reuse, self._folder = reuse, self.enter_context(scratch())
+        self._shared, self._folder = shared, self.enter_context(scratch())
         self._waiter, self._turn = self.enter_context(Waiters(1)), threading.Lock()
         self._imports = Imports.of_this_process([type(unwrapped(p)) for p in lowering.partitioners])
         self._waiter.submit(isolated, os.getpid, self._imports, self._folder, None, LOWERING)
-        self._done: Future[None] | None = None
-        self._send("shared", reuse.identity.shared, ())
-        self._send("lowering", lowering, reuse.identity.shared)
+        self._has_ended: threading.Event | None = None
+        self.send(_SHARED, shared)
+        self.send(_LOWERING, lowering.for_a_worker())
 
-    def start(self, programs: Programs, *, are_edges: bool) -> None:
-        self._send("programs", programs, self._reuse.identity.shared)
-        self._done = self._waiter.submit(self._make, are_edges)
+    def send(self, name: str, value: object) -> None:
+        """Also after the start. What cannot be pickled arrives cut short, and ends the work."""
+        with contextlib.suppress(OSError):
+            with contextlib.suppress(Exception), (part := self._folder / "part").open("wb") as file:
+                packing.dump(value, file, () if name == _SHARED else self._shared)
+            part.replace(self._folder / name)
 
-    def result(self) -> Path | None:
-        """A worker that has yet to begin is not waited for."""
-        if self._done is None or self._turn.acquire(blocking=False):
+    def start(self, work: Work) -> None:
+        def make() -> None:
+            if self._turn.acquire(blocking=False):
+                job = partial(_build, work, self._folder)
+                isolated(job, self._imports, self._folder, None, LOWERING)
+
+        self._has_ended = has_ended = threading.Event()
+        self._waiter.submit(make).add_done_callback(lambda _: has_ended.set())
+
+    def result(self, shared: Sequence[object]) -> Path | None:
+        """For a reader that has `shared`. A worker that has yet to begin is not waited for."""
+        fits = list(map(id, shared[: len(self._shared)])) == list(map(id, self._shared))
+        if not fits or self._has_ended is None or self._turn.acquire(blocking=False):
+            self._has_ended = None
             return None
-        has_ended = threading.Event()
-        self._done.add_done_callback(lambda _: has_ended.set())
-        comes_true(has_ended.wait, None)
+        comes_true(self._has_ended.wait, None)
         return self._folder / "made"
 
-    def _send(self, name: str, value: object, shared: Sequence[object]) -> None:
-        with contextlib.suppress(Exception), (self._folder / name).open("wb") as file:
-            packing.dump(value, file, shared)
 
-    def _make(self, are_edges: bool) -> None:
-        if self._turn.acquire(blocking=False):
-            work = partial(_build, self._folder, self._reuse.modules, are_edges)
-            isolated(work, self._imports, self._folder, None, LOWERING)
-
-
-def _build(folder: Path, modules: Sequence[str], are_edges: bool) -> None:
-    def received(name: str, shared: Sequence[object]) -> Any:
+def _build(work: Work, folder: Path) -> None:
+    def receive(name: str) -> Any:
+        while not (folder / name).exists():
+            time.sleep(_POLL)
         with (folder / name).open("rb") as file:
             return packing.load(file, shared)
 
-    shared = received("shared", ())
-    lowering, programs = received("lowering", shared), received("programs", shared)
+    shared: Sequence[object] = ()
+    shared = receive(_SHARED)
+    lowering: Lowering = receive(_LOWERING)
     lowering.backend.set_up()
+    libraries = Libraries(lowering.modules or ())
     with torch.no_grad():
-        program = lowering.from_edge(programs) if are_edges else lowering.program(programs)
-    Made(program).write(folder / "made", Libraries(modules), shared)
+        work(lowering, receive).write(folder / "made", libraries, shared)

@@ -1,7 +1,6 @@
 """Lowering and running a job, as often as a diagnosis needs."""
 
 import contextlib
-import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -17,7 +16,7 @@ from ettap.devtools.build.aside import Aside, is_worth_it
 from ettap.devtools.build.job import Job
 from ettap.devtools.build.lowering import Lowering, Programs
 from ettap.devtools.build.planning import without_reuse
-from ettap.devtools.build.reuse import Reuse
+from ettap.devtools.build.reuse import Reuse, noticed
 from ettap.devtools.cache.shelf import Made, Shelf
 from ettap.devtools.record.describe import describe, snapshot_of
 from ettap.devtools.record.inputs import Call
@@ -26,8 +25,7 @@ from ettap.devtools.record.twins import merged_taps
 from ettap.devtools.run.session import Session
 from ettap.devtools.run.target import Target
 from ettap.devtools.run.trace import Trace
-from ettap.errors import EttapWarning
-from ettap.partitioner_wrappers.tapping import IN_BRANCHES, TappingPartitioner
+from ettap.partitioner_wrappers.tapping import TappingPartitioner
 from ettap.partitioner_wrappers.wrapper import Wrapper, amended
 from ettap.passes.selectors import Predicate, Selector
 from ettap.passes.snapshot import Snapshot, find_snapshot
@@ -82,17 +80,15 @@ class Builder:
     def expecting_untapped(self) -> Iterator[None]:
         """Inside the block it is made beside the first tapped build, if it can be."""
         lowering, reuse = self.job.lowering, self._reuse
-        if not (reuse and self._may_overlap) or lowering.own_build or reuse.has(_UNTAPPED):
-            yield
-            return
         from_edges = _sees_the_whole_graph(lowering.partitioners)
-        if not (from_edges or reuse.knows_the_passes):
-            yield
-            return
-        sent = replace(lowering, transform_passes=None) if from_edges else lowering
-        with Aside(reuse, sent.for_a_worker()) as self._aside:
-            if not from_edges:
-                self._aside.start(self._programs, are_edges=False)
+        with contextlib.ExitStack() as stack:
+            is_due = reuse and not (lowering.own_build or reuse.has(_UNTAPPED))
+            if reuse and is_due and self._may_overlap and (from_edges or reuse.knows_the_passes):
+                sent = replace(lowering, transform_passes=None) if from_edges else lowering
+                self._aside = stack.enter_context(Aside(sent, reuse.identity.shared))
+                if not from_edges:
+                    self._aside.send("programs", self._programs)
+                    self._aside.start(_from_the_start)
             yield
 
     def tapped(
@@ -120,7 +116,9 @@ class Builder:
     ) -> dict[str, Build]:
         methods, inners = [only] if only else list(self._programs), self.job.lowering.partitioners
         settings = "tapped", methods, taps, self.job.tap_budget, self._twins
-        made = self._made(settings, partial(self._with_taps, taps, methods))
+        early = self.job.lowering.tapped_already(self._programs, self.job.tap_budget)
+        early = early if self._is_first and taps is None else None
+        made = self._made(settings, partial(self._with_taps, taps, methods), early)
         self.notices += made.notices if self._is_first else ()
         program, self._is_first = made.program, False
         builds = {}
@@ -142,47 +140,44 @@ class Builder:
                 is_new, seen[snapshot] = snapshot not in seen, None
                 if is_new and len(seen) == len(methods):
                     edges = {name: each.program() for name, each in zip(methods, seen, strict=True)}
-                    self._aside.start(edges, are_edges=True)
+                    self._aside.send("edges", edges)
+                    self._aside.start(_from_the_edges)
 
         budget = self.job.tap_budget
         wrappers = [_WithoutTwins(p, taps, budget, self._twins, on_snapshot) for p in inners]
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", EttapWarning)
-            program = self._lower(replace(self.job.lowering, partitioners=wrappers), methods)
-        notices = []
-        for item in caught:
-            if item.category is not EttapWarning:
-                warnings.warn_explicit(item.message, item.category, item.filename, item.lineno)
-            elif str(item.message) != IN_BRANCHES:
-                notices.append(str(item.message))
-        return Made(program, notices)
+        return noticed(
+            lambda: self._lower(replace(self.job.lowering, partitioners=wrappers), methods)
+        )
 
     @cached_property
     def untapped(self) -> ExecutorchProgramManager:
         if isinstance(own := self.job.lowering.own_build, ExecutorchProgramManager):
             return own
-        file = self._aside and self._aside.result()
-        if self._reuse and file and (made := self._reuse.read(file)):
-            self.builds += 1
-            self._reuse.keep(_UNTAPPED, file)
-            return made.program
-        return self._plain(_UNTAPPED, self.job.lowering)
+        make = partial(self._plain, self.job.lowering)
+        return self._made(_UNTAPPED, make, self._aside).program
 
     @cached_property
     def without_reuse(self) -> ExecutorchProgramManager:
         """The untapped program, with memory of its own for each value."""
         config = without_reuse(self.job.lowering.backend_config)
-        return self._plain("own memory", replace(self.job.lowering, backend_config=config))
+        make = partial(self._plain, replace(self.job.lowering, backend_config=config))
+        return self._made("own memory", make).program
 
-    def _plain(self, name: str, lowering: Lowering) -> ExecutorchProgramManager:
-        return self._made(name, lambda: Made(self._lower(lowering, list(self._programs)))).program
+    def _plain(self, lowering: Lowering) -> Made:
+        return Made(self._lower(lowering, list(self._programs)))
 
-    def _made(self, settings: Any, make: Callable[[], Made]) -> Made:
-        if self._reuse and (made := self._reuse.kept(settings)):
+    def _made(self, settings: Any, make: Callable[[], Made], aside: Aside | None = None) -> Made:
+        """From the cache, or else from a worker, or else by `make`."""
+        if (reuse := self._reuse) is None:
+            return make()
+        if made := reuse.kept(settings):
             return made
-        made = make()
-        if self._reuse:
-            self._reuse.keep(settings, made)
+        file = aside.result(reuse.identity.shared) if aside else None
+        if file and (made := reuse.read(file)):
+            self.builds += 1
+            reuse.keep(settings, file)
+        else:
+            reuse.keep(settings, made := make())
         return made
 
     def _lower(self, lowering: Lowering, methods: list[str]) -> ExecutorchProgramManager:
@@ -190,6 +185,14 @@ class Builder:
         if self._edges:
             return lowering.from_edge({name: self._edges[name].program() for name in methods})
         return lowering.program({name: self._programs[name] for name in methods})
+
+
+def _from_the_start(lowering: Lowering, receive: Callable[[str], Any]) -> Made:
+    return Made(lowering.program(receive("programs")))
+
+
+def _from_the_edges(lowering: Lowering, receive: Callable[[str], Any]) -> Made:
+    return Made(lowering.from_edge(receive("edges")))
 
 
 class _WithoutTwins(TappingPartitioner):

@@ -5,7 +5,7 @@ import copy
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from executorch.exir import (
     EdgeCompileConfig,
@@ -24,6 +24,9 @@ from ettap.devtools.run.runtime import load_kernels
 from ettap.devtools.run.target import Target
 from ettap.errors import EttapError, StageError, first_line, innermost
 from ettap.partitioner_wrappers.wrapper import Wrapper
+
+if TYPE_CHECKING:
+    from ettap.devtools.build.aside import Aside
 
 Programs = Mapping[str, ExportedProgram]
 """By the name of the method."""
@@ -56,6 +59,21 @@ class Lowering:
     @property
     def own_build(self) -> ExecutorchProgramManager | StageError | None:
         """What the user got from exactly this lowering, if ettap saw that."""
+        return None
+
+    @property
+    def modules(self) -> list[str] | None:
+        """Those that lower for its backends, if each backend can tell."""
+        used = (backend_of(p) for p in self.partitioners if not isinstance(p, NoDelegate))
+        homes = [backend.lowered_by for backend in (self.backend, *used)]
+        return None if None in homes else sorted({name for each in homes for name in each or ()})
+
+    def starts_from(self, programs: Programs) -> Programs:
+        """The graphs that its work on `programs` begins with."""
+        return programs
+
+    def tapped_already(self, programs: Programs, tap_budget: int) -> "Aside | None":
+        """The build with the default taps, if a worker was set to make it."""
         return None
 
     def as_arguments(self) -> "Lowering":

@@ -2,26 +2,43 @@
 
 import contextlib
 import shutil
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ettap.backends import backend_of
-from ettap.devtools.build.lowering import Lowering, NoDelegate, Programs
+from executorch.exir import ExecutorchProgramManager
+
+from ettap.devtools.build.lowering import Lowering, Programs
 from ettap.devtools.cache.identity import Identity, Unknown
-from ettap.devtools.cache.libraries import Libraries
+from ettap.devtools.cache.libraries import Libraries, packages_of
 from ettap.devtools.cache.shelf import Made, Shelf
 from ettap.devtools.run.runtime import load_kernels
+from ettap.errors import EttapWarning
+from ettap.partitioner_wrappers.tapping import IN_BRANCHES
+
+
+def identity_of(programs: Programs, modules: Sequence[str]) -> Identity:
+    return Identity(packages_of(modules)).with_(dict(programs))
+
+
+def noticed(lower: Callable[[], ExecutorchProgramManager]) -> Made:
+    """With the wrapper's warnings in place of their being shown."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", EttapWarning)
+        program = lower()
+    for item in (item for item in caught if item.category is not EttapWarning):
+        warnings.warn_explicit(item.message, item.category, item.filename, item.lineno)
+    said = (str(item.message) for item in caught if item.category is EttapWarning)
+    return Made(program, [notice for notice in said if notice != IN_BRANCHES])
 
 
 @dataclass(frozen=True)
 class Reuse:
     """For a lowering that is, from partitioning on, a function of what ettap can see."""
 
-    modules: Sequence[str]
-    """Those that lower for its backends."""
     libraries: Libraries
     identity: Identity
     shelf: Shelf | None
@@ -31,22 +48,19 @@ class Reuse:
 
     @staticmethod
     def of(lowering: Lowering, programs: Programs, shelf: Shelf | None) -> "Reuse | None":
-        used = (backend_of(p) for p in lowering.partitioners if not isinstance(p, NoDelegate))
-        homes = [backend.lowered_by for backend in (lowering.backend, *used)]
-        if None in homes:
+        if (modules := lowering.modules) is None:
             return None
-        modules = sorted({name for names in homes for name in names or ()})
         load_kernels()
         try:
             libraries, own = Libraries(modules), lowering.for_a_worker()
-            facts = libraries.installation(), replace(own, transform_passes=None), dict(programs)
-            identity = Identity(libraries.packages).with_(facts)
+            rest = libraries.installation(), replace(own, transform_passes=None)
+            identity = identity_of(lowering.starts_from(programs), modules).with_(rest)
         except (Unknown, OSError):
             return None
         try:
-            return Reuse(modules, libraries, identity.with_(own.transform_passes), shelf)
+            return Reuse(libraries, identity.with_(own.transform_passes), shelf)
         except Unknown:
-            return Reuse(modules, libraries, identity, None, False)
+            return Reuse(libraries, identity, None, False)
 
     def read(self, path: Path) -> Made | None:
         return Made.read(path, self.libraries, self.identity.shared)

@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 import torch
 
-from ettap._upstream.essence import FILLED_IN_LATE, TRACING, WORKING_STATE
+from ettap._upstream.essence import FILLED_IN_LATE, INPUT_TYPES, TRACING, WORKING_STATE
 from ettap.devtools.cache.identity import Unknown
 from ettap.devtools.isolate.users_code import attributes_of, is_users
 
@@ -29,20 +29,26 @@ _LOWERING = (
 """Any change to these tells one build from another."""
 _AROUND_IT = ("executorch", "torchao", "ettap", *TRACING)
 """These are only searched for the user's code."""
+_WORKING = re.compile("cache|counter$|_count$|_stack$", re.IGNORECASE)
+_BACKENDS = "executorch.backends."
 _NOT_READ = ("__pycache__", "include")
 _OF_THE_SHELL = re.compile(r"_|(OLD)?PWD|SHLVL|COLUMNS|LINES|PYTEST_.*|ETTAP_(PROCESS|CACHE)_.*")
 _PLAIN = (bool, int, float, str, bytes, Enum, torch.dtype, types.NoneType)
-_DEPTH = 3
+_DEPTH = 6
+
+
+def packages_of(modules: Collection[str]) -> list[str]:
+    return sorted({*PACKAGES, *(name.partition(".")[0] for name in modules)})
 
 
 class Libraries:
     """As they are while one job lasts. Raises `Unknown` where the user's code is in them."""
 
     def __init__(self, of_the_backends: Collection[str]) -> None:
-        self.packages = sorted({*PACKAGES, *(name.partition(".")[0] for name in of_the_backends)})
+        self._packages = packages_of(of_the_backends)
         self._watched, self._states = (*_LOWERING, *of_the_backends), dict[str, str]()
         for name, module in list(sys.modules.items()):
-            if name.startswith(_AROUND_IT) and not self._is_watched(name):
+            if name.startswith(_AROUND_IT) and not self._is_watched(name) and name != INPUT_TYPES:
                 _state(name, module)
         self.states()
 
@@ -51,7 +57,7 @@ class Libraries:
 
     def installation(self) -> str:
         """A digest of the files, the environment and the processor."""
-        folders = {f for name in (*self.packages, *_OURS) for f in import_module(name).__path__}
+        folders = {f for name in (*self._packages, *_OURS) for f in import_module(name).__path__}
         paths = [file for folder in sorted(folders) for file in _files_in(folder)]
         paths += sorted(map(str, torch.ops.loaded_libraries))
         files = [(p, (s := os.stat(p)).st_size, s.st_mtime, s.st_ctime) for p in paths]
@@ -74,10 +80,17 @@ class Libraries:
                 self._states[name] = _digest(sorted(_state(name, module)))
         return dict(self._states)
 
-    def are_as(self, states: Mapping[str, str]) -> bool:
+    def before_and_after(self) -> dict[str, list[str]]:
+        """For a build that was just made. It has filled some tables, as any would."""
+        first, self._states = self.states(), {}
+        now, self._states = self.states(), first
+        return {name: [state, now.get(name, state)] for name, state in first.items()}
+
+    def are_as(self, states: Mapping[str, Collection[str]]) -> bool:
         for name in states.keys() - sys.modules.keys():
             import_module(name)
-        return states.items() <= self.states().items()
+        own = self.states()
+        return all(own.get(name) in states[name] for name in states)
 
 
 def _digest(value: Any) -> str:
@@ -107,7 +120,7 @@ def _state(name: str, module: Any) -> list[tuple[str, str, str]]:
 
 def _is_set(name: str, value: Any) -> bool:
     """Whether it is one that a user could set, and not one that changes with any use."""
-    is_working = name.startswith("__") or "cache" in name.lower() or name in WORKING_STATE
+    is_working = name.startswith("__") or _WORKING.search(name) or name in WORKING_STATE
     return (callable(value) or not is_working) and not issubclass(type(value), types.ModuleType)
 
 
@@ -119,17 +132,21 @@ def _described(value: Any, depth: int = _DEPTH) -> str:
         raise Unknown(f"a library has been given {value!r}")
     if kind is types.FunctionType:
         return f"{value.__code__.co_filename}:{value.__code__.co_firstlineno}"
-    if is_code:
-        return f"{value.__module__}.{value.__qualname__}"
     parts: Any = ()
-    if kind in (staticmethod, classmethod, types.MethodType):
+    if is_code:
+        name, home = f"{value.__module__}.{value.__qualname__}", sys.modules.get(value.__module__)
+        if not name.startswith(_BACKENDS) or vars(home).get(value.__name__) is value:
+            return name
+        # Such as XNNPACK's node visitors, which only their registry holds.
+        parts = [name, *(item for item in vars(value).items() if _is_set(*item))]
+    elif kind in (staticmethod, classmethod, types.MethodType):
         parts = [value.__func__]
     elif kind is property:
         parts = [value.fget, value.fset]
     elif kind is functools.partial:
         parts = [value.func, value.args, value.keywords]
-    elif dataclasses.is_dataclass(kind):
-        parts = getattr(value, "__dict__", {}).values()
+    elif dataclasses.is_dataclass(kind) or kind.__module__.startswith(_BACKENDS):
+        parts = [object.__getstate__(value)]
     elif issubclass(kind, dict):
         parts = dict.items(value)
     elif issubclass(kind, list | tuple | set | frozenset):

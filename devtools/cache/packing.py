@@ -7,10 +7,12 @@ from typing import IO, Any
 
 import cloudpickle
 import torch
+from executorch.exir.pass_base import ExportPass
 from torch import Tensor, UntypedStorage, nn
 from torch.export import ExportedProgram
 
 from ettap import _upstream
+from ettap._upstream.essence import essence
 from ettap.devtools.cache.identity import memory_of
 
 
@@ -44,6 +46,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, ExportedProgram) and value.example_inputs is not None:
             (bare := copy.copy(value)).example_inputs = None  # The user's data is not kept.
             return bare.__reduce_ex__(5)
+        if isinstance(value, ExportPass):
+            return _pass, (type(value),), essence(value)
         return _upstream.reduced(value) or super().reducer_override(value)
 
 
@@ -53,6 +57,12 @@ def _is_plain(tensor: Tensor) -> bool:
 
 def _shared(place: int) -> Any:
     raise NotImplementedError("`load` puts the shared object in place of this call.")
+
+
+def _pass(kind: type[ExportPass]) -> ExportPass:
+    """As before its first call."""
+    ExportPass.__init__(made := object.__new__(kind))
+    return made
 
 
 def _storage(data: bytearray) -> UntypedStorage:

@@ -28,7 +28,7 @@ class Made:
     """What the wrapper had to say of its taps."""
 
     def write(self, path: Path, libraries: Libraries, shared: Sequence[Any]) -> None:
-        header = {**_FORMAT, "notices": self.notices, "modules": libraries.states()}
+        header = {**_FORMAT, "notices": self.notices, "modules": libraries.before_and_after()}
         with zipfile.ZipFile(path, "w") as archive:
             archive.writestr("header.json", json.dumps(header))
             with archive.open("program", "w", force_zip64=True) as file:

@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 from ettap import _upstream
 from ettap.backends import backend_of
 from ettap.backends.base import standard_lowering
+from ettap.devtools.build.aside import Aside
 from ettap.devtools.build.lowering import Lowering, NoDelegate, Programs, lowering_stage
 from ettap.devtools.capture.recording import Recording, Step
 from ettap.devtools.capture.watcher import fresh_config
@@ -55,12 +56,20 @@ def replayed(
     recording: Recording, edges: Programs, partitioners: Partitioners
 ) -> EdgeProgramManager:
     """The steps from partitioning on, for the methods in `edges`."""
-    left = {name: iter(partitioners[name]) for name in edges}
     with _as_recorded(recording):
         copies = {name: _upstream.copy_without_weights(edge) for name, edge in edges.items()}
         manager = _upstream.edge_manager(copies, recording.constant_methods)
+    return continued(manager, recording, partitioners)
+
+
+def continued(
+    manager: EdgeProgramManager, recording: Recording, partitioners: Partitioners
+) -> EdgeProgramManager:
+    names = _upstream.methods_in_order(manager)
+    left = {name: iter(partitioners[name]) for name in names}
+    with _as_recorded(recording):
         for step in recording.steps:
-            if chosen := {name: next(left[name]) for name in edges if name in step.partitioners}:
+            if chosen := {name: next(left[name]) for name in names if name in step.partitioners}:
                 manager = manager.to_backend(chosen)
             elif step.passes is not None:
                 result = manager.transform(step.passes)
@@ -75,6 +84,8 @@ class Replay(Lowering):
     recording: Recording
     method: str
     exported: ExportedProgram
+    ahead: Callable[[int], Aside | None] | None = None
+    """Given a budget: the tapped build that was made while the recording was."""
 
     @staticmethod
     def of(recording: Recording, method: str, exported: ExportedProgram) -> "Replay":
@@ -98,13 +109,21 @@ class Replay(Lowering):
         is_same &= self.backend_config is self.recording.backend_config
         return self.recording.outcome if is_same else None
 
+    def starts_from(self, programs: Programs) -> Programs:
+        edge = self._has_edge_of(programs) and self.recording.edges[self.method]
+        return {self.method: edge} if edge else programs
+
+    def tapped_already(self, programs: Programs, tap_budget: int) -> Aside | None:
+        is_same = self.own_build and self._has_edge_of(programs)
+        return self.ahead(tap_budget) if self.ahead and is_same else None
+
     def as_arguments(self) -> Lowering:
         return Lowering(*(getattr(self, field.name) for field in fields(Lowering)))
 
     def for_a_worker(self) -> Lowering:
         edges = {name: edge for name, edge in self.recording.edges.items() if name == self.method}
         recording = replace(self.recording, exports={}, edges=edges, outcome=None)
-        return replace(self, recording=recording)
+        return replace(self, recording=recording, ahead=None)
 
     def for_another(self, program: ExportedProgram) -> Lowering:
         edges = {self.method: self.before_partitioning(self.method, program)}

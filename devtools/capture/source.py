@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -151,7 +152,8 @@ class Captured(Source):
                 ]
         subject = _with_module(subject, export, notes)
         constants = recording.constant_methods or {}
-        lowering = Replay.of(recording, name, subject.exported)
+        ahead = partial(self._watcher.tapped_ahead, own, name)
+        lowering = replace(Replay.of(recording, name, subject.exported), ahead=ahead)
         return Method(
             subject,
             subject,

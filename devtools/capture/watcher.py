@@ -19,6 +19,7 @@ from torch import Tensor
 
 from ettap import _upstream
 from ettap._upstream import pytree
+from ettap.devtools.build.aside import Aside
 from ettap.devtools.build.lowering import does_not_lower
 from ettap.devtools.capture.exports import Call, Exports
 from ettap.devtools.capture.hooks import Hook, intercepted, intercepted_method
@@ -61,6 +62,13 @@ class Watcher:
 
     def shown(self, recording: Recording) -> None:
         """A lowering is about to be partitioned for the first time."""
+
+    def partitioning(self, recording: Recording) -> None:
+        """The same, or for a later time. `recording` has the steps that are about to be taken."""
+
+    def tapped_ahead(self, recording: Recording, method: str, tap_budget: int) -> Aside | None:
+        """For `Lowering.tapped_already`."""
+        return None
 
     def emitting(self, recording: Recording) -> None:
         """A lowering is about to become a program."""
@@ -190,6 +198,7 @@ class Watcher:
         def on_partitioning(edge: EdgeProgramManager) -> None:
             nonlocal recording
             recording = self._with_edges(edge, recording)
+            self.partitioning(recording)
 
         self._on_partitioning = on_partitioning
         try:
@@ -212,6 +221,7 @@ class Watcher:
         given = by_method(arguments["partitioner"], before.methods)
         step = Step({name: copy.copy(one) for name, one in given.items()})
         after = replace(before, steps=(*before.steps, step))
+        self.partitioning(after)
         arguments["partitioner"] = {
             name: self.partitioner_for(before.number, name, one) for name, one in given.items()
         }

@@ -13,10 +13,11 @@ from typer import Argument
 from typer.core import TyperCommand
 
 from ettap._files import existing
-from ettap._processes import line_of
+from ettap._processes import cores, line_of
 from ettap.devtools.cli import options as o
 from ettap.devtools.cli import supervisor
 from ettap.devtools.cli.terminal import errors_reported
+from ettap.devtools.isolate.pool import LOWERING, warm_up
 from ettap.errors import EttapError
 
 _KEY = "ettap.command"
@@ -70,7 +71,7 @@ class Given:
             raise EttapError(_failed(self.status) + " No fault of its program explains that.")
 
 
-def given_model(context: typer.Context) -> Given:
+def given_model(context: typer.Context, *, builds_with_taps: bool = True) -> Given:
     """Runs the command, if there is one."""
     words, flags = command_of(context), context.params
     if bool(words) == (flags["model"] is not None):
@@ -78,6 +79,8 @@ def given_model(context: typer.Context) -> Given:
             "Give either a model or a command: `model.pt2`, `package.module:factory`, or "
             "`-- python export.py`. ettap's own options go before `--`."
         )
+    if cores() > 1 and flags.get("check_fidelity") is not False:
+        warm_up(LOWERING)  # It then imports while this process does.
     if not words:
         return Given(flags["model"])
     for name in filter(flags.get, ("quantize", "calibration")):
@@ -88,10 +91,16 @@ def given_model(context: typer.Context) -> Given:
     from ettap.devtools.capture.command import Command
 
     command = Command.of(words)
+    from ettap.devtools.capture.ahead import Ahead
     from ettap.devtools.capture.source import Captured
     from ettap.devtools.capture.watcher import Crash, Watcher
 
-    watcher, status = Watcher(supervisor.guard(Crash)), 1
+    guard, status = supervisor.guard(Crash), 1
+    watcher = Watcher(guard)
+    if builds_with_taps:
+        chosen = map(flags.get, ("lowering", "method"))
+        budget = flags.get("tap_budget") and flags["tap_budget"] * 2**20
+        watcher = Ahead(guard, context.with_resource(contextlib.ExitStack()), budget, *chosen)
     with watcher.watching(), contextlib.suppress(Crash):
         status = command.run()
     print(file=sys.stderr)

@@ -124,7 +124,7 @@ def ablate(
 ) -> None:
     """Find the least whose delegation breaks the model, even by a crash. Run it again to resume."""
     with errors_reported(verbose):
-        given = given_model(context)
+        given = given_model(context, builds_with_taps=False)
     with working(verbose) as progress, _cluster(dask) as client:
         found = ettap.ablate(**given.case(context, "dask"), executor=client, progress=progress)
         given.check(found.verdict == "faulty")

@@ -3,8 +3,7 @@ import os
 import subprocess
 import sys
 import zipfile
-from dataclasses import asdict, replace
-from typing import NamedTuple
+from dataclasses import asdict, dataclass, replace
 
 import pytest
 import torch
@@ -36,9 +35,13 @@ def test_new_inputs_cost_no_lowering_and_give_the_report_of_a_fresh_one():
     assert but_for_builds(second) == but_for_builds(fresh) != but_for_builds(first)
 
 
-class Pair(NamedTuple):
+@dataclass
+class Pair:
     low: torch.Tensor
     high: torch.Tensor
+
+
+torch.export.register_dataclass(Pair, serialized_type_name="tests.Pair")
 
 
 def with_state_and_dynamic_shapes():
@@ -46,7 +49,7 @@ def with_state_and_dynamic_shapes():
     return model, calls, {"dynamic_shapes": shapes}
 
 
-def with_a_branch_and_a_named_tuple():
+def with_a_branch_and_a_class_of_outputs():
     def forward(self, x):
         y = torch.cond(x.sum() > 0, torch.erf, torch.atan, (self.layer(x),))
         return Pair(y - 1, y + 1)
@@ -58,7 +61,7 @@ def with_a_branch_and_a_named_tuple():
     "case",
     [
         with_state_and_dynamic_shapes,
-        with_a_branch_and_a_named_tuple,
+        with_a_branch_and_a_class_of_outputs,
         lambda: (*net(), {"quantize": "int8"}),
         lambda: (*mlp(), {"taps": ettap.taps.modules("first"), "tap_budget": 1}),
         lambda: (*net(), {"tap_budget": 2000}),

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.utils._pytree as pytree
 from executorch.exir.dialects.edge._ops import EdgeOpOverload
+from executorch.exir.pass_base import ExportPass
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.export import ExportedProgram
 from torch.fx import Graph, Node
@@ -13,13 +14,13 @@ from torch.fx.traceback import NodeSource
 
 TRACING = ("torch.fx", "torch.export", "torch._export", "torch._decomp")
 """The parts of torch that lowering traces with."""
-WORKING_STATE = {
-    *("_delegate_instance_id", "_flatc_exit_stack"),
-    *("aten_op_to_transform_op", "transform_op_to_aten_op"),
-}
+INPUT_TYPES = "torch.fx._pytree"
+"""It lists the user's classes of inputs and outputs."""
+WORKING_STATE = {"_delegate_instance_id", "aten_op_to_transform_op", "transform_op_to_aten_op"}
 """Globals and class attributes that lowering itself changes, and that decide nothing."""
 FILLED_IN_LATE = "executorch.exir._serialize.generated"
 """These modules are given names and methods when the first program is written."""
+_OF_THE_LAST_CALL = ("interpreter", "tracer", "fake_tensor_mode", "node_debug_str")
 _NAMESPACES = {
     *("aten", "prims", "quantized_decomposed", "torchao", "pt2e_quant", "llama", "dim_order_ops"),
     *("executorch_prim", "EDGE_DO_NOT_DECOMP", "et_vk", "coreml"),
@@ -30,6 +31,8 @@ def essence(value: Any) -> Any:
     """All of `value` that a lowering can depend on; None if it is no such part."""
     if isinstance(value, ExportedProgram):
         return {name: part for name, part in vars(value).items() if name != "_example_inputs"}
+    if isinstance(value, ExportPass):
+        return {name: part for name, part in vars(value).items() if name not in _OF_THE_LAST_CALL}
     if isinstance(value, Graph):
         return [_node(node) for node in value.nodes], value._codegen
     if isinstance(value, NodeSource):
