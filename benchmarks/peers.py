@@ -5,7 +5,7 @@ and may then name two places: the first value below it, and the one where the SQ
 """
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -139,13 +139,18 @@ def by_bisection(exported: ExportedProgram, inputs: Any, precision: str) -> Answ
             return True
         return _sqnr(module(*inputs)[0], actual) < THRESHOLDS[precision]
 
-    right, wrong = -1, len(places) - 1
+    wrong = first_wrong(len(places), is_wrong)
+    return Answer(frozenset(() if wrong is None else _modules(places[wrong], places)), builds)
+
+
+def first_wrong(count: int, is_wrong: Callable[[int], bool]) -> int | None:
+    right, wrong = -1, count - 1
     if not is_wrong(wrong):
-        return Answer(frozenset(), builds)
+        return None
     while wrong - right > 1:
         middle = (right + wrong) // 2
         right, wrong = (right, middle) if is_wrong(middle) else (middle, wrong)
-    return Answer(frozenset(_modules(places[wrong], places)), builds)
+    return wrong
 
 
 def _layer_ends(exported: ExportedProgram) -> list[Node]:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from torch.export import ExportedProgram
@@ -51,7 +51,10 @@ def trials_of(job: Job, method: str) -> Trials:
 
 def delegable_units(trials: Trials) -> list[Unit]:
     """The units of `trials.edge` that one of the partitioners would take."""
-    return _units(trials, _owners(trials))
+    edge, names = trials.edge, _owners(trials)
+    constants = constant_nodes(edge.graph, edge.graph_signature)
+    nodes = [n for n in all_operators(edge.graph_module) if n.name in names and n not in constants]
+    return units_of(nodes, lambda node: trials.lowering.backend.fusion)
 
 
 def _owners(trials: Trials) -> dict[str, str]:
@@ -62,22 +65,14 @@ def _owners(trials: Trials) -> dict[str, str]:
     return owners
 
 
-def _units(trials: Trials, names: Container[str]) -> list[Unit]:
-    edge = trials.edge
-    constants = constant_nodes(edge.graph, edge.graph_signature)
-    nodes = [n for n in all_operators(edge.graph_module) if n.name in names and n not in constants]
-    return units_of(nodes, lambda node: trials.lowering.backend.fusion)
-
-
 def ablation(
     schedule: Schedule, doubts_if_right: Sequence[str] = (), *, seen: Stage | None = None
 ) -> Ablation:
     """`seen` is where this process has seen the whole model fail, if it has."""
-    owners = _owners(schedule.trials)
-    units = _units(schedule.trials, owners)
+    units = delegable_units(schedule.trials)
     with contextlib.suppress(Outdated):
-        return _ablation(schedule, owners, units, doubts_if_right, seen)
-    return _ablation(schedule, owners, units, doubts_if_right, seen)
+        return _ablation(schedule, units, doubts_if_right, seen)
+    return _ablation(schedule, units, doubts_if_right, seen)
 
 
 def _whole_and_portable(
@@ -114,18 +109,26 @@ def _check_the_runner(trials: Trials, whole: Outcome, portable: Outcome) -> None
         return
     if portable.kind not in _RAN:
         raise RunError(f"{whole.message}\nIt fails with nothing delegated too. Check the runner.")
-    backend, inners = trials.lowering.backend, map(unwrapped, trials.lowering.partitioners)
-    if fails_anything(trials.target, backend, list(inners)):
+    if runs_nothing(trials):
         raise RunError(
             f"{whole.message}\nA single delegated sum fails too. Check that the runner has "
-            f"{backend.title}, and that the program is for this chip and driver. "
+            f"{trials.lowering.backend.title}, and that the program is for this chip and driver. "
             f"{trials.target.device}".rstrip()
         )
 
 
+def runs_nothing(trials: Trials) -> bool:
+    """Whether there is a runner, and it fails even on a single delegated sum."""
+    if not trials.target.runner:
+        return False
+    inners = list(map(unwrapped, trials.lowering.partitioners))
+    fails = fails_anything(trials.target, trials.lowering.backend, inners)
+    trials.made.append(Outcome("execute" if fails else "passed"))
+    return fails
+
+
 def _ablation(
     schedule: Schedule,
-    owners: Mapping[str, str],
     units: list[Unit],
     doubts_if_right: Sequence[str],
     seen: Stage | None,
@@ -156,8 +159,7 @@ def _ablation(
                 break
             search.confirm(failing, rest)
             guilty = next(unit for unit in failing if unit not in rest)
-            problem = _PROBLEMS[whole.kind].format(owners[guilty[0].name])
-            culprits.append(_culprit(guilty, rest, problem, trials.method))
+            culprits.append(culprit_on_a_backend(trials, guilty, whole.kind, rest))
             left = [unit for unit in left if unit is not guilty]
         search.confirm(left)
     return Ablation(
@@ -210,10 +212,14 @@ def _names(units: Sequence[Unit]) -> set[str]:
     return {node.name for unit in units for node in unit}
 
 
-def _culprit(unit: Unit, needed: Sequence[Unit], problem: str, method: str) -> Culprit:
+def culprit_on_a_backend(
+    trials: Trials, unit: Unit, kind: str, needed: Sequence[Unit] = ()
+) -> Culprit:
+    """`kind` is that of the outcome which delegating it has, together with `needed`."""
+    problem = _PROBLEMS[kind].format(_owners(trials)[unit[0].name])
     culprit = with_advice(culprit_of(Stretch.of(unit), "backend", problem))
     others = (module_of(node) for other in needed for node in layers_in(other))
-    return replace(culprit, method=method, needs=tuple(dict.fromkeys(others)))
+    return replace(culprit, method=trials.method, needs=tuple(dict.fromkeys(others)))
 
 
 def _counts(edge: ExportedProgram, units: Sequence[Unit]) -> dict[str, OperatorCount]:

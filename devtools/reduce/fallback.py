@@ -1,54 +1,64 @@
 """A diagnosis that goes on by searching where there is no run to tap."""
 
 import contextlib
+import functools
 import math
-import re
 import time
+from collections.abc import Callable
 from dataclasses import replace
 
-from ettap.devtools.build.builder import Builder
 from ettap.devtools.build.job import Job
 from ettap.devtools.diagnose.procedure import Diagnosis, examine
 from ettap.devtools.judge.wording import with_advice
-from ettap.devtools.measure.layers import culprit_of
 from ettap.devtools.reduce.ablate import ablation, trials_of
-from ettap.devtools.reduce.child import TrialError
-from ettap.devtools.reduce.prefixes import first_failing
+from ettap.devtools.reduce.child import Outcome, TrialError
+from ettap.devtools.reduce.crash.clues import builds_until
+from ettap.devtools.reduce.crash.prefixes import first_failing, lacks_an_operator
+from ettap.devtools.reduce.crash.search import CrashSearch
 from ettap.devtools.reduce.schedule import scheduled
+from ettap.devtools.reduce.trial import Trials
 from ettap.devtools.report.report import Report
 from ettap.devtools.report.types import Culprit, Failure, OutputCheck
-from ettap.devtools.run.session import Session
-from ettap.errors import NotSimulatedError, RunError, StageError
-from ettap.passes.graph.stretches import Stretch
+from ettap.errors import NotSimulatedError, StageError
+from ettap.partitioner_wrappers.restricting import Restricting
 
 # A trial's time limit is that of a run, and this many times what the edge graph took to make.
 _LOWERING_ALLOWANCE = 10
-_FAILED_KERNEL = re.compile(r"KernelCall failed at instruction \d+:(\d+)")
+_NOT_ALL = (
+    "The search stopped at the first layer that it proved to fail, and others may fail too. "
+    "`ettap ablate` looks for all that fail on the delegate."
+)
 
 
 def diagnosis_of(job: Job) -> Diagnosis:
     """Raises the `StageError` after all if the fault may be the runner's, or that of the taps."""
-    if isinstance(own := job.lowering.own_build, StageError) and (found := _explained(job, own)):
+    made: list[Outcome] = []
+    own = job.lowering.own_build
+    if isinstance(own, StageError) and (found := _explained(job, own, made)):
         return found  # No build is tried in this process, which it might take down.
     try:
-        return examine(job)
+        found = examine(job)
+        return replace(found, report=replace(found.report, builds=found.report.builds + len(made)))
     except NotSimulatedError as error:
         unknown = replace(Report.of_failure(None), verdict="inconclusive", doubts=[str(error)])
         return Diagnosis(replace(unknown, simulated=True), {})
     except StageError as error:
         failed = error
-    if found := _explained(job, failed):
+    if found := _explained(job, failed, made):
         return found
     advice = "Without taps it runs: choose fewer with taps=, or use ettap.ablate, which needs none."
     raise _with(failed, advice) from failed
 
 
-def _explained(job: Job, failed: StageError) -> Diagnosis | None:
+def _explained(job: Job, failed: StageError, made: list[Outcome]) -> Diagnosis | None:
+    """`made` gains each trial."""
     for method in job.methods:
         job.progress(f"The program fails at {failed.stage}; searching for the layer")
-        if report := _searched(job, method, failed):
+        if report := _searched(job, replace(trials_of(job, method), made=made), failed):
             named = [with_advice(replace(culprit, method=method)) for culprit in report.culprits]
-            return Diagnosis(replace(report, culprits=named, simulated=job.is_simulated), {})
+            builds = (builds_until(failed) or 1) + len(made)
+            report = replace(report, builds=builds, culprits=named, simulated=job.is_simulated)
+            return Diagnosis(report, {})
     return None
 
 
@@ -56,53 +66,61 @@ def _with(error: StageError, advice: str) -> StageError:
     return type(error)(f"{error}\n{advice}", error.stage, error.said)
 
 
-def _searched(job: Job, method: str, failed: StageError) -> Report | None:
+def _searched(job: Job, trials: Trials, failed: StageError) -> Report | None:
     """None if nothing is wrong with this method when it has no taps."""
-    start, trials = time.monotonic(), trials_of(job, method)
+    start, search = time.monotonic(), CrashSearch(job, trials, failed)
+    as_met = Report.of_failure(Failure(failed.stage, failed.said))
+
+    @functools.cache
+    def by_prefixes() -> Culprit | None:
+        with contextlib.suppress(TrialError):  # A selector may match nothing in a part.
+            return first_failing(trials, failed, job.progress)
+        return None
+
     try:
         trials.edge  # noqa: B018
-    except StageError as error:  # No backend has seen the model.
-        report = Report.of_failure(Failure(error.stage, error.said))
-    else:
-        trials.timeout += _LOWERING_ALLOWANCE * (time.monotonic() - start)
-        with scheduled(trials, job.progress) as schedule:
-            found = ablation(schedule, seen=failed.stage)
-        if found.verdict != "faulty":
-            return None
-        report = replace(
-            Report.of_failure(found.failure),
-            builds=1 + found.trials,
-            culprits=found.culprits,
-            doubts=[] if found.culprits else found.doubts,
+    except StageError:  # No backend has seen the model.
+        return replace(as_met, culprits=list(filter(None, [by_prefixes()])))
+    trials.timeout += _LOWERING_ALLOWANCE * (time.monotonic() - start)
+    if culprit := _first_proved(trials, search, failed, by_prefixes):
+        return replace(as_met, culprits=[culprit], notes=[_NOT_ALL])
+
+    with scheduled(trials, job.progress) as schedule:
+        found = ablation(schedule, seen=failed.stage)
+    if found.verdict != "faulty":
+        return None
+    report = replace(Report.of_failure(found.failure), culprits=found.culprits)
+    if found.failure and not found.culprits:
+        # These searches lower as the user does, so they meet the failure that the user met.
+        culprit = search.kernel_of_the_whole() or by_prefixes()
+        return (
+            replace(as_met, culprits=[culprit]) if culprit else replace(as_met, doubts=found.doubts)
         )
-        if found.failure is None:
-            note = f"With taps it fails at {failed.stage}, so the layer was searched for without."
-            problem = found.message.removeprefix("The outputs ").removesuffix(".")
-            return replace(report, outputs=OutputCheck(math.nan, (problem,)), notes=[note])
-    if report.culprits or (failure := report.failure) is None:
+    if found.failure:
         return report
-    culprits, builds = _failing_kernel(job, method, failure), 1
-    if not culprits:
-        # The search lowers as the user does, so it meets the failure that the user met.
-        failure = Failure(failed.stage, failed.said)
-        with contextlib.suppress(TrialError):  # A selector may match nothing in a part.
-            culprits, builds = first_failing(trials, failure, job.progress)
-    doubts, builds = [] if culprits else report.doubts, report.builds + builds
-    return replace(report, failure=failure, culprits=culprits, doubts=doubts, builds=builds)
+    note = f"With taps it fails at {failed.stage}, so the layer was searched for without."
+    problem = found.message.removeprefix("The outputs ").removesuffix(".")
+    doubts = [] if found.culprits else found.doubts
+    return replace(report, outputs=OutputCheck(math.nan, (problem,)), notes=[note], doubts=doubts)
 
 
-def _failing_kernel(job: Job, method: str, failure: Failure) -> list[Culprit]:
-    """The runtime tells which instruction failed, and a manifest which node that is."""
-    if not _FAILED_KERNEL.search(failure.message):
-        return []
-    try:
-        build = Builder(job).tapped(None, method)[method]
-        with Session(build.program, method, job.target) as session:
-            session.call(job.methods[method].subject.calls)
-    except RunError as error:
-        ids = list(map(int, _FAILED_KERNEL.findall(error.said)))
-        for item in (item for item in build.record.manifest.instructions if item.id in ids[:1]):
-            nodes = [node for node in build.record.reference.graph.nodes if node.name in item.nodes]
-            problem = f"makes the portable kernel {item.name} fail"
-            return [culprit_of(Stretch.of(nodes), "kernel", problem)]
-    return []
+def _first_proved(
+    trials: Trials,
+    search: CrashSearch,
+    failed: StageError,
+    by_prefixes: Callable[[], Culprit | None],
+) -> Culprit | None:
+    """In few builds, by following the error. None leaves the search to the ablation."""
+    if any(isinstance(each, Restricting) for each in trials.lowering.partitioners):
+        return None  # Keeping layers off has not cured it, so all that are left are wanted.
+    with contextlib.suppress(TrialError):
+        is_missing = lacks_an_operator(failed.said)
+        if not (is_missing or search.is_outside_the_delegates) and (
+            culprit := search.delegated_culprit()
+        ):
+            return culprit
+        if trials.target.runner and failed.stage != "lowering":
+            return None  # The runner may be at fault.
+        if is_missing or (search.is_outside_the_delegates and search.fails_undelegated()):
+            return search.kernel() or (None if failed.stage == "execute" else by_prefixes())
+    return None

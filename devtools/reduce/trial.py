@@ -4,7 +4,7 @@ import copy
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence, Set
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -37,7 +37,7 @@ from ettap.passes.graph.nodes import all_operators
 from ettap.passes.graph.units import Unit
 
 DEFAULT_TIMEOUT = 600.0
-_NOT_SENT = ("expected", "partitions")
+_NOT_SENT = ("expected", "partitions", "made")
 _LOWERING_HERE = threading.Lock()
 
 
@@ -56,6 +56,8 @@ class Trials:
     is_whole_model: bool = True
     lowered_here: str = ""
     """Why no worker can stand in for this process, if so. Then only the runs are isolated."""
+    made: list[Outcome] = field(default_factory=list)
+    """Of each lowering that this process has asked for. Copies of these trials add to it too."""
 
     @cached_property
     def edge(self) -> ExportedProgram:
@@ -101,6 +103,10 @@ class Trials:
 
     def tried(self, work: Callable[["Trials"], Outcome]) -> Outcome:
         """`work` is pickled, and is given the worker's copy of these trials."""
+        self.made.append(outcome := self._tried(work))
+        return outcome
+
+    def _tried(self, work: Callable[["Trials"], Outcome]) -> Outcome:
         if not self.lowered_here:
             try:
                 return _Sent(self._parcel, self._limit).tried(work)
@@ -129,7 +135,7 @@ class Trials:
             raise EttapError(
                 "A worker lowers the model otherwise. Install the same versions on it."
             )
-        only = [_Only(partitioner, delegated) for partitioner in self.lowering.partitioners]
+        only = [Only(partitioner, delegated) for partitioner in self.lowering.partitioners]
         return replace(self.lowering, partitioners=only).from_edge({self.method: self.edge})
 
     def run(self, program: Program) -> Results:
@@ -192,7 +198,9 @@ def _trial(trials: Trials, delegated: Set[str] | None) -> Outcome:
     return trials.judged(trials.run(trials.program(delegated)))
 
 
-class _Only(Restricting):
+class Only(Restricting):
+    """Delegates only the units that have one of these nodes."""
+
     def __init__(self, inner: Partitioner, names: Set[str]) -> None:
         super().__init__(inner)
         self._names = names

@@ -41,17 +41,17 @@ def lowering_with(op, misbehave):
 
 
 @pytest.mark.parametrize(
-    ("case", "stage", "words"),
+    ("case", "stage", "words", "builds"),
     [
-        (wrong_cases.fails_to_lower, "lowering", "NHWC"),
-        (wrong_cases.fails_to_execute, "execute", "xnn_status"),
+        (wrong_cases.fails_to_lower, "lowering", "NHWC", 2),
+        (wrong_cases.fails_to_execute, "execute", "xnn_status", 4),
     ],
 )
-def test_diagnose_falls_back_on_it(case, stage, words):
+def test_diagnose_falls_back_on_it(case, stage, words, builds):
     report = ettap.diagnose(*case())
 
     assert (report.verdict, named(report)) == ("faulty", [("bad", "backend")])
-    assert report.failure.stage == stage
+    assert (report.failure.stage, report.builds) == (stage, builds)
     assert words in report.failure.message
     assert words in str(report)
 
@@ -100,6 +100,7 @@ def test_a_portable_kernel_that_refuses_its_input_is_named():
     report = ettap.diagnose(*wrong_cases.between(*layers, x))
 
     assert (named(report), report.failure.stage) == ([("bad", "kernel")], "execute")
+    assert report.builds == 2
 
 
 def test_a_failure_is_kept_where_a_selector_matches_no_part_of_the_model():
