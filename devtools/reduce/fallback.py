@@ -89,19 +89,18 @@ def _searched(job: Job, trials: Trials, failed: StageError) -> Report | None:
         found = ablation(schedule, seen=failed.stage)
     if found.verdict != "faulty":
         return None
-    report = replace(Report.of_failure(found.failure), culprits=found.culprits)
-    if found.failure and not found.culprits:
-        # These searches lower as the user does, so they meet the failure that the user met.
-        culprit = search.kernel_of_the_whole() or by_prefixes()
-        return (
-            replace(as_met, culprits=[culprit]) if culprit else replace(as_met, doubts=found.doubts)
-        )
-    if found.failure:
+    report = Report.of_failure(found.failure)
+    report = replace(report, culprits=found.culprits, doubts=found.doubts)
+    if found.failure is None:
+        note = f"With taps it fails at {failed.stage}, so the layer was searched for without."
+        problem = found.message.removeprefix("The outputs ").removesuffix(".")
+        return replace(report, outputs=OutputCheck(math.nan, (problem,)), notes=[note])
+    if found.culprits:
         return report
-    note = f"With taps it fails at {failed.stage}, so the layer was searched for without."
-    problem = found.message.removeprefix("The outputs ").removesuffix(".")
-    doubts = [] if found.culprits else found.doubts
-    return replace(report, outputs=OutputCheck(math.nan, (problem,)), notes=[note], doubts=doubts)
+    # These searches lower as the user does, so they meet the failure that the user met.
+    if culprit := search.kernel_of_the_whole() or by_prefixes():
+        return replace(as_met, culprits=[culprit])
+    return replace(as_met, doubts=found.doubts)
 
 
 def _first_proved(
