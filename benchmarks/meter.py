@@ -3,12 +3,14 @@
 import gc
 import mmap
 import multiprocessing
+import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir import to_edge_transform_and_lower
@@ -16,18 +18,25 @@ from torch import nn
 
 import ettap
 from benchmarks.quiet import be_quiet
+from ettap._files import scratch
+from ettap.devtools.isolate.parcel import Imports
+from ettap.devtools.isolate.pool import LOWERING, isolated
 
-_SAMPLING = 0.02
+_SAMPLING = 0.05
 
 
 @dataclass(frozen=True)
 class Reading:
     result: Any
     seconds: float
-    peak: float
-    """Resident MiB of the process and of the runtime's, together."""
-    idle: float
-    """The same before the work: Python, the libraries and the model."""
+    cpu: float = 0
+    """Seconds, of the process and all its workers."""
+    largest: float = 0
+    """The peak resident MiB of the largest of those."""
+    peak: float = 0
+    """The same of the process and its largest worker, together."""
+    idle: float = 0
+    """That before the work: Python, the libraries and the model."""
 
 
 def lowered(exported: Any, partitioner: Any = None, **options: Any) -> Any:
@@ -41,44 +50,58 @@ def warm_up() -> None:
     """Call it first. Imports and caches are then paid for by no one, and forking is safe."""
     be_quiet()
     torch.set_num_threads(1)
-    ettap.diagnose(nn.Sequential(nn.Linear(4, 4), nn.Tanh()).eval(), (torch.ones(1, 4),))
+    ettap.diagnose(
+        nn.Sequential(nn.Linear(4, 4), nn.Tanh()).eval(), (torch.ones(1, 4),), cache=False
+    )
 
 
 def measured(work: Callable[[], Any]) -> Reading:
-    """The child starts the runtime's process before the clock does."""
+    """The child starts its workers before the clock does."""
     ours, theirs = multiprocessing.Pipe(duplex=False)
 
     def child() -> None:
         inputs = (torch.ones(1, 4),)
         ettap.run(lowered(torch.export.export(nn.Linear(4, 4), inputs)), inputs)
+        with scratch() as folder:
+            imports = Imports.of_this_process([XnnpackPartitioner])
+            isolated(os.getpid, imports, folder, None, LOWERING)
         gc.collect()
         theirs.send(None)
-        start = time.perf_counter()
+        cpu, start = _cpu(), time.perf_counter()
         result = work()
-        theirs.send((result, time.perf_counter() - start))
+        theirs.send((result, time.perf_counter() - start, _cpu() - cpu))
 
     process = multiprocessing.get_context("fork").Process(target=child)
     process.start()
     theirs.close()
     ours.recv()
-    idle = peak = _resident(process.pid)
+    samples = [_resident(process.pid)]
     while not ours.poll(_SAMPLING):
-        peak = max(peak, _resident(process.pid))
-    result, seconds = ours.recv()
+        samples.append(_resident(process.pid))
+    result, seconds, cpu = ours.recv()
     process.join()
-    return Reading(result, seconds, peak, idle)
+    largest, peak = max(map(max, samples)), max(map(sum, samples))
+    return Reading(result, seconds, cpu, largest, peak, sum(samples[0]))
 
 
-def _resident(pid: int) -> float:
-    """The runtime's process is a fork of an idle one, so only the largest descendant counts."""
+def _cpu() -> float:
+    """A worker's times include those of its forks that have ended."""
+    own = psutil.Process()
+    return sum(sum(each.cpu_times()[:4]) for each in (own, *own.children(recursive=True)))
 
-    def family(pid: int) -> list[int]:
+
+def _resident(pid: int) -> tuple[float, float]:
+    """Of the process and its largest descendant. A job's process is a fork of an idle one."""
+
+    def family(pid: int) -> list[float]:
         try:
             pages = int(Path(f"/proc/{pid}/statm").read_text().split()[1])
-            children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+            tasks = Path(f"/proc/{pid}/task").glob("*/children")
+            children = [child for task in tasks for child in task.read_text().split()]
         except OSError:
             return [0]
-        return [pages, *(size for child in children for size in family(int(child)))]
+        own = pages * mmap.PAGESIZE / 2**20
+        return [own, *(size for child in children for size in family(int(child)))]
 
     own, *others = family(pid)
-    return (own + max(others, default=0)) * mmap.PAGESIZE / 2**20
+    return own, max(others, default=0)

@@ -58,18 +58,18 @@ class Builder:
 
     Attributes:
         builds: How many programs it has had lowered. Those from the cache do not count.
+        needed: How many it has been asked for.
         notices: What the wrapper had to say of the first build's taps.
     """
 
     def __init__(self, job: Job, programs: Programs | None = None) -> None:
         """The default `programs` are the job's own."""
-        self.builds = 0
+        self.builds = self.needed = 0
         self.notices: list[str] = []
         self.job = job
         self._programs = programs or {name: m.subject.exported for name, m in job.methods.items()}
         self._edges: dict[str, Snapshot] = {}
         self._twins: dict[Hashable, str] = {}
-        self._is_first = True
         self._aside: Aside | None = None
         shelf = Shelf.of_the_user() if job.options.get("cache", True) else None
         self._may_overlap = is_worth_it(self._programs)
@@ -117,11 +117,10 @@ class Builder:
         methods, inners = [only] if only else list(self._programs), self.job.lowering.partitioners
         settings = "tapped", methods, taps, self.job.tap_budget, self._twins
         early = self.job.lowering.tapped_already(self._programs, self.job.tap_budget)
-        early = early if self._is_first and taps is None else None
+        early = early if not self.needed and taps is None else None
         made = self._made(settings, partial(self._with_taps, taps, methods), early)
-        self.notices += made.notices if self._is_first else ()
-        program, self._is_first = made.program, False
-        builds = {}
+        self.notices += made.notices if self.needed == 1 else ()
+        program, builds = made.program, {}
         for method in methods:
             record, snapshot = describe(program, method), snapshot_of(program, method)
             assert snapshot is not None
@@ -136,7 +135,7 @@ class Builder:
         inners, seen = self.job.lowering.partitioners, dict[Snapshot, None]()
 
         def on_snapshot(snapshot: Snapshot) -> None:
-            if self._aside and self._is_first and _sees_the_whole_graph(inners):
+            if self._aside and self.needed == 1 and _sees_the_whole_graph(inners):
                 is_new, seen[snapshot] = snapshot not in seen, None
                 if is_new and len(seen) == len(methods):
                     edges = {name: each.program() for name, each in zip(methods, seen, strict=True)}
@@ -168,6 +167,7 @@ class Builder:
 
     def _made(self, settings: Any, make: Callable[[], Made], aside: Aside | None = None) -> Made:
         """From the cache, or else from a worker, or else by `make`."""
+        self.needed += 1
         if (reuse := self._reuse) is None:
             return make()
         if made := reuse.kept(settings):

@@ -14,7 +14,7 @@ import torch
 from ettap._files import is_out_of_space, scratch
 from ettap._processes import is_from_outside
 from ettap.devtools.isolate.parcel import NotSent, Parcel, opened
-from ettap.devtools.isolate.pool import isolated, last_lines
+from ettap.devtools.isolate.pool import LOWERING, isolated, last_lines
 from ettap.devtools.run.host import failure
 from ettap.errors import EttapError, NoSpaceError, NotSimulatedError, Stage, StageError
 
@@ -71,7 +71,9 @@ def in_worker(work: Callable[[Any], Outcome], parcel: Parcel, timeout: float) ->
     """`work` gets the parcel's value. If it is killed from outside, it starts again."""
     for _ in range(_TRIES):
         with scratch() as folder:
-            ended = isolated(partial(_answer, work, parcel.path), parcel.imports, folder, timeout)
+            ended = isolated(
+                partial(_answer, work, parcel.path), parcel.imports, folder, timeout, LOWERING
+            )
             if isinstance(ended.result, Exception):
                 raise ended.result
             if isinstance(ended.result, Outcome):

@@ -12,7 +12,7 @@ from ettap.devtools.diagnose.procedure import Diagnosis, examine
 from ettap.devtools.judge.wording import with_advice
 from ettap.devtools.reduce.ablate import ablation, trials_of
 from ettap.devtools.reduce.child import Outcome, TrialError
-from ettap.devtools.reduce.crash.clues import builds_until
+from ettap.devtools.reduce.crash.clues import builder_of
 from ettap.devtools.reduce.crash.prefixes import first_failing, lacks_an_operator
 from ettap.devtools.reduce.crash.search import CrashSearch
 from ettap.devtools.reduce.schedule import scheduled
@@ -56,7 +56,7 @@ def _explained(job: Job, failed: StageError, made: list[Outcome]) -> Diagnosis |
         job.progress(f"The program fails at {failed.stage}; searching for the layer")
         if report := _searched(job, replace(trials_of(job, method), made=made), failed):
             named = [with_advice(replace(culprit, method=method)) for culprit in report.culprits]
-            builds = (builds_until(failed) or 1) + len(made)
+            builds = (builder.builds if (builder := builder_of(failed)) else 1) + len(made)
             report = replace(report, builds=builds, culprits=named, simulated=job.is_simulated)
             return Diagnosis(report, {})
     return None

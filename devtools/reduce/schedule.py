@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import os
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence, Set
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
@@ -15,8 +14,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ettap._files import StrPath, writable
-from ettap._processes import Waiters, comes_true
+from ettap._files import StrPath, cache_folder, writable
+from ettap._processes import Waiters, comes_true, cores
 from ettap.devtools.isolate.parcel import NotSent
 from ettap.devtools.record.inputs import slots_of_graph
 from ettap.devtools.reduce.child import Outcome
@@ -118,7 +117,7 @@ def checked_executor(executor: Any, workers: int | None) -> tuple[Executor | Non
         raise EttapError(
             f"executor is a concurrent.futures.Executor or a Dask client, not {executor!r}."
         )
-    local = min(_MOST_WORKERS, os.cpu_count() or 1)
+    local = min(_MOST_WORKERS, cores())
     return executor, workers or (_MOST_WORKERS if executor else local)
 
 
@@ -132,12 +131,10 @@ def kept_journal(journal: StrPath | bool, search: Digests, timeout: float) -> It
 
 
 def _in_cache(search: Digests) -> Path | None:
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ettap")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        return writable(folder / f"{search.subject[:32]}{search.settings[:16]}.jsonl")
-    except (OSError, EttapError):
-        return None
+    with contextlib.suppress(EttapError):
+        name = f"{search.subject[:32]}{search.settings[:16]}.jsonl"
+        return writable(folder / name) if (folder := cache_folder()) else None
+    return None
 
 
 def _fingerprint(trials: Trials) -> str:

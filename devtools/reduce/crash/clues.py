@@ -57,9 +57,9 @@ def _calls_a_backend(frame: FrameType) -> bool:
     )
 
 
-def builds_until(error: StageError) -> int | None:
-    """How many a diagnosis had made when it met the error. None if it was met elsewhere."""
-    return next((builder.builds for builder in held(frames_of(error), Builder)), None)
+def builder_of(error: StageError) -> Builder | None:
+    """Of the diagnosis that met the error. None if it was met elsewhere."""
+    return next(held(frames_of(error), Builder), None)
 
 
 def partition_in(frames: Sequence[FrameType]) -> list[str]:

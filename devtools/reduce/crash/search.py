@@ -162,7 +162,8 @@ class CrashSearch:
         """A backend may be unable to put a value out. It is then its shield that it fails on."""
         if not self._had_taps:
             return False
-        if self._job.taps is not None or clues.builds_until(self._failed) != 1:
+        builder = clues.builder_of(self._failed)
+        if self._job.taps is not None or builder is None or builder.needed != 1:
             return True  # Only the first build's default taps are known to split no fusion.
         shields = {shield_of(node.name) for node in self._hidden(unit)}
         is_about_one = self._place.at_hand in shields or SHIELD in self._said

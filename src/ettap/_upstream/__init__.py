@@ -30,7 +30,7 @@ from executorch.exir.backend.backend_api import validation_disabled
 from executorch.exir.dialects._ops import ops as exir_ops
 from executorch.exir.dialects.backend._ops import BackendOpOverload
 from executorch.exir.dialects.edge._ops import EdgeOpOverload
-from executorch.exir.program._program import _register_no_decomp_op
+from executorch.exir.program._program import _register_no_decomp_op, transform_op_to_aten_op
 from executorch.exir.tracer import _default_decomposition_table
 from executorch.exir.verification.verifier import EXIREdgeDialectVerifier
 from torch._export.verifier import Verifier
@@ -281,9 +281,9 @@ def reduced(value: Any) -> Any:
         return SymNode, (value._expr, value.shape_env, value.pytype, value._hint)
     if isinstance(value, EdgeOpOverload):
         dialect = "backend" if isinstance(value, BackendOpOverload) else "edge"
-        return _operator, (f"{dialect}.{value._op}", True)
+        return _operator, (f"{dialect}.{value._op}", True, _twin_of(value._op))
     if isinstance(value, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
-        return _operator, (str(value), False)
+        return _operator, (str(value), False, _twin_of(value))
     if isinstance(value, torch._ops.HigherOrderOperator):
         return _operator, (f"higher_order.{value.name()}", False)
     if isinstance(value, type(Verifier)) and "<locals>" in value.__qualname__:
@@ -329,9 +329,12 @@ def _fake(mode: FakeTensorMode, *layout: Any) -> Any:
     return fake.requires_grad_(requires_grad)
 
 
-def _operator(path: str, is_exir: bool) -> Any:
-    parts = path.split(".")
-    if parts[0] == "EDGE_DO_NOT_DECOMP":  # Lowering defines these twins as it needs them.
-        aten = functools.reduce(getattr, parts[1:], torch.ops.aten)
-        _register_no_decomp_op(aten)
-    return functools.reduce(getattr, parts, exir_ops if is_exir else torch.ops)
+def _twin_of(op: Any) -> Any:
+    """Lowering defines a twin of each operator that it must not decompose, as it needs one."""
+    return transform_op_to_aten_op.get(str(op))
+
+
+def _operator(path: str, is_exir: bool, twin_of: Any = None) -> Any:
+    if twin_of is not None:
+        _register_no_decomp_op(twin_of)
+    return functools.reduce(getattr, path.split("."), exir_ops if is_exir else torch.ops)
