@@ -226,5 +226,5 @@ class Backend:
     """The environment in which the installed runtime can run it. Only its own runs get that.
     It may load libraries with `torch.ops.load_library`, or raise a `NoRuntimeError`."""
     lowered_by: Sequence[str] | None = None
-    """The packages that hold all that lowers for it, beside ExecuTorch's common ones. Only then
-    are its builds cached, or made in a worker. None if it calls an SDK or reads other files."""
+    """The packages that hold all that lowers for it, its partitioner's first. Only then
+    are its builds cached, or made beside another. None if it calls an SDK or reads other files."""

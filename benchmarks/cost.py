@@ -22,6 +22,7 @@ from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPar
 import ettap
 from benchmarks.meter import Reading, lowered, measured, warm_up
 from benchmarks.models import MODELS
+from ettap.devtools.cache.shelf import LIMIT
 
 _PLAIN = """
 import torch
@@ -99,6 +100,7 @@ def main() -> None:
     parser.add_argument("--cold", action="store_true")
     options = parser.parse_args()
     warm_up()
+    del os.environ[LIMIT]
     for name in options.models:
         model, inputs = MODELS[name]()
         new, rounds = tuple(x.flip(-1) for x in inputs), []

@@ -19,6 +19,7 @@ from torch import nn
 import ettap
 from benchmarks.quiet import be_quiet
 from ettap._files import scratch
+from ettap.devtools.cache.shelf import LIMIT
 from ettap.devtools.isolate.parcel import Imports
 from ettap.devtools.isolate.pool import LOWERING, isolated
 
@@ -47,12 +48,14 @@ def lowered(exported: Any, partitioner: Any = None, **options: Any) -> Any:
 
 
 def warm_up() -> None:
-    """Call it first. Imports and caches are then paid for by no one, and forking is safe."""
+    """Call it first. Imports and caches are then paid for by no one, and forking is safe.
+
+    No build is kept from one reading for the next.
+    """
     be_quiet()
+    os.environ[LIMIT] = "0"
     torch.set_num_threads(1)
-    ettap.diagnose(
-        nn.Sequential(nn.Linear(4, 4), nn.Tanh()).eval(), (torch.ones(1, 4),), cache=False
-    )
+    ettap.diagnose(nn.Sequential(nn.Linear(4, 4), nn.Tanh()).eval(), (torch.ones(1, 4),))
 
 
 def measured(work: Callable[[], Any]) -> Reading:

@@ -31,6 +31,8 @@ from ettap.errors import EttapError, EttapWarning
 from ettap.passes.graph.units import units_with
 from ettap.passes.selectors import Predicate, Selector, as_selector
 
+_YOUNG_OBJECTS = 10_000
+
 
 @contextlib.contextmanager
 def _libraries_not_collected() -> Iterator[None]:
@@ -38,10 +40,13 @@ def _libraries_not_collected() -> Iterator[None]:
     if gc.get_freeze_count():
         yield
         return
+    thresholds = gc.get_threshold()
     gc.freeze()
+    gc.set_threshold(thresholds[0] and max(thresholds[0], _YOUNG_OBJECTS))
     try:
         yield
     finally:
+        gc.set_threshold(*thresholds)
         gc.unfreeze()
 
 

@@ -14,23 +14,25 @@ import torch
 
 from ettap._files import scratch
 from ettap._limits import GIB
-from ettap._processes import Waiters, comes_true, cores
+from ettap._processes import Waiters, cores, result_of
 from ettap.devtools.build.lowering import Lowering, Programs
 from ettap.devtools.cache import packing
 from ettap.devtools.cache.libraries import Libraries
 from ettap.devtools.cache.shelf import Made
 from ettap.devtools.isolate.parcel import Imports
 from ettap.devtools.isolate.pool import LOWERING, isolated
+from ettap.errors import EttapError
 from ettap.partitioner_wrappers.wrapper import unwrapped
 
 _FEWEST_NODES = 100
 """A smaller graph is lowered about as quickly as it is sent and fetched."""
 _WORKER_BYTES, _COPIES_OF_THE_WEIGHTS = 2 * GIB, 8
-_SHARED, _LOWERING, _POLL = "shared", "lowering", 0.05
+_SHARED, _LOWERING, _GIVEN = "shared", "lowering", "given"
+_POLL = 0.02
 _CONTAINER = Path("/sys/fs/cgroup")
 
-Work = Callable[[Lowering, Callable[[str], Any]], Made]
-"""Is given the lowering, and a function that waits for what is sent under a name."""
+Work = Callable[[Lowering, Callable[[], Any]], Made]
+"""Is given the lowering, and a function that waits for the value of `Aside.give`."""
 
 
 def is_worth_it(programs: Programs) -> bool:
@@ -54,40 +56,49 @@ def free_memory() -> int:
 class Aside(contextlib.ExitStack):
     """Whatever goes wrong in the worker, there is only no result. Leaving the block ends it."""
 
-    def __init__(self, lowering: Lowering, shared: Sequence[object]) -> None:
+    def __init__(self, work: Work, lowering: Lowering, shared: Sequence[object]) -> None:
         """Before the partitioners are used, since they keep parts of the graph."""
         super().__init__()
         self._shared, self._folder = shared, self.enter_context(scratch())
-        self._waiter, self._turn = self.enter_context(Waiters(1)), threading.Lock()
-        self._imports = Imports.of_this_process([type(unwrapped(p)) for p in lowering.partitioners])
-        self._waiter.submit(isolated, os.getpid, self._imports, self._folder, None, LOWERING)
-        self._has_ended: threading.Event | None = None
-        self.send(_SHARED, shared)
-        self.send(_LOWERING, lowering.for_a_worker())
+        self._turn, self._has_all = threading.Lock(), False
+        imports = Imports.of_this_process([type(unwrapped(p)) for p in lowering.partitioners])
 
-    def send(self, name: str, value: object) -> None:
-        """Also after the start. What cannot be pickled arrives cut short, and ends the work."""
-        with contextlib.suppress(OSError):
-            with contextlib.suppress(Exception), (part := self._folder / "part").open("wb") as file:
-                packing.dump(value, file, () if name == _SHARED else self._shared)
-            part.replace(self._folder / name)
-
-    def start(self, work: Work) -> None:
         def make() -> None:
-            if self._turn.acquire(blocking=False):
-                job = partial(_build, work, self._folder)
-                isolated(job, self._imports, self._folder, None, LOWERING)
+            with contextlib.suppress(EttapError, OSError):
+                isolated(os.getpid, imports, self._folder, None, LOWERING)
+                if self._turn.acquire(blocking=False):
+                    job = partial(_build, work, self._folder)
+                    isolated(job, imports, self._folder, None, LOWERING)
 
-        self._has_ended = has_ended = threading.Event()
-        self._waiter.submit(make).add_done_callback(lambda _: has_ended.set())
+        self._ended = self.enter_context(Waiters(1)).submit(make)
+        self._send(_SHARED, shared)
+        self._send(_LOWERING, lowering.for_a_worker())
+
+    def give(self, value: object) -> None:
+        """What the work waits for."""
+        self._has_all = self._send(_GIVEN, value)
+
+    def _send(self, name: str, value: object) -> bool:
+        """What cannot be pickled arrives cut short, which ends the work."""
+        part = self._folder / "part"
+        with contextlib.suppress(OSError):
+            with contextlib.suppress(Exception), part.open("wb") as file:
+                packing.dump(value, file, () if name == _SHARED else self._shared)
+            return bool(part.replace(self._folder / name))
+        self.close()
+        return False
+
+    @property
+    def has_ended(self) -> bool:
+        return self._ended.done()
 
     def result(self, shared: Sequence[object]) -> Path | None:
         """For a reader that has `shared`. A worker that has yet to begin is not waited for."""
         fits = list(map(id, shared[: len(self._shared)])) == list(map(id, self._shared))
-        if not fits or self._has_ended is None or self._turn.acquire(blocking=False):
-            self._has_ended = None
+        if not (fits and self._has_all) or self._turn.acquire(blocking=False):
+            self._has_all = False
             return None
-        comes_true(self._has_ended.wait, None)
+        result_of(self._ended)
         return self._folder / "made"
 
 
@@ -104,4 +115,4 @@ def _build(work: Work, folder: Path) -> None:
     lowering.backend.set_up()
     libraries = Libraries(lowering.modules or ())
     with torch.no_grad():
-        work(lowering, receive).write(folder / "made", libraries, shared)
+        work(lowering, partial(receive, _GIVEN)).write(folder / "made", libraries, shared)

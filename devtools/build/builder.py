@@ -1,7 +1,7 @@
 """Lowering and running a job, as often as a diagnosis needs."""
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Generator, Hashable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -44,13 +44,17 @@ class Build:
     """The values that are left unobserved, to stay within the memory budget."""
     target: Target
 
-    def run(self, calls: list[Call], repeat: int = 1) -> list[Trace]:
+    def run(self, calls: list[Call]) -> Trace:
+        (trace,) = self.runs(calls, 1)
+        return trace
+
+    def runs(self, calls: list[Call], repeat: int) -> Generator[Trace, None, None]:
         """Each run loads the program afresh, and brings the taps home as outputs."""
         manifest, graph = self.record.manifest, self.record.reference
         with Session(self.program, manifest.method, self.target, graph=graph) as session:
             session.expose(manifest)
-            runs = (session.call(calls) for _ in range(repeat))
-            return [Trace.of(calls, run, simulated=self.target.simulated) for run in runs]
+            for _ in range(repeat):
+                yield Trace.of(calls, session.call(calls), simulated=self.target.simulated)
 
 
 class Builder:
@@ -85,11 +89,19 @@ class Builder:
             is_due = reuse and not (lowering.own_build or reuse.has(_UNTAPPED))
             if reuse and is_due and self._may_overlap and (from_edges or reuse.knows_the_passes):
                 sent = replace(lowering, transform_passes=None) if from_edges else lowering
-                self._aside = stack.enter_context(Aside(sent, reuse.identity.shared))
+                work = _from_the_edges if from_edges else _from_the_start
+                self._aside = stack.enter_context(Aside(work, sent, reuse.identity.shared))
                 if not from_edges:
-                    self._aside.send("programs", self._programs)
-                    self._aside.start(_from_the_start)
+                    self._aside.give(self._programs)
             yield
+
+    @property
+    def has_untapped(self) -> bool:
+        """Whether it needs no more lowering."""
+        is_kept = self._reuse and self._reuse.has(_UNTAPPED)
+        return bool(
+            self.job.lowering.own_build or is_kept or (self._aside and self._aside.has_ended)
+        )
 
     def tapped(
         self,
@@ -139,8 +151,7 @@ class Builder:
                 is_new, seen[snapshot] = snapshot not in seen, None
                 if is_new and len(seen) == len(methods):
                     edges = {name: each.program() for name, each in zip(methods, seen, strict=True)}
-                    self._aside.send("edges", edges)
-                    self._aside.start(_from_the_edges)
+                    self._aside.give(edges)
 
         budget = self.job.tap_budget
         wrappers = [_WithoutTwins(p, taps, budget, self._twins, on_snapshot) for p in inners]
@@ -187,12 +198,12 @@ class Builder:
         return lowering.program({name: self._programs[name] for name in methods})
 
 
-def _from_the_start(lowering: Lowering, receive: Callable[[str], Any]) -> Made:
-    return Made(lowering.program(receive("programs")))
+def _from_the_start(lowering: Lowering, receive: Callable[[], Any]) -> Made:
+    return Made(lowering.program(receive()))
 
 
-def _from_the_edges(lowering: Lowering, receive: Callable[[str], Any]) -> Made:
-    return Made(lowering.from_edge(receive("edges")))
+def _from_the_edges(lowering: Lowering, receive: Callable[[], Any]) -> Made:
+    return Made(lowering.from_edge(receive()))
 
 
 class _WithoutTwins(TappingPartitioner):

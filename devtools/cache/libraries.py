@@ -1,24 +1,20 @@
 """The libraries that lower a model: their files, and what this process has made of them."""
 
-import dataclasses
-import functools
 import hashlib
 import os
 import platform
 import re
 import sys
-import types
 from collections.abc import Collection, Iterator, Mapping
-from enum import Enum
 from importlib import import_module
 from typing import Any
 
 import psutil
 import torch
 
-from ettap._upstream.essence import FILLED_IN_LATE, INPUT_TYPES, TRACING, WORKING_STATE
+from ettap._upstream.essence import FILLED_IN_LATE, INPUT_TYPES, TRACING
 from ettap.devtools.cache.identity import Unknown
-from ettap.devtools.isolate.users_code import attributes_of, is_users
+from ettap.devtools.cache.state import Reader
 
 PACKAGES = ("torch", "torchao", "executorch", "ettap")
 _OURS = ("ettap.passes", "ettap.backends", "ettap.partitioner_wrappers", "ettap.devtools")
@@ -29,12 +25,8 @@ _LOWERING = (
 """Any change to these tells one build from another."""
 _AROUND_IT = ("executorch", "torchao", "ettap", *TRACING)
 """These are only searched for the user's code."""
-_WORKING = re.compile("cache|counter$|_count$|_stack$", re.IGNORECASE)
-_BACKENDS = "executorch.backends."
 _NOT_READ = ("__pycache__", "include")
 _OF_THE_SHELL = re.compile(r"_|(OLD)?PWD|SHLVL|COLUMNS|LINES|PYTEST_.*|ETTAP_(PROCESS|CACHE)_.*")
-_PLAIN = (bool, int, float, str, bytes, Enum, torch.dtype, types.NoneType)
-_DEPTH = 6
 
 
 def packages_of(modules: Collection[str]) -> list[str]:
@@ -47,9 +39,10 @@ class Libraries:
     def __init__(self, of_the_backends: Collection[str]) -> None:
         self._packages = packages_of(of_the_backends)
         self._watched, self._states = (*_LOWERING, *of_the_backends), dict[str, str]()
+        reader = Reader()
         for name, module in list(sys.modules.items()):
             if name.startswith(_AROUND_IT) and not self._is_watched(name) and name != INPUT_TYPES:
-                _state(name, module)
+                reader.state(name, module)
         self.states()
 
     def _is_watched(self, module: str) -> bool:
@@ -75,16 +68,21 @@ class Libraries:
 
     def states(self) -> dict[str, str]:
         """A digest of the globals and class attributes of each module that is loaded."""
+        reader = Reader()
         for name, module in list(sys.modules.items()):
             if self._is_watched(name) and name not in self._states and module:
-                self._states[name] = _digest(sorted(_state(name, module)))
+                self._states[name] = _digest(sorted(reader.state(name, module)))
         return dict(self._states)
 
     def before_and_after(self) -> dict[str, list[str]]:
-        """For a build that was just made. It has filled some tables, as any would."""
-        first, self._states = self.states(), {}
-        now, self._states = self.states(), first
-        return {name: [state, now.get(name, state)] for name, state in first.items()}
+        """For a build that was just made. It has filled some tables, as any would.
+
+        Those of ExecuTorch are known, and left out anyway.
+        """
+        found = {name: [state] for name, state in self.states().items()}
+        for name in (name for name in found if not name.startswith(PACKAGES)):
+            found[name].append(_digest(sorted(Reader().state(name, sys.modules[name]))))
+        return found
 
     def are_as(self, states: Mapping[str, Collection[str]]) -> bool:
         for name in states.keys() - sys.modules.keys():
@@ -111,47 +109,3 @@ def _start_of_the_process() -> float:
     while (parent := process.parent()) and parent.cmdline() == process.cmdline():
         process = parent
     return float(process.create_time())
-
-
-def _state(name: str, module: Any) -> list[tuple[str, str, str]]:
-    held = attributes_of(name, module)
-    return [(of.__name__, key, _described(value)) for of, key, value in held if _is_set(key, value)]
-
-
-def _is_set(name: str, value: Any) -> bool:
-    """Whether it is one that a user could set, and not one that changes with any use."""
-    is_working = name.startswith("__") or _WORKING.search(name) or name in WORKING_STATE
-    return (callable(value) or not is_working) and not issubclass(type(value), types.ModuleType)
-
-
-def _described(value: Any, depth: int = _DEPTH) -> str:
-    if issubclass(kind := type(value), _PLAIN):
-        return repr(value)
-    is_code = kind is types.FunctionType or issubclass(kind, type)
-    if is_users(value) or (not is_code and is_users(kind)):
-        raise Unknown(f"a library has been given {value!r}")
-    if kind is types.FunctionType:
-        return f"{value.__code__.co_filename}:{value.__code__.co_firstlineno}"
-    parts: Any = ()
-    if is_code:
-        name, home = f"{value.__module__}.{value.__qualname__}", sys.modules.get(value.__module__)
-        if not name.startswith(_BACKENDS) or vars(home).get(value.__name__) is value:
-            return name
-        # Such as XNNPACK's node visitors, which only their registry holds.
-        parts = [name, *(item for item in vars(value).items() if _is_set(*item))]
-    elif kind in (staticmethod, classmethod, types.MethodType):
-        parts = [value.__func__]
-    elif kind is property:
-        parts = [value.fget, value.fset]
-    elif kind is functools.partial:
-        parts = [value.func, value.args, value.keywords]
-    elif dataclasses.is_dataclass(kind) or kind.__module__.startswith(_BACKENDS):
-        parts = [object.__getstate__(value)]
-    elif issubclass(kind, dict):
-        parts = dict.items(value)
-    elif issubclass(kind, list | tuple | set | frozenset):
-        parts = value
-    elif "Overload" in kind.__name__:
-        return repr(value)
-    inside = [_described(part, depth - 1) for part in parts] if depth else []
-    return f"{kind.__name__}{inside if issubclass(kind, list | tuple) else sorted(inside)}"

@@ -52,8 +52,8 @@ class Ahead(Watcher):
         if is_worth_it(edges) and (modules := lowering.modules):
             with contextlib.suppress(Unknown, OSError):
                 shared = identity_of(edges, modules).shared
-                self._aside = self._stack.enter_context(Aside(lowering, shared))
-                self._aside.start(partial(_tapped, self._budget))
+                aside = Aside(partial(_tapped, self._budget), lowering, shared)
+                self._aside = self._stack.enter_context(aside)
 
     def emitting(self, recording: Recording) -> None:
         if not (self._aside and self._begun) or self._whole or recording.number != self._number:
@@ -62,7 +62,7 @@ class Ahead(Watcher):
         if list(map(id, recording.steps[: len(done)])) == done:
             self._whole = recording
             rest = replace(recording, steps=recording.steps[len(done) :], passes=())
-            self._aside.send("rest", replace(rest, exports={}, edges={}))
+            self._aside.give(replace(rest, exports={}, edges={}))
 
     def tapped_ahead(self, recording: Recording, method: str, tap_budget: int) -> Aside | None:
         if not (self._aside and self._whole) or (method, tap_budget) != (
@@ -75,7 +75,7 @@ class Ahead(Watcher):
         return self._aside if is_same else None
 
 
-def _tapped(budget: int, lowering: Lowering, receive: Callable[[str], Any]) -> Made:
+def _tapped(budget: int, lowering: Lowering, receive: Callable[[], Any]) -> Made:
     assert isinstance(lowering, Replay)
     method, begun = lowering.method, lowering.recording
 
@@ -85,7 +85,7 @@ def _tapped(budget: int, lowering: Lowering, receive: Callable[[str], Any]) -> M
 
     def lower() -> ExecutorchProgramManager:
         edge = replayed(begun, begun.edges, wrappers(begun))
-        rest: Recording = receive("rest")
+        rest: Recording = receive()
         edge = continued(edge, rest, wrappers(rest))
         return replace(lowering, backend_config=rest.backend_config).emitted(edge)
 

@@ -30,7 +30,7 @@ def find_hidden(prober: Prober, probe: Probe) -> tuple[Culprit, ...]:
     def hides(count: int) -> bool:
         builds = prober.builder.builds
         prober.job.progress(f"Looking for the tap that hides the fault (build {builds + 1})")
-        (trace,) = with_only(taps[:count]).run(prober.calls)
+        trace = with_only(taps[:count]).run(prober.calls)
         return not expected.problem(expected.graph.own([c.outputs or () for c in trace.calls]))
 
     for _ in range(min(MOST_HIDING_TAPS, len(taps) - 1)):

@@ -30,7 +30,8 @@ def overlap(prober: Prober, probe: Probe) -> Comparison | None:
     """
     prober.job.progress("Planning memory without reuse")
     real, free = prober.builder.untapped, prober.builder.without_reuse
-    (right,), expected = prober.outputs(free, probe, 1), probe.measured.expected
+    expected = probe.measured.expected
+    right = expected.graph.own(prober.untapped_runs(free, probe.build, 1)[0])
     plans = [plan_of(program.executorch_program, prober.method) for program in (real, free)]
     values_at = defaultdict[int, list[int]](list)
     for index, value in enumerate(plans[1].values):
@@ -39,7 +40,7 @@ def overlap(prober: Prober, probe: Probe) -> Comparison | None:
 
     def outputs(left: Sequence[int]) -> Results:
         moved = {i: at for at in values_at.keys() - set(left) for i in values_at[at]}
-        with prober.session(real, probe) as session:
+        with prober.session(real, probe.build) as session:
             session.move_values(moved, plans[1].non_const_buffer_sizes[1])
             return expected.graph.own(session.call(prober.calls))
 

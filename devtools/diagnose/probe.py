@@ -10,9 +10,9 @@ from ettap.devtools.build.builder import Build, Builder
 from ettap.devtools.build.job import Job
 from ettap.devtools.judge.status import prove
 from ettap.devtools.measure.evidence import Measurement
-from ettap.devtools.measure.outputs import Results
 from ettap.devtools.measure.run import Measured, measure
 from ettap.devtools.record.inputs import Call
+from ettap.devtools.run.results import Outputs
 from ettap.devtools.run.session import Session
 from ettap.devtools.run.trace import Trace
 from ettap.passes.selectors import Selector
@@ -46,14 +46,15 @@ class Prober:
         return self.builder.tapped(taps, self.method, spared)[self.method]
 
     def probe(self, build: Build, trace: Trace | None = None) -> Probe:
-        trace = trace or build.run(self.calls)[0]
+        trace = trace or build.run(self.calls)
         tolerance, precision = self.job.criteria.tolerance, self.job.precision
         return Probe(build, measure(build.record, trace, tolerance, precision))
 
-    def session(self, program: ExecutorchProgramManager, like: Probe) -> Session:
-        return Session(program, self.method, self.job.target, graph=like.build.record.reference)
+    def session(self, program: ExecutorchProgramManager, like: Build) -> Session:
+        return Session(program, self.method, self.job.target, graph=like.record.reference)
 
-    def outputs(self, program: ExecutorchProgramManager, like: Probe, repeat: int) -> list[Results]:
-        """Of each run of an untapped program."""
+    def untapped_runs(
+        self, program: ExecutorchProgramManager, like: Build, repeat: int
+    ) -> list[list[Outputs]]:
         with self.session(program, like) as session:
-            return [like.measured.graph.own(session.call(self.calls)) for _ in range(repeat)]
+            return [session.call(self.calls) for _ in range(repeat)]

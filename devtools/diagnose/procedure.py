@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from executorch.exir import ExecutorchProgramManager
 
+from ettap._processes import Waiters, cores, result_of
 from ettap.backends import Backend
 from ettap.devtools.build.builder import Build, Builder
 from ettap.devtools.build.job import Job, Method
@@ -32,6 +33,8 @@ from ettap.devtools.record.inputs import misplaced, slots_of_graph
 from ettap.devtools.record.payloads import changed_operators, payloads_of
 from ettap.devtools.report.report import Report
 from ettap.devtools.report.types import Cause
+from ettap.devtools.run.results import Outputs
+from ettap.devtools.run.trace import Trace
 from ettap.errors import RunError, first_line
 
 _LAST_STEP = (
@@ -100,25 +103,26 @@ def _of_the_program(
     """Hold the program against the edge graph. Also returns the outputs that a user would get."""
     job = prober.job
     job.progress("Running, and comparing each layer with PyTorch")
-    trace, *repeats = build.run(prober.calls, job.repeat)
+    planned = _planned(job, method)
+    trace, first, repeats, early = _run_and_measured(prober, build, planned["untapped"])
     varies = [
         first_difference(build.record, zip(trace.calls, t.calls, strict=True)) for t in repeats
     ]
-    first = prober.probe(build, trace)
     probes = [
         first,
         *(prober.probe(build, t) if at else first for t, at in zip(repeats, varies, strict=True)),
     ]
     probe = next((probe for probe in probes if probe.at_fault), first)
 
-    planned, found, notes, untapped = _planned(job, method), [], list[str](), list[Results]()
+    found, notes, untapped = [], list[str](), list[Results]()
     doubts = list(method.all_doubts)
     if not any(varies) and not probe.measured.is_random:
         layout, notes = _input_layout(method, first)
         found += layout
         if planned["untapped"]:
             job.progress("Lowering without taps")
-            untapped = prober.outputs(prober.builder.untapped, probe, job.repeat)
+            own = early or prober.untapped_runs(prober.builder.untapped, build, job.repeat)
+            untapped = list(map(probe.measured.graph.own, own))
             varies += ["the outputs" for run in untapped if not same_results(run, untapped[0])]
             _compare_operators(prober, probe, untapped[0], notes, doubts)
         found += _fidelity(prober, probe, untapped, notes, is_steady=not any(varies))
@@ -146,6 +150,25 @@ def _of_the_program(
         closest.measured,
         min(runs, key=lambda run: worst_sqnr(reference=expected, actual=run)),
     )
+
+
+def _run_and_measured(
+    prober: Prober, build: Build, untapped: int
+) -> tuple[Trace, Probe, list[Trace], list[list[Outputs]]]:
+    """The first run, its probe, the other runs, and those of the untapped program if it is at hand.
+
+    The later runs take turns in the runtime's worker while the first is measured.
+    """
+    job, builder = prober.job, prober.builder
+    with contextlib.closing(build.runs(prober.calls, job.repeat)) as runs, Waiters(1) as waiter:
+        trace, early = next(runs), None
+        if job.target.runner or job.is_simulated or cores() == 1:
+            return trace, prober.probe(build, trace), list(runs), []
+        repeats = waiter.submit(list, runs)
+        if untapped and builder.has_untapped:
+            early = waiter.submit(prober.untapped_runs, builder.untapped, build, untapped)
+        first = prober.probe(build, trace)
+        return trace, first, result_of(repeats), result_of(early) if early else []
 
 
 def _compare_operators(
@@ -228,7 +251,7 @@ def _input_layout(method: Method, probe: Probe) -> tuple[list[Comparison], list[
             )
 
     try:
-        outputs = [call.outputs or () for call in probe.build.run(subject.given)[0].calls]
+        outputs = [call.outputs or () for call in probe.build.run(subject.given).calls]
         if same_results(probe.measured.graph.own(outputs), probe.measured.outputs):
             return [passed], [
                 *messages("This runtime's Python API copes; an application's may not.")

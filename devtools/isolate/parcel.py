@@ -24,6 +24,7 @@ from executorch.exir.backend.backend_details import BackendDetails
 
 from ettap import _upstream
 from ettap._files import is_out_of_space, scratch
+from ettap.backends import backend_named, known_backends
 from ettap.devtools.isolate.users_code import (
     LIBRARIES,
     PATCHABLE,
@@ -49,6 +50,8 @@ class Imports:
     blocked: Sequence[str]
     libraries: Sequence[str]
     modules: Sequence[str]
+    backends: Sequence[str] = ()
+    """Those that can lower in any process, by name."""
 
     @staticmethod
     def of_this_process(partitioners: Sequence[type]) -> "Imports":
@@ -61,7 +64,12 @@ class Imports:
             if name.startswith(tuple(used)) or not name.startswith(_ONLY_IF_USED)
         ]
         blocked = [name for name, module in loaded.items() if module is None]
-        return Imports(blocked, sorted(map(str, torch.ops.loaded_libraries)), modules)
+        backends = [
+            backend.name
+            for backend in known_backends()
+            if backend.lowered_by and any(backend.lowered_by[0].startswith(home) for home in used)
+        ]
+        return Imports(blocked, sorted(map(str, torch.ops.loaded_libraries)), modules, backends)
 
     def __call__(self) -> None:
         """What is missing here shows when the parcel is opened."""
@@ -75,6 +83,8 @@ class Imports:
         for name in self.modules:
             _tried(importlib.import_module, name)
         _warm_up()
+        for name in self.backends:
+            _tried(_warm_up_backend, name)
 
 
 def _tried(load: Callable[[str], object], name: str) -> None:
@@ -89,6 +99,15 @@ def _warm_up() -> None:
     if tqdm := sys.modules.get("tqdm"):  # Or it would start a thread, and the worker not fork.
         tqdm.tqdm.monitor_interval = 0
     to_edge(torch.export.export(torch.nn.Tanh(), (torch.ones(1),))).to_executorch()
+
+
+@functools.cache
+def _warm_up_backend(name: str) -> None:
+    """Its passes export their patterns once in a process. Each fork would do that again."""
+    backend, program = backend_named(name), torch.export.export(torch.nn.ReLU(), (torch.ones(2),))
+    backend.set_up()
+    if backend.partitioner:
+        backend.lower({"forward": program}, [backend.partitioner(False)], None, None)
 
 
 class Parcel:

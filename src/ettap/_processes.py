@@ -12,11 +12,12 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import CancelledError, ThreadPoolExecutor
-from typing import Any
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
+from typing import Any, TypeVar
 
 from ettap import _janitor
 
+Value = TypeVar("Value")
 MARK = "ETTAP_PROCESS_"
 _POLL = 0.1
 _WINDOWS_EXCEPTIONS = 0xC0000000
@@ -158,6 +159,11 @@ class Waiters(ThreadPoolExecutor):
     def __exit__(self, *error: Any) -> None:
         self._given_up.set()
         self.shutdown(cancel_futures=True)
+
+
+def result_of(future: Future[Value]) -> Value:
+    comes_true(lambda seconds: bool(wait([future], seconds).done), None)
+    return future.result()
 
 
 def cores() -> int:
