@@ -12,7 +12,7 @@ from typing import Any
 import psutil
 import torch
 
-from ettap._upstream.essence import FILLED_IN_LATE, INPUT_TYPES, TRACING
+from ettap._upstream.essence import FILLED_IN_LATE, TRACING
 from ettap.devtools.cache.identity import Unknown
 from ettap.devtools.cache.state import Reader
 
@@ -41,7 +41,7 @@ class Libraries:
         self._watched, self._states = (*_LOWERING, *of_the_backends), dict[str, str]()
         reader = Reader()
         for name, module in list(sys.modules.items()):
-            if name.startswith(_AROUND_IT) and not self._is_watched(name) and name != INPUT_TYPES:
+            if name.startswith(_AROUND_IT) and not self._is_watched(name):
                 reader.state(name, module)
         self.states()
 

@@ -14,10 +14,12 @@ from torch.fx.traceback import NodeSource
 
 TRACING = ("torch.fx", "torch.export", "torch._export", "torch._decomp")
 """The parts of torch that lowering traces with."""
-INPUT_TYPES = "torch.fx._pytree"
-"""It lists the user's classes of inputs and outputs."""
-WORKING_STATE = {"_delegate_instance_id", "aten_op_to_transform_op", "transform_op_to_aten_op"}
-"""Globals and class attributes that lowering itself changes, and that decide nothing."""
+WORKING_STATE = {
+    *("_delegate_instance_id", "aten_op_to_transform_op", "transform_op_to_aten_op"),
+    *("_func_to_out_variant_map", "_out_variant_to_scratch_map"),
+    *("SUPPORTED_NODES", "SUPPORTED_NODES_EXACT_MATCH"),
+}
+"""Globals that decide nothing: what lowering itself fills, and the classes of models' inputs."""
 FILLED_IN_LATE = "executorch.exir._serialize.generated"
 """These modules are given names and methods when the first program is written."""
 _OF_THE_LAST_CALL = ("interpreter", "tracer", "fake_tensor_mode", "node_debug_str")
