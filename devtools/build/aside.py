@@ -39,7 +39,7 @@ def is_worth_it(programs: Programs) -> bool:
     """Whether a second build is long enough, and has a core and memory."""
     nodes = sum(len(program.graph.nodes) for program in programs.values())
     held = (x for p in programs.values() for x in (*p.state_dict.values(), *p.constants.values()))
-    weights = sum(x.nbytes for x in held if isinstance(x, torch.Tensor))
+    weights = sum(x.numel() * x.element_size() for x in held if isinstance(x, torch.Tensor))
     needed = _WORKER_BYTES + _COPIES_OF_THE_WEIGHTS * weights
     return nodes >= _FEWEST_NODES and cores() > 1 and free_memory() >= needed
 

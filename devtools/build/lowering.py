@@ -122,7 +122,9 @@ class Lowering:
 def does_not_lower(error: BaseException) -> StageError:
     cause = innermost(error)
     said = f"{type(cause).__name__}: {str(cause).strip()[:_LONGEST_MESSAGE]}"
-    return StageError(f"The model does not lower ({first_line(error)}).", "lowering", said)
+    failed = StageError(f"The model does not lower ({first_line(error)}).", "lowering", said)
+    failed.__cause__ = error  # Its frames may tell the node.
+    return failed
 
 
 @contextlib.contextmanager

@@ -55,7 +55,7 @@ class Reuse:
             libraries, own = Libraries(modules), lowering.for_a_worker()
             rest = libraries.installation(), replace(own, transform_passes=None)
             identity = identity_of(lowering.starts_from(programs), modules).with_(rest)
-        except (Unknown, OSError):
+        except Exception:  # Whatever cannot be read is unknown too.
             return None
         try:
             return Reuse(libraries, identity.with_(own.transform_passes), shelf)

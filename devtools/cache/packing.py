@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import weakref
 from collections.abc import Sequence
 from typing import IO, Any
 
@@ -38,6 +39,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if id(value) in self._places:
             return _shared, (self._places[id(value)],)
+        if isinstance(value, weakref.finalize):
+            raise pickle.PicklingError("it holds a temporary file, or the like")
         if type(value) is UntypedStorage and value.device.type == "cpu":
             return _storage, (pickle.PickleBuffer(memory_of(value)),)
         if type(value) in (Tensor, nn.Parameter) and value.is_cpu and _is_plain(value):

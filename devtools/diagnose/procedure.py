@@ -253,9 +253,9 @@ def _input_layout(method: Method, probe: Probe) -> tuple[list[Comparison], list[
     try:
         outputs = [call.outputs or () for call in probe.build.run(subject.given).calls]
         if same_results(probe.measured.graph.own(outputs), probe.measured.outputs):
-            return [passed], [
-                *messages("This runtime's Python API copes; an application's may not.")
-            ]
+            copes = "This runtime's Python API copes; an application's may not."
+            converted = "ettap converts it for a runner; an application has to do that itself."
+            return [passed], [*messages(converted if probe.build.target.runner else copes)]
         effect, breaks = "The runtime misreads it.", True
     except RunError:
         effect, breaks = "The runtime refuses it.", False

@@ -1,5 +1,6 @@
 """The result of `ettap.fix`."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -148,7 +149,9 @@ def _no_remedy(report: Report) -> str:
 def _state(report: Report, cost: Cost | None) -> str:
     if report.failure:
         return f"it fails at {report.failure.stage}"
-    parts = [f"outputs at {decibels(report.outputs.sqnr)}"]
+    sqnr, against = report.outputs.sqnr, report.outputs.against
+    near = "equal to" if sqnr == math.inf else f"at {decibels(sqnr)} against"
+    parts = [f"outputs {near} {against}"]
     parts += [] if report.outputs.score is None else [f"metric {report.outputs.score:.6g}"]
     parts += [f"{cost.size / 2**20:.3g} MiB"] if cost and report.curve else []
     parts += [f"{cost.delegates} delegate(s)"] if cost else []

@@ -4,8 +4,7 @@ import io
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from rich.console import Console, Group, RenderableType
-from rich.padding import Padding
+from rich.console import Console, RenderableType
 from rich.text import Text
 
 from ettap.devtools.report import words
@@ -40,7 +39,7 @@ def report_parts(report: "Report", *, all_rows: bool = False) -> Iterator[Render
     yield from (plain(f"  also: {reason}") for reason in others)
     for number, culprit in enumerate(words.distinct_culprits(report), 1):
         yield from (Text(), plain(f"{number}. {words.title(culprit)}", "bold"))
-        yield Padding(Group(*map(plain, words.evidence(culprit))), (0, 0, 0, 3), expand=False)
+        yield from (plain(f"   {line}") for line in words.evidence(culprit))
     yield Text()
     yield from map(plain, words.facts(report, in_full=all_rows))
     if report.rows:

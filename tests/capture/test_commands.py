@@ -137,7 +137,10 @@ def test_a_failure_after_lowering_counts_only_if_a_fault_explains_it():
     other = command("diagnose", *EXPORT)
 
     assert (own_check.exit_code, other.exit_code) == (1, 2)
-    assert "`ettap fix -- python export.py`" in " ".join(own_check.stdout.split())
+    assert "`ettap fix -- python export.py`" in own_check.stdout
+    assert not any(
+        line.endswith(" ") for line in own_check.stdout.split("\nOutputs")[0].splitlines()
+    )
 
 
 @pytest.mark.parametrize("flow", [AT_ONCE, IN_STEPS])

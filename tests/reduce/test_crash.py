@@ -5,6 +5,8 @@ from unittest import mock
 
 import pytest
 import torch
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from executorch.exir import to_edge_transform_and_lower
 from executorch.exir.pass_base import ExportPass
 from torch import nn
 
@@ -44,6 +46,18 @@ def test_a_planted_crash(how, builds):
 
     assert (named(report), report.builds) == ([("act", "backend")], builds)
     assert "others may fail too" in str(report)
+
+
+def test_a_captured_error_names_its_node_too():
+    model, inputs = mlp(wide=nn.Unflatten(1, (2, 8)), bad=nn.PReLU(2), flat=nn.Flatten())
+    with ettap.capture() as captured, pytest.raises(Exception, match="ChannelsLast"):
+        to_edge_transform_and_lower(
+            torch.export.export(model, inputs), partitioner=[XnnpackPartitioner()]
+        )
+
+    report = ettap.diagnose(captured)
+
+    assert (named(report), report.builds) == ([("bad", "backend")], 2)
 
 
 def test_a_log_that_names_a_delegate_of_one_layer():
