@@ -57,7 +57,7 @@ def diagnosed(model: Any, inputs: Any, *, builds: int, **options: Any) -> None:
 def warm_round(model: Any, inputs: Any, new: Any, folder: Path) -> dict[str, Reading]:
     def reading(cache: str, work: Callable[..., None], given: Any = inputs, **more: Any) -> Reading:
         os.environ["XDG_CACHE_HOME"] = str(folder / cache)
-        return measured(partial(work, model, given, **more))
+        return measured(partial(work, model, given, **more), lowers_aside=more.get("builds") == 2)
 
     return {
         "plain": reading("unused", plain),

@@ -58,16 +58,17 @@ def warm_up() -> None:
     ettap.diagnose(nn.Sequential(nn.Linear(4, 4), nn.Tanh()).eval(), (torch.ones(1, 4),))
 
 
-def measured(work: Callable[[], Any]) -> Reading:
-    """The child starts its workers before the clock does."""
+def measured(work: Callable[[], Any], *, lowers_aside: bool = False) -> Reading:
+    """The runtime's worker is up before the clock starts; if asked, one that lowers is too."""
     ours, theirs = multiprocessing.Pipe(duplex=False)
 
     def child() -> None:
         inputs = (torch.ones(1, 4),)
         ettap.run(lowered(torch.export.export(nn.Linear(4, 4), inputs)), inputs)
-        with scratch() as folder:
-            imports = Imports.of_this_process([XnnpackPartitioner])
-            isolated(os.getpid, imports, folder, None, LOWERING)
+        if lowers_aside:
+            with scratch() as folder:
+                imports = Imports.of_this_process([XnnpackPartitioner])
+                isolated(os.getpid, imports, folder, None, LOWERING)
         gc.collect()
         theirs.send(None)
         cpu, start = _cpu(), time.perf_counter()

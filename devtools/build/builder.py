@@ -1,22 +1,20 @@
 """Lowering and running a job, as often as a diagnosis needs."""
 
 import contextlib
-from collections.abc import Callable, Generator, Hashable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Generator, Hashable, Iterator, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
 from executorch.exir import ExecutorchProgramManager
-from executorch.exir.backend.partitioner import Partitioner, PartitionResult
-from torch.export import ExportedProgram
-from torch.fx import Node
+from executorch.exir.backend.partitioner import Partitioner
 
-from ettap import _upstream
 from ettap.devtools.build.aside import Aside, is_worth_it
 from ettap.devtools.build.job import Job
 from ettap.devtools.build.lowering import Lowering, Programs
 from ettap.devtools.build.planning import without_reuse
 from ettap.devtools.build.reuse import Reuse, noticed
+from ettap.devtools.build.wrapper import BuildersWrapper, twin_key
 from ettap.devtools.cache.shelf import Made, Shelf
 from ettap.devtools.record.describe import describe, snapshot_of
 from ettap.devtools.record.inputs import Call
@@ -25,10 +23,9 @@ from ettap.devtools.record.twins import merged_taps
 from ettap.devtools.run.session import Session
 from ettap.devtools.run.target import Target
 from ettap.devtools.run.trace import Trace
-from ettap.partitioner_wrappers.tapping import TappingPartitioner
-from ettap.partitioner_wrappers.wrapper import Wrapper, amended
+from ettap.partitioner_wrappers.wrapper import Wrapper
 from ettap.passes.selectors import Predicate, Selector
-from ettap.passes.snapshot import Snapshot, find_snapshot
+from ettap.passes.snapshot import Snapshot
 
 _UNTAPPED = "untapped"
 
@@ -118,7 +115,7 @@ class Builder:
             for build in builds.values():
                 merged = merged_taps(build.program, build.record)
                 nodes = (node for node in build.snapshot.graph.nodes if node.name in merged)
-                self._twins |= {_identity(node): merged[node.name] for node in nodes}
+                self._twins |= {twin_key(node): merged[node.name] for node in nodes}
             if len(self._twins) == known:
                 return builds
             self.job.progress("Lowering without the taps that have become one")
@@ -144,20 +141,23 @@ class Builder:
         return builds
 
     def _with_taps(self, taps: Selector | Predicate | None, methods: list[str]) -> Made:
-        inners, seen = self.job.lowering.partitioners, dict[Snapshot, None]()
+        inners, seen = self.job.lowering.partitioners, list[Snapshot]()
+        aside = self._aside if self.needed == 1 and _sees_the_whole_graph(inners) else None
 
         def on_snapshot(snapshot: Snapshot) -> None:
-            if self._aside and self.needed == 1 and _sees_the_whole_graph(inners):
-                is_new, seen[snapshot] = snapshot not in seen, None
-                if is_new and len(seen) == len(methods):
-                    edges = {name: each.program() for name, each in zip(methods, seen, strict=True)}
-                    self._aside.give(edges)
+            if aside and snapshot not in seen:
+                seen.append(snapshot)
+                if len(seen) == len(methods):
+                    aside.give(dict(zip(methods, map(Snapshot.program, seen), strict=True)))
 
         budget = self.job.tap_budget
-        wrappers = [_WithoutTwins(p, taps, budget, self._twins, on_snapshot) for p in inners]
-        return noticed(
-            lambda: self._lower(replace(self.job.lowering, partitioners=wrappers), methods)
+        wrappers = [BuildersWrapper(p, taps, budget, self._twins, on_snapshot) for p in inners]
+        made = noticed(
+            partial(self._lower, replace(self.job.lowering, partitioners=wrappers), methods)
         )
+        if aside and seen != [snapshot_of(made.program, method) for method in methods]:
+            self._aside = None  # The methods were partitioned in another order.
+        return made
 
     @cached_property
     def untapped(self) -> ExecutorchProgramManager:
@@ -204,47 +204,6 @@ def _from_the_start(lowering: Lowering, receive: Callable[[], Any]) -> Made:
 
 def _from_the_edges(lowering: Lowering, receive: Callable[[], Any]) -> Made:
     return Made(lowering.from_edge(receive()))
-
-
-class _WithoutTwins(TappingPartitioner):
-    def __init__(
-        self,
-        inner: Partitioner,
-        taps: Selector | Predicate | None,
-        tap_budget: int,
-        twins: Mapping[Hashable, str],
-        on_snapshot: Callable[[Snapshot], None],
-    ) -> None:
-        super().__init__(inner, taps, tap_budget=tap_budget)
-        self._twins, self._on_snapshot = twins, on_snapshot
-
-    def partition(self, exported_program: ExportedProgram) -> PartitionResult:
-        def with_weights(program: ExportedProgram) -> None:
-            if snapshot := find_snapshot(program.graph):
-                snapshot.adopt_weights(program.state_dict)
-                if not any(map(_upstream.is_fake, snapshot.state_dict.values())):
-                    self._on_snapshot(snapshot)
-
-        return amended(super().partition(exported_program), lambda _, specs: specs, with_weights)
-
-    def twins_in(self, snapshot: Snapshot, taps: list[Node]) -> dict[str, str]:
-        """Of each set of taps that are one, the first stays; or none, if one leaves anyway."""
-        nodes = {node.name: node for node in snapshot.graph.nodes}
-        chosen, keepers, found = set(taps), dict[Node, Node](), {}
-        for tap in taps:
-            root = tap
-            while name := self._twins.get(_identity(root)):
-                root = nodes[name]
-            leaves = any(user.name not in snapshot.settled for user in root.users)
-            keeper = keepers.setdefault(root, root if leaves or root in chosen else tap)
-            if keeper is not tap:
-                found[tap.name] = keeper.name
-        return found
-
-
-def _identity(node: Node) -> Hashable:
-    """A partitioner is not told which method it is given, and methods share their nodes' names."""
-    return node.name, str(getattr(node.meta.get("val"), "shape", "")), len(node.graph.nodes)
 
 
 def _sees_the_whole_graph(partitioners: Sequence[Partitioner]) -> bool:

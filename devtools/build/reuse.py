@@ -51,14 +51,16 @@ class Reuse:
         if (modules := lowering.modules) is None:
             return None
         load_kernels()
+        graphs = lowering.starts_from(programs)
         try:
             libraries, own = Libraries(modules), lowering.for_a_worker()
             rest = libraries.installation(), replace(own, transform_passes=None)
-            identity = identity_of(lowering.starts_from(programs), modules).with_(rest)
+            identity = identity_of(graphs, modules).with_(rest)
         except Exception:  # Whatever cannot be read is unknown too.
             return None
         try:
-            return Reuse(libraries, identity.with_(own.transform_passes), shelf)
+            passes = own.transform_passes if graphs is programs else "have done their work"
+            return Reuse(libraries, identity.with_(passes), shelf)
         except Unknown:
             return Reuse(libraries, identity, None, False)
 

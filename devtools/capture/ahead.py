@@ -46,7 +46,7 @@ class Ahead(Watcher):
         self._begun, self._method = recording, self._method or recording.methods[0]
         if self._method not in recording.edges or not recording.partitioners(self._method):
             return
-        own = replace(replayable(recording), passes=())
+        own = replace(replayable(recording), passes=())  # They have done their work.
         edges = {self._method: own.edges[self._method]}
         lowering = Replay.of(own, self._method, edges[self._method])
         if is_worth_it(edges) and (modules := lowering.modules):

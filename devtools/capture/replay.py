@@ -122,7 +122,7 @@ class Replay(Lowering):
 
     def for_a_worker(self) -> Lowering:
         edges = {name: edge for name, edge in self.recording.edges.items() if name == self.method}
-        recording = replace(self.recording, exports={}, edges=edges, outcome=None)
+        recording = replace(self.recording, exports={}, passes=(), edges=edges, outcome=None)
         return replace(self, recording=recording, ahead=None)
 
     def for_another(self, program: ExportedProgram) -> Lowering:

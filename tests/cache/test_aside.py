@@ -41,8 +41,8 @@ print("ended", file=log, flush=True)
 """
 
 
-def deep():
-    layers = (layer for _ in range(26) for layer in (nn.Linear(4, 4), nn.Tanh()))
+def deep(pairs=26):
+    layers = (layer for _ in range(pairs) for layer in (nn.Linear(4, 4), nn.Tanh()))
     return nn.Sequential(*layers).eval(), (torch.randn(2, 4),)
 
 
@@ -69,6 +69,15 @@ def test_the_worker_makes_the_program_that_this_process_would(compiled_here, mon
     assert (first, compiled_here() - first) == (1, 2)
     assert [(f.after.verdict, f.after.builds) for f in (beside, in_turn)] == [("healthy", 2)] * 2
     assert beside.program.buffer == in_turn.program.buffer
+
+
+def test_each_method_gets_its_own_graph(compiled_here):
+    (first, inputs), (second, _) = deep(13), deep(14)
+    programs = {"z": torch.export.export(first, inputs), "a": torch.export.export(second, inputs)}
+
+    report = ettap.diagnose(programs)
+
+    assert (report.verdict, report.fidelity, compiled_here()) == ("healthy", "bitwise", 2)
 
 
 def test_a_worker_whose_libraries_differ_is_not_believed(compiled_here, monkeypatch):

@@ -9,6 +9,8 @@ import pytest
 import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir import to_edge_transform_and_lower
+from executorch.exir.dialects._ops import ops
+from executorch.exir.pass_base import ExportPass
 
 import ettap
 from ettap.devtools import demo
@@ -89,23 +91,23 @@ def test_fix_starts_from_the_builds_of_diagnose_and_keeps_its_own():
     torch.testing.assert_close(ettap.run(second.program, inputs)[0], model(*inputs))
 
 
-def test_a_captured_export_is_tapped_once():
-    def captured():
+def test_a_captured_export_is_tapped_once_for_each_graph_that_its_passes_leave():
+    def diagnosed(operator):
+        class Swap(ExportPass):
+            def call_operator(self, op, *rest):
+                return super().call_operator(operator if op == aten.tanh.default else op, *rest)
+
         with ettap.capture() as seen:
-            exported = torch.export.export(model, inputs)
-            to_edge_transform_and_lower(
-                exported, partitioner=[XnnpackPartitioner()]
-            ).to_executorch()
-        return seen
+            exported, partitioners = torch.export.export(model, inputs), [XnnpackPartitioner()]
+            to_edge_transform_and_lower(exported, [Swap()], partitioners).to_executorch()
+        report = ettap.diagnose(seen, other(inputs))
+        return report.verdict, report.builds
 
-    model, inputs = mlp()
+    (model, inputs), aten = mlp(), ops.edge.aten
 
-    reports = [ettap.diagnose(captured(), other(inputs)) for _ in range(2)]
+    found = [diagnosed(op) for op in (aten.tanh.default, aten.tanh.default, aten.sigmoid.default)]
 
-    assert [(report.verdict, report.builds) for report in reports] == [
-        ("healthy", 1),
-        ("healthy", 0),
-    ]
+    assert found == [("healthy", 1), ("healthy", 0), ("faulty", 1)]
 
 
 def test_another_process_uses_the_builds(tmp_path):
