@@ -4,17 +4,21 @@ VENV := .venv
 OLDEST := .venv-oldest
 EXPORTERS := .venv-exporters
 JOBS ?= 2
+NO_EXTRAS := not models and not backends and not exporters and not browser
 
 # Without cached bytecode, importing torch and executorch takes three times as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-models test-oldest test-backends test-exporters test-browser lint benchmarks
+.PHONY: demo test test-slow test-models test-oldest test-backends test-exporters test-browser lint benchmarks
 
 demo: $(VENV)/.ready
 	$(VENV)/bin/ettap demo
 
 test: $(VENV)/.ready
-	$(VENV)/bin/pytest -q -n $(JOBS)
+	$(VENV)/bin/pytest -q -n $(JOBS) -m 'not slow and $(NO_EXTRAS)'
+
+test-slow: $(VENV)/.ready
+	$(VENV)/bin/pytest -q -n $(JOBS) -m 'slow and $(NO_EXTRAS)'
 
 test-models: $(VENV)/.models
 	$(VENV)/bin/pytest -q -n $(JOBS) -m models -rP
@@ -42,6 +46,8 @@ lint: $(VENV)/.ready
 
 benchmarks: $(VENV)/.models
 	$(VENV)/bin/python -m benchmarks.cost
+	$(VENV)/bin/python -m benchmarks.cost --cold
+	$(VENV)/bin/python -m benchmarks.crashes
 	$(VENV)/bin/python -m benchmarks.scaling
 	$(VENV)/bin/python -m benchmarks.comparison
 	$(VENV)/bin/python -m benchmarks.large_models

@@ -17,6 +17,8 @@ from ettap.backends import backend_named
 from ettap.devtools.build.model import prepare_subject
 from ettap.devtools.build.quantize import quantized, scheme_of
 
+pytestmark = pytest.mark.slow
+
 
 class Heads(nn.Module):
     def forward(self, x):

@@ -19,6 +19,8 @@ from ettap.devtools.conformance.checks import Kit, _classify
 from ettap.testing import BackendSuite
 from tests.support.nets import mlp
 
+pytestmark = pytest.mark.slow
+
 FLOAT_ONLY = dataclasses.replace(XNNPACK, quantizers={})
 NO_RULES = dataclasses.replace(FLOAT_ONLY, name="careless", fusion=backends.FusionRules(()))
 

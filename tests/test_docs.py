@@ -30,6 +30,8 @@ from tests.support import wrong_cases
 from tests.support.lowering import lower_tapped
 from tests.test_cli import command
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"(<!-- not run -->\n)?```(python|sh|text)\n(.*?)```", re.DOTALL)

@@ -22,6 +22,8 @@ from tests.support.lowering import lower, lower_tapped
 from tests.support.nets import mlp
 from tests.support.reports import named
 
+pytestmark = pytest.mark.slow
+
 
 class Batch(nn.Module):
     def forward(self, batch):

@@ -15,7 +15,11 @@ from ettap.passes.graph.nodes import is_call, module_of
 from tests.support.lowering import compute_operators, lower_tapped, rows, same_bits
 from tests.support.random_graphs import lower_plainly, random_graphs, random_inputs
 
-pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("ignore::ettap.EttapWarning")]
+pytestmark = [
+    pytest.mark.core,
+    pytest.mark.filterwarnings("ignore::ettap.EttapWarning"),
+    pytest.mark.slow,
+]
 
 
 @given(model=random_graphs(), data=st.data())

@@ -16,6 +16,8 @@ from tests.support.nets import Function, mlp, net, residual
 from tests.support.random_graphs import lower_plainly, random_graphs, random_inputs
 from tests.support.reports import assert_healthy
 
+pytestmark = pytest.mark.slow
+
 
 def delegated(program, describe=module_of):
     graphs = [module.original_module.graph for module in delegates(program)]

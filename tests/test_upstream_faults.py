@@ -20,7 +20,7 @@ from tests.support.backends import available
 from tests.support.lowering import inspector, lower_tapped
 from tests.support.nets import Counter, Function, mlp, net
 
-pytestmark = pytest.mark.filterwarnings("ignore::ettap.EttapWarning")
+pytestmark = [pytest.mark.filterwarnings("ignore::ettap.EttapWarning"), pytest.mark.slow]
 PAGE = (Path(__file__).parents[1] / "docs" / "upstream-faults.md").read_text("utf-8")
 
 

@@ -9,6 +9,8 @@ from tests.support import lossy
 from tests.support.nets import Counter, Function, mlp
 from tests.support.reports import named
 
+pytestmark = pytest.mark.slow
+
 
 def diagnose(*args, **options):
     return ettap.diagnose(*args, check_fidelity=False, **options)

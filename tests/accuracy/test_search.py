@@ -21,6 +21,8 @@ from tests.support.cluster import dask_client
 from tests.support.lowering import lower, quantized
 from tests.test_cli import command
 
+pytestmark = pytest.mark.slow
+
 TARGET = {"metric": metrics.sqnr, "min_score": 28}
 
 

@@ -18,7 +18,7 @@ from ettap._processes import cores
 from ettap.devtools.isolate.parcel import Imports
 from ettap.devtools.isolate.pool import LOWERING, isolated
 
-pytestmark = pytest.mark.skipif(cores() == 1, reason="There is no second core.")
+pytestmark = [pytest.mark.skipif(cores() == 1, reason="There is no second core."), pytest.mark.slow]
 
 SCRIPT = """
 import os, sys, torch

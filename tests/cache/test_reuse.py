@@ -16,6 +16,8 @@ import ettap
 from ettap.devtools import demo
 from tests.support.nets import Function, decode_loop, mlp, net
 
+pytestmark = pytest.mark.slow
+
 
 def other(inputs):
     return tuple(torch.randn_like(x) for x in inputs)

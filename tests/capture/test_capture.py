@@ -22,7 +22,7 @@ from tests.support import wrong_cases
 from tests.support.lowering import lower, quantized, tapping
 from tests.support.nets import Counter, Function, mlp
 
-pytestmark = pytest.mark.core
+pytestmark = [pytest.mark.core, pytest.mark.slow]
 
 
 def modules(report):

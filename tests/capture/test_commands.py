@@ -13,6 +13,8 @@ from benchmarks.faults import Fault, planted
 from tests.support.nets import mlp
 from tests.test_cli import command
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 SCRIPT = """
 import sys

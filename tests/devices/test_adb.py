@@ -17,6 +17,8 @@ from tests.support.nets import decode_loop, mlp
 from tests.support.reports import named
 from tests.support.runners import FLAGS, script
 
+pytestmark = pytest.mark.slow
+
 PROGRAMS = {
     "getprop": """case $1 in *manufacturer) echo samsung;; *product.model) echo SM-S921B;;
         *soc.model) echo SM8650;; *release) echo 14;; esac""",

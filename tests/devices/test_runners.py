@@ -19,6 +19,8 @@ from tests.support.nets import Function, decode_loop, mlp
 from tests.support.reports import named
 from tests.support.runners import FLAGS, misbehaving, script, template
 
+pytestmark = pytest.mark.slow
+
 KINDS = ["own", "executor_runner", "qnn_executor_runner", "template", "server"]
 
 

@@ -16,6 +16,8 @@ from tests.support.lowering import lower, tapping
 from tests.support.nets import Function, mlp
 from tests.support.reports import assert_healthy, named
 
+pytestmark = pytest.mark.slow
+
 VALUE = 8 * 16 * 4
 
 

@@ -15,6 +15,8 @@ from tests.support.nets import Function, mlp, net
 from tests.support.reports import assert_healthy, named
 from tests.test_cli import command
 
+pytestmark = pytest.mark.slow
+
 
 class TwoMethods(nn.Module):
     def __init__(self):

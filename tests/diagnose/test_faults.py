@@ -20,6 +20,8 @@ from tests.support.random_graphs import lower_plainly, random_graphs, random_inp
 from tests.support.reports import assert_healthy, named
 from tests.support.spoiling import Rewrite, aten
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.core
 @pytest.mark.parametrize(

@@ -22,6 +22,8 @@ from tests.support.random_graphs import RandomGraph, lower_plainly, random_graph
 from tests.support.reports import assert_healthy, named
 from tests.support.zoo import Zoo
 
+pytestmark = pytest.mark.slow
+
 
 def diagnose(*args, **options):
     return ettap.diagnose(*args, check_fidelity=False, **options)

@@ -13,6 +13,8 @@ from tests.support.lowering import lower_tapped
 from tests.support.nets import Counter
 from tests.support.reports import assert_healthy, named
 
+pytestmark = pytest.mark.slow
+
 
 def tiny_llama():
     return llama.llama(1), llama.calls(torch.randint(50, (1, 7)), decoded=2)

@@ -21,6 +21,8 @@ from tests.support.cluster import dask_client
 from tests.support.nets import mlp
 from tests.support.reports import named
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def _own_cache(tmp_path, monkeypatch):

@@ -21,6 +21,8 @@ from ettap.passes.graph.nodes import op_name
 from tests.support.nets import Function, mlp
 from tests.support.reports import named
 
+pytestmark = pytest.mark.slow
+
 
 def raising(find):
     """XNNPACK raises if `find` has words for a partition's graph."""

@@ -14,6 +14,8 @@ from tests.support import wrong_cases
 from tests.support.lowering import quantized, same_bits
 from tests.support.nets import Function, mlp, net
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_range_is_extracted_with_the_runtimes_own_tensors():
     model, (x,) = net()

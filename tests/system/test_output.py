@@ -18,7 +18,10 @@ from ettap.devtools.cli import app
 from tests.support.nets import mlp
 from tests.support.processes import ETTAP, started
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="These use Linux's own files.")
+pytestmark = [
+    pytest.mark.skipif(sys.platform != "linux", reason="These use Linux's own files."),
+    pytest.mark.slow,
+]
 
 STORED = Path(__file__).parents[1] / "data" / "v1" / "report.json"
 FULL = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

@@ -13,7 +13,10 @@ from ettap._processes import line_of
 from tests.support.nets import mlp
 from tests.support.processes import ETTAP, hanging_runner, left_behind, started, wait_until
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such signals.")
+pytestmark = [
+    pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such signals."),
+    pytest.mark.slow,
+]
 
 EXPORT = """
 import torch

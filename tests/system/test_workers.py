@@ -26,6 +26,8 @@ from tests.support.nets import mlp, residual
 from tests.support.processes import ROOT, hanging_runner, left_behind, started
 from tests.support.reports import named
 
+pytestmark = pytest.mark.slow
+
 WITHOUT_POSIX = """
 import os, sys
 from unittest import mock

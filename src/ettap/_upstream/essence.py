@@ -1,5 +1,6 @@
 """The parts of an exported program, without what differs between two exports of one model."""
 
+import re
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ WORKING_STATE = {
 """Globals that decide nothing: what lowering itself fills, and the classes of models' inputs."""
 FILLED_IN_LATE = "executorch.exir._serialize.generated"
 """These modules are given names and methods when the first program is written."""
+_GENERATED_FILE = re.compile(r"<eval_with_key>\.\d+")
 _OF_THE_LAST_CALL = ("interpreter", "tracer", "fake_tensor_mode", "node_debug_str")
 _NAMESPACES = {
     *("aten", "prims", "quantized_decomposed", "torchao", "pt2e_quant", "llama", "dim_order_ops"),
@@ -62,4 +64,5 @@ def is_users_operator(value: Any) -> bool:
 def _node(node: Node) -> Any:
     arguments = torch.fx.map_arg((node.args, node.kwargs), lambda other: f"%{other.name}")
     meta = {key: value for key, value in node.meta.items() if key != "seq_nr"}
+    meta["stack_trace"] = _GENERATED_FILE.sub("", meta.get("stack_trace") or "")
     return node.op, node.name, node.target, arguments, [n.name for n in node.all_input_nodes], meta
