@@ -65,28 +65,27 @@ class Aside(contextlib.ExitStack):
 
         def make() -> None:
             with contextlib.suppress(EttapError, OSError):
+                self._send(_SHARED, shared)
                 isolated(os.getpid, imports, self._folder, None, LOWERING)
                 if self._turn.acquire(blocking=False):
                     job = partial(_build, work, self._folder)
                     isolated(job, imports, self._folder, None, LOWERING)
 
-        self._ended = self.enter_context(Waiters(1)).submit(make)
-        self._send(_SHARED, shared)
         self._send(_LOWERING, lowering.for_a_worker())
+        self._ended = self.enter_context(Waiters(1)).submit(make)
 
     def give(self, value: object) -> None:
         """What the work waits for."""
-        self._has_all = self._send(_GIVEN, value)
-
-    def _send(self, name: str, value: object) -> bool:
-        """What cannot be pickled arrives cut short, which ends the work."""
-        part = self._folder / "part"
         with contextlib.suppress(OSError):
-            with contextlib.suppress(Exception), part.open("wb") as file:
-                packing.dump(value, file, () if name == _SHARED else self._shared)
-            return bool(part.replace(self._folder / name))
-        self.close()
-        return False
+            self._send(_GIVEN, value)
+            self._has_all = True
+
+    def _send(self, name: str, value: object) -> None:
+        """What cannot be pickled or written arrives cut short, which ends the work."""
+        part = self._folder / f"{name}.part"
+        with contextlib.suppress(Exception), part.open("wb") as file:
+            packing.dump(value, file, () if name == _SHARED else self._shared)
+        part.replace(self._folder / name)
 
     @property
     def has_ended(self) -> bool:

@@ -28,14 +28,19 @@ class Reader:
         self._known: dict[tuple[int, int], tuple[str, Any]] = {}
 
     def state(self, name: str, module: Any) -> list[tuple[str, str, str]]:
-        held = (item for item in attributes_of(name, module) if _is_set(*item[1:]))
-        return [(owner.__name__, key, self._text(value, _DEPTH)) for owner, key, value in held]
+        found, home = [], getattr(module, "__dict__", None)
+        for owner, key, value in attributes_of(name, module):
+            if type(value) is types.FunctionType and value.__globals__ is home:  # As most are.
+                found.append((owner.__name__, key, _place(value)))
+            elif _is_set(key, value):
+                found.append((owner.__name__, key, self._text(value, _DEPTH)))
+        return found
 
     def _text(self, value: Any, depth: int) -> str:
         if issubclass(kind := type(value), _PLAIN):
             return repr(value)
         if (known := self._known.get((id(value), depth))) is None:
-            if is_users(value) or is_users(kind):
+            if is_users(value) or (kind is not type and is_users(kind)):
                 raise Unknown(f"a library has been given {value!r}")
             name, parts = _made_of(value)
             inside = [self._text(part, depth - 1) for part in parts] if depth else []
@@ -52,16 +57,20 @@ def _is_set(name: str, value: Any) -> bool:
     return not is_working and not issubclass(type(value), types.ModuleType)
 
 
+def _place(function: types.FunctionType) -> str:
+    return f"{function.__code__.co_filename}:{function.__code__.co_firstlineno}"
+
+
 def _made_of(value: Any) -> tuple[str, Iterable[Any]]:
     if (kind := type(value)) is types.FunctionType:
-        return f"{value.__code__.co_filename}:{value.__code__.co_firstlineno}", ()
+        return _place(value), ()
     if issubclass(kind, type):
         name, home = f"{value.__module__}.{value.__qualname__}", sys.modules.get(value.__module__)
         # XNNPACK's node visitors, for one, are held by their registry and not by their modules.
         is_unlisted = name.startswith(_BACKENDS) and getattr(home, value.__name__, 0) is not value
         return name, [item for item in vars(value).items() if _is_set(*item)] if is_unlisted else ()
     if "Overload" in kind.__name__:
-        return repr(value), ()
+        return str(getattr(value, "__name__", "")), ()
     parts: Iterable[Any] = ()
     if kind in (staticmethod, classmethod, types.MethodType):
         parts = [value.__func__]

@@ -1,3 +1,4 @@
+import pytest
 import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from torch import nn
@@ -15,6 +16,7 @@ def sqnr(reference, actual):
     return compare(reference=reference, actual=actual).sqnr
 
 
+@pytest.mark.slow
 def test_the_lines_to_paste_mend_an_independent_lowering():
     model, inputs = wrong_cases.lost_activation()
     wrong_cases.skip_unless_wrong(model, inputs)
@@ -41,6 +43,7 @@ def test_with_a_metric_it_stops_once_that_is_met():
     assert fix.ranking[0][1] > 40 > fix.ranking[1][1]
 
 
+@pytest.mark.slow
 def test_a_quantization_culprit_is_kept_in_float():
     model = nn.Sequential(*(nn.Linear(16, 16) for _ in range(3))).eval()
     model[1].weight.data[:, 0] = 60  # One huge weight in each row leaves no steps for the others.
@@ -54,6 +57,7 @@ def test_a_quantization_culprit_is_kept_in_float():
     assert {row.precision for row in fix.after.rows if row.module == "2"} == {"int8"}
 
 
+@pytest.mark.slow
 def test_a_fix_that_does_not_help_is_reported_as_such():
     spoil = Rewrite(aten.tanh.default, lambda call, x: call(aten.sigmoid.default, x))
 

@@ -323,8 +323,14 @@ def _fill_module(module: GraphModule, state: dict[str, Any]) -> None:
 
 def _fake(mode: FakeTensorMode, *layout: Any) -> Any:
     shape, strides, dtype, device, requires_grad, constant = layout
-    with mode, mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext():
-        fake: Any = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    fake: Any
+    if all(type(size) is int for size in (*shape, *strides)):  # Many times as quick.
+        fake = FakeTensor(
+            mode, torch.empty_strided(shape, strides, dtype=dtype, device="meta"), device
+        )
+    else:
+        with mode, mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext():
+            fake = torch.empty_strided(shape, strides, dtype=dtype, device=device)
     fake.constant = constant
     return fake.requires_grad_(requires_grad)
 
