@@ -188,6 +188,8 @@ class Builder:
             self.builds += 1
             reuse.keep(settings, file)
         else:
+            if file:
+                self.job.progress("Lowering here, since the worker's build cannot be used")
             reuse.keep(settings, made := make())
         return made
 

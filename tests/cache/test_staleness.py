@@ -15,6 +15,7 @@ from executorch.backends.xnnpack.partition.config.generic_node_configs import Ta
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.backends.xnnpack.utils import xnnpack_constants
 from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig
+from executorch.exir.operator import convert
 from executorch.exir.passes import MemoryPlanningPass
 from hypothesis import given
 from hypothesis import strategies as st
@@ -114,6 +115,16 @@ def test_a_value_that_is_set_in_a_library_counts(monkeypatch):
     keys.append(key(model, inputs))
 
     assert keys[0] != keys[1] != keys[2] and None not in keys
+
+
+def test_the_tables_of_out_variants_do_not_count(monkeypatch):
+    """Lowering fills them, so no build would be used again."""
+    before = Libraries([]).states()[convert.__name__]
+    tables = [name for name, value in vars(convert).items() if name.endswith("_map")]
+    for name in (name for name in tables if isinstance(vars(convert)[name], dict)):
+        monkeypatch.setitem(vars(convert)[name], torch.ops.aten.frac_.default, None)
+
+    assert len(tables) > 3 and Libraries([]).states()[convert.__name__] == before
 
 
 def test_one_visitor_in_place_of_another_is_not_hidden_by_a_healthy_build(monkeypatch):

@@ -18,6 +18,7 @@ TRACING = ("torch.fx", "torch.export", "torch._export", "torch._decomp")
 WORKING_STATE = {
     *("_delegate_instance_id", "aten_op_to_transform_op", "transform_op_to_aten_op"),
     *("_func_to_out_variant_map", "_out_variant_to_scratch_map"),
+    *("_mutable_to_out_variant_map", "_schema_mismatch_map"),
     *("SUPPORTED_NODES", "SUPPORTED_NODES_EXACT_MATCH"),
 }
 """Globals that decide nothing: what lowering itself fills, and the classes of models' inputs."""
