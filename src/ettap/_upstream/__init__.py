@@ -30,6 +30,7 @@ from executorch.exir.backend.backend_api import validation_disabled
 from executorch.exir.dialects._ops import ops as exir_ops
 from executorch.exir.dialects.backend._ops import BackendOpOverload
 from executorch.exir.dialects.edge._ops import EdgeOpOverload
+from executorch.exir.passes.replace_view_copy_with_view_pass import _ViewSpec
 from executorch.exir.program._program import _register_no_decomp_op, transform_op_to_aten_op
 from executorch.exir.tracer import _default_decomposition_table
 from executorch.exir.verification.verifier import EXIREdgeDialectVerifier
@@ -267,6 +268,8 @@ def reduced(value: Any) -> Any:
         return _node_in, (value.graph, value.name)
     if isinstance(value, GraphModule):
         return GraphModule, (torch.nn.Module(), Graph()), vars(value), None, None, _fill_module
+    if isinstance(value, _ViewSpec):  # Until it has its state, any attribute of it is an error.
+        return object.__new__, (_ViewSpec,), vars(value), None, None, _fill_spec
     if isinstance(value, FakeTensor):
         layout = tuple(value.shape), value.stride(), value.dtype, value.device
         return _fake, (value.fake_mode, *layout, value.requires_grad, value.constant)
@@ -319,6 +322,10 @@ def _node_in(graph: Graph, name: str) -> Node | None:
 def _fill_module(module: GraphModule, state: dict[str, Any]) -> None:
     vars(module).update(state)
     module.graph = state["_graph"]
+
+
+def _fill_spec(spec: Any, state: dict[str, Any]) -> None:
+    object.__getattribute__(spec, "__dict__").update(state)
 
 
 def _fake(mode: FakeTensorMode, *layout: Any) -> Any:
