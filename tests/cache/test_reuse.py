@@ -14,7 +14,7 @@ from executorch.exir.pass_base import ExportPass
 
 import ettap
 from ettap.devtools import demo
-from tests.support.nets import Function, decode_loop, mlp, net
+from tests.support.nets import Function, decode_loop, mlp, net, transformer_block
 
 pytestmark = pytest.mark.slow
 
@@ -67,12 +67,13 @@ def with_a_branch_and_a_class_of_outputs():
         with_state_and_dynamic_shapes,
         with_a_branch_and_a_class_of_outputs,
         lambda: (*net(), {"quantize": "int8"}),
+        lambda: (*transformer_block(), {"quantize": "8da4w"}),
         lambda: (*mlp(views=Function(lambda self, x: x.erf().view(8, 8).erf().view(4, 16))), {}),
         lambda: (*mlp(), {"taps": ettap.taps.modules("first"), "tap_budget": 1}),
         lambda: (*net(), {"tap_budget": 2000}),
         pytest.param(lambda: (*mlp(), {"backend": "coreml"}), marks=pytest.mark.backends),
     ],
-    ids=["state", "branch", "int8", "views", "selector", "notices", "coreml"],
+    ids=["state", "branch", "int8", "8da4w", "views", "selector", "notices", "coreml"],
 )
 def test_a_kept_build_gives_the_same_report(case):
     model, inputs, options = case()

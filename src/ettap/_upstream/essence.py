@@ -28,7 +28,7 @@ _GENERATED_FILE = re.compile(r"<eval_with_key>\.\d+")
 _OF_THE_LAST_CALL = ("interpreter", "tracer", "fake_tensor_mode", "node_debug_str")
 _NAMESPACES = {
     *("aten", "prims", "quantized_decomposed", "torchao", "pt2e_quant", "llama", "dim_order_ops"),
-    *("executorch_prim", "EDGE_DO_NOT_DECOMP", "et_vk", "coreml"),
+    *("executorch_prim", "EDGE_DO_NOT_DECOMP", "et_vk", "coreml", "export"),
 }
 
 
