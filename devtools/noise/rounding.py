@@ -74,10 +74,20 @@ class Rounding:
             return (steps * step).to(node.meta["val"].dtype)
         scales = arguments_of(node).get("scale", arguments_of(node).get("scales"))
         dtype = arithmetic.group_scale_dtype if node in self.constants else None
-        if dtype and isinstance(scales, Node) and values[scales].numel() > len(values[held]):
+        if dtype and isinstance(scales, Node) and _is_in_groups(node, values[scales], values[held]):
             rounded = values[scales].to(getattr(torch, dtype)).to(values[scales].dtype)
             return evaluate(node, {**values, scales: rounded})
         return evaluate(node, values)
+
+
+def _is_in_groups(dequantize: Node, scales: Tensor, weight: Tensor) -> bool:
+    """A row that is one whole group counts as a channel, unless it has 4 bits."""
+    given = arguments_of(dequantize)
+    is_int4 = (given.get("quant_min"), given.get("quant_max")) == (-8, 7)
+    has_groups = weight.dim() == 2 and not given.keys().isdisjoint(("block_size", "group_size"))
+    return scales.numel() > len(weight) or (
+        has_groups and is_int4 and len(weight) == scales.numel()
+    )
 
 
 def row_steps(dequantize: Node, value: Tensor) -> tuple[Tensor, Tensor]:

@@ -118,3 +118,13 @@ def test_quantizing_an_exported_program_keeps_its_dynamic_sizes_and_its_weights(
     assert_healthy(diagnose(exported, [inputs, (torch.randn(9, 8),)], quantize="int8"))
 
     assert torch.equal(exported.module()(*inputs), before)
+
+
+@pytest.mark.parametrize("width", [32, 64])
+def test_int4_scales_are_rounded_also_where_a_row_is_one_group(width):
+    torch.manual_seed(3)
+    model, x = torch.nn.Sequential(torch.nn.Linear(width, 8)).eval(), torch.randn(2, width)
+
+    report = ettap.diagnose(model, (x,), quantize="8da4w", check_fidelity=False)
+
+    assert (report.verdict, report.rows[0].local_sqnr > 100) == ("healthy", True)
