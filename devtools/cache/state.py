@@ -15,7 +15,7 @@ from ettap._upstream.essence import WORKING_STATE
 from ettap.devtools.cache.identity import Unknown
 from ettap.devtools.isolate.users_code import attributes_of, is_users
 
-_WORKING = re.compile("cache|counter$|_count$|_stack$", re.IGNORECASE)
+_WORKING = re.compile("cache|counter$|_count$|_stack$|_syms$", re.IGNORECASE)
 _BACKENDS = "executorch.backends."
 _PLAIN = (bool, int, float, str, bytes, Enum, torch.dtype, types.NoneType)
 _DEPTH = 6

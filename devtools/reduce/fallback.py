@@ -12,7 +12,7 @@ from ettap.devtools.diagnose.procedure import Diagnosis, examine
 from ettap.devtools.judge.wording import with_advice
 from ettap.devtools.reduce.ablate import ablation, trials_of
 from ettap.devtools.reduce.child import Outcome, TrialError
-from ettap.devtools.reduce.crash.clues import builder_of
+from ettap.devtools.reduce.crash.clues import backends_frames, builder_of
 from ettap.devtools.reduce.crash.prefixes import first_failing, lacks_an_operator
 from ettap.devtools.reduce.crash.search import CrashSearch
 from ettap.devtools.reduce.schedule import scheduled
@@ -113,7 +113,8 @@ def _first_proved(
     if any(isinstance(each, Restricting) for each in trials.lowering.partitioners):
         return None  # Keeping layers off has not cured it, so all that are left are wanted.
     with contextlib.suppress(TrialError):
-        is_missing = lacks_an_operator(failed.said)
+        # Inside a backend, it is one of its own passes that has put the operator in.
+        is_missing = lacks_an_operator(failed.said) and not backends_frames(failed)
         if not (is_missing or search.is_outside_the_delegates) and (
             culprit := search.delegated_culprit()
         ):
