@@ -31,7 +31,7 @@ from ettap.devtools.report.types import (
 from ettap.errors import EttapError
 
 FORMAT = "ettap-report"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 """Earlier versions lack only fields that have defaults, and some kinds and statuses."""
 _LISTS = ("culprits", "causes", "doubts", "notes", "rows", "quantization", "unmatched")
 _ERRORS = ("local", "accumulated")

@@ -188,6 +188,10 @@ class Culprit:
     """Later passes that do the same once that one is left out."""
     harm: Harm | None = None
     """Of a loss against the float model. None if a group that it is in does too little to split."""
+    witness: str = ""
+    """What bears it out besides its own tap: "the next layer, head, reads the wrong value"."""
+    effect: str = ""
+    """What it does to the outputs: "alone, it brings the outputs down to 12.3 dB"."""
 
 
 @dataclass(frozen=True)
