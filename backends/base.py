@@ -44,7 +44,8 @@ class Arithmetic:
     dynamic_scales: Literal["own", "row", "graph"] = "own"
     """Its scales for dynamic quantization: unknown, one for each row, or as the graph says."""
     group_scale_dtype: str | None = None
-    """The float type to which it rounds the scales of weights that are quantized in groups."""
+    """The type in which it stores the scales of weights that are quantized in groups: a float
+    type, or "uint4" for 1 to 16 sixteenths of the largest scale in a row."""
     is_known: bool = True
     """If False, `dtype` is measured on the run, or else the user is asked for it."""
     state_dtype: str | None = None
@@ -135,6 +136,8 @@ class Converter:
     with_passes: Callable[[CompileSpecs, Sequence[str]], CompileSpecs]
     narrowing_pass: str
     """The pass that brings in fp16. What it spoils is a matter of precision."""
+    uncompressed: Callable[[CompileSpecs], CompileSpecs]
+    """Without the quantization of weights that the specs ask for."""
     in_fp32: Callable[[CompileSpecs], CompileSpecs]
     cpu_only: Callable[[CompileSpecs], CompileSpecs]
 

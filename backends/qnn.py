@@ -45,6 +45,7 @@ _HTP = Arithmetic(
     int8_slack=0.25,
     int8_operators=("add", "mul", "relu", "hardtanh"),
     fuses_qdq_before=("add", "relu", "hardtanh"),
+    group_scale_dtype="uint4",
 )
 _SCRIPT_SET_UP = f"""
 if not os.environ.get("QNN_SDK_ROOT"):

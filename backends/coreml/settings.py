@@ -41,10 +41,14 @@ def _with(specs: Sequence[CompileSpec], new: CompileSpec) -> list[CompileSpec]:
     return [*(spec for spec in specs if spec.key != new.key), new]
 
 
+def _uncompressed(specs: Sequence[CompileSpec]) -> list[CompileSpec]:
+    return [spec for spec in specs if spec.key != _COMPRESSION]
+
+
 def _in_fp32(specs: Sequence[CompileSpec]) -> list[CompileSpec]:
     from coremltools import precision
 
-    plain = [spec for spec in specs if spec.key != _COMPRESSION]
+    plain = _uncompressed(specs)
     return _with(plain, _upstream().generate_compute_precision_compile_spec(precision.FLOAT32))
 
 
@@ -60,6 +64,7 @@ CONVERTER = Converter(
         specs, _upstream().generate_pass_pipeline_compile_spec(list(names))
     ),
     narrowing_pass=_NARROWING,
+    uncompressed=_uncompressed,
     in_fp32=_in_fp32,
     cpu_only=_cpu_only,
 )

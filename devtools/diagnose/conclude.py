@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 from torch.export import ExportedProgram
 
@@ -12,6 +13,7 @@ from ettap.devtools.measure.float_model import lost_to, measure_losses, overflow
 from ettap.devtools.measure.harm import ranked
 from ettap.devtools.measure.outputs import Results, score_of, unmet, worst_sqnr
 from ettap.devtools.measure.run import Measured
+from ettap.devtools.noise.constants import LOSSY_DB
 from ettap.devtools.report.types import Culprit, Loss, OutputCheck
 
 
@@ -30,6 +32,8 @@ def with_criteria(
     """
     against, expected = model
     sqnr, wanted = worst_sqnr(reference=expected, actual=actual), expected
+    if float_model is None and measured.is_compressed:  # Its graph has the float weights.
+        float_model = measured.graph.program
     losses = measure_losses(measured, float_model) if float_model else None
     if losses:
         evidence = replace(
@@ -42,6 +46,10 @@ def with_criteria(
             gap = worst_sqnr(reference=wanted, actual=actual)
             loss = Loss(lost_to(measured), gap, criteria.float_score)
             evidence = replace(evidence, loss=loss, has_criterion=criteria.min_score is not None)
+            if measured.run.is_quantized:
+                # An error that is smaller than that of the quantization itself costs nothing.
+                own = worst_sqnr(reference=wanted, actual=measured.expected.values)
+                evidence = _with_bars(evidence, lossy_db=min(own, LOSSY_DB))
             named = {finding.measurement.suspect.module for finding in culprits}
             if found := tuple(c for c in overflows(losses, gap) if c.module not in named):
                 problem = "are spoiled by an overflow that the float model does not have"
@@ -49,6 +57,8 @@ def with_criteria(
         if not criteria.has_own_data:
             score = score_of(criteria, measured.graph, reference=wanted, actual=actual)
         problems = tuple(unmet(criteria, score, reference=expected, actual=actual))
+        if not problems and (criteria.min_score is not None or criteria.tolerance):
+            evidence = _with_bars(evidence, near_db=-math.inf)  # The user's own target is met.
         suspects: tuple[Culprit, ...] = ()
         if problems and not culprits:
             lossy = (
@@ -60,3 +70,10 @@ def with_criteria(
             )
         evidence = evidence.with_(Comparison("criteria", sqnr, problems, suspects=suspects))
     return replace(evidence, outputs=OutputCheck(sqnr, score=score, against=against))
+
+
+def _with_bars(evidence: Evidence, **bars: Any) -> Evidence:
+    """With other figures for how near the outputs of every run have to be."""
+    runs = {id(run): replace(run, **bars) for run in evidence.runs}
+    passes = evidence.passes and replace(evidence.passes, **bars)
+    return replace(evidence, runs=tuple(runs[id(run)] for run in evidence.runs), passes=passes)

@@ -1,12 +1,11 @@
 """When the taps hide a fault, the tap that hides it is the clue."""
 
 import bisect
-import math
 from dataclasses import replace
 
 from ettap.devtools.build.builder import Build
 from ettap.devtools.diagnose.probe import Probe, Prober
-from ettap.devtools.measure.layers import culprit_of
+from ettap.devtools.measure.layers import renamed
 from ettap.devtools.noise.constants import MOST_HIDING_TAPS
 from ettap.devtools.report.types import Culprit
 from ettap.passes.graph.nodes import module_of
@@ -52,13 +51,9 @@ def at_the_tap(suspect: Culprit, stretch: Stretch, tap: str) -> Culprit:
             behind.add(node)
     readers = [n for n in stretch.layers if n in behind and n.name != tap]
     layer = readers[0] if readers else main_operator(stretch.layers)
-    named = culprit_of(replace(stretch, main=layer), suspect.kind, "", math.nan)
     before = module_of(stretch.nodes[position]) or tap
     return replace(
-        suspect,
-        module=named.module,
-        module_class=named.module_class,
-        source=named.source,
+        renamed(suspect, layer),
         problem=f"is computed wrongly by {suspect.computed_by} when it directly follows {before}; "
         "a tap between the two hides the fault, so suspect a fusion or a memory layout",
     )

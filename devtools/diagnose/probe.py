@@ -27,8 +27,8 @@ class Probe:
 
     @cached_property
     def at_fault(self) -> list[Measurement]:
-        """The stretches that are culprits."""
-        found = (finding.measurement for finding in prove(self.measured.run).culprits)
+        """The stretches that are culprits, or may turn out to be."""
+        found = (finding.measurement for finding in prove(self.measured.run).suspects)
         return [item for item in found if item.holds == "layer"]
 
 

@@ -11,7 +11,9 @@ from ettap.backends import Backend
 from ettap.devtools.build.builder import Build, Builder
 from ettap.devtools.build.job import Job, Method
 from ettap.devtools.build.planning import overlaps_live_values
+from ettap.devtools.build.schemes import ByGraph
 from ettap.devtools.diagnose.accuracy import on_the_target, scorer_of
+from ettap.devtools.diagnose.compression import as_asked_for, without_compression
 from ettap.devtools.diagnose.conclude import with_criteria
 from ettap.devtools.diagnose.control_flow import with_branches
 from ettap.devtools.diagnose.hidden_by_taps import find_hidden
@@ -27,8 +29,10 @@ from ettap.devtools.measure.export import measure_export
 from ettap.devtools.measure.last_step import differs_in_the_last_step
 from ettap.devtools.measure.outputs import Expected, Results, same_results, worst_sqnr
 from ettap.devtools.measure.passes import measure_passes
+from ettap.devtools.measure.quantizer import measure_quantizer
 from ettap.devtools.measure.repeats import first_difference, initial_state
 from ettap.devtools.measure.run import Measured
+from ettap.devtools.noise.constants import BLOWN_UP_DB
 from ettap.devtools.record.inputs import misplaced, slots_of_graph
 from ettap.devtools.record.payloads import changed_operators, payloads_of
 from ettap.devtools.report.report import Report
@@ -116,7 +120,9 @@ def _of_the_program(
 
     found, notes, untapped = [], list[str](), list[Results]()
     doubts = list(method.all_doubts)
-    if not any(varies) and not probe.measured.is_random:
+    if any(varies) or probe.measured.is_random:
+        planned["untapped"] = 0  # No two runs agree, so the taps cannot be told from chance.
+    else:
         layout, notes = _input_layout(method, first)
         found += layout
         if planned["untapped"]:
@@ -126,14 +132,20 @@ def _of_the_program(
             varies += ["the outputs" for run in untapped if not same_results(run, untapped[0])]
             _compare_operators(prober, probe, untapped[0], notes, doubts)
         found += _fidelity(prober, probe, untapped, notes, is_steady=not any(varies))
-    closest = probe
-    if not any(item.spoiled_by_taps or item.check == "memory" for item in found):
-        closest, more = refined(prober, probe, has_own_taps=job.taps is not None)
-        closest, notes = with_branches(prober, closest, notes), notes + more
-        closest = with_the_simulator(prober, closest, notes)
+    planned["memory"] = sum(item.check == "memory" for item in found)
+    is_void = planned["memory"] or any(item.spoiled_by_taps for item in found)
+    closest = probe if is_void else _closest(prober, probe, notes)
+    judged = [closest if each is probe else each for each in probes]
+    if probe.measured.is_compressed and not is_void:
+        job.progress("Lowering without weight compression")
+        plain = without_compression(prober)
+        twin = _closest(plain, plain.probe(plain.tapped(job.taps)), notes)
+        judged = [*map(as_asked_for, judged), twin]
+        planned["run"] += 1
+        prober.builder.builds += plain.builder.builds
     evidence = Evidence(
         planned,
-        tuple((closest if each is probe else each).measured.run for each in probes),
+        tuple(each.measured.run for each in judged),
         comparisons=tuple(found),
         varies_in=next(filter(None, varies), None),
         calls=len(prober.calls),
@@ -150,6 +162,13 @@ def _of_the_program(
         closest.measured,
         min(runs, key=lambda run: worst_sqnr(reference=expected, actual=run)),
     )
+
+
+def _closest(prober: Prober, probe: Probe, notes: list[str]) -> Probe:
+    """With closer taps, a look into branches and a simulation, as far as its suspects need them."""
+    closest, more = refined(prober, probe, has_own_taps=prober.job.taps is not None)
+    notes += more
+    return with_the_simulator(prober, with_branches(prober, closest, notes), notes)
 
 
 def _run_and_measured(
@@ -216,7 +235,9 @@ def _fidelity(
                 expected.problem(tapped),
             )
             is_hidden |= bool(problems and not with_taps)
-            is_spoiled = bool(with_taps and not problems)
+            sqnrs = [worst_sqnr(reference=expected.values, actual=each) for each in (run, tapped)]
+            is_far_better = bool(probe.at_fault) and sqnrs[0] > sqnrs[1] + BLOWN_UP_DB
+            is_spoiled = bool((with_taps or is_far_better) and not problems)
             found[index] = Comparison("untapped", gap, problems, False, spoiled_by_taps=is_spoiled)
 
     is_wrong = (
@@ -281,6 +302,10 @@ def _with_the_graphs(
             exported, Interpreter(measured.graph.program), of_the_edge
         )
         evidence = replace(evidence.with_(state), passes=passes, unmatched_by_passes=unmatched)
+        if isinstance(method.scheme, ByGraph):
+            planned = {**evidence.planned, "quantizer": 1}
+            quantizer = measure_quantizer(method.scheme, subject)
+            evidence = replace(evidence, planned=planned, quantizer=quantizer)
         if given.module is not None:
             own = expected if given is subject else Interpreter(given.exported).results(given.calls)
             export, eager = measure_export(given, own)

@@ -91,6 +91,15 @@ class Interpreter:
             if spec.kind == OutputKind.BUFFER_MUTATION
         }
         """Each mutable buffer's placeholder, and the node that holds its next contents."""
+        self._input_names = {node.name: f"input {i}" for i, node in enumerate(self.inputs)}
+        self.written_inputs: dict[str, Node] = {
+            self._input_names[spec.target]: node
+            for node, spec in results
+            if spec.kind == OutputKind.USER_INPUT_MUTATION
+        }
+        """The node that holds the new contents of each input that is written to: "input 0"."""
+        self.writes = {name: update for name, (_, update) in self.mutable.items()}
+        self.writes |= self.written_inputs
 
     @cached_property
     def _last_readers(self) -> dict[Node, list[Node]]:
@@ -157,6 +166,11 @@ class Interpreter:
         outputs = (values[node] if isinstance(node, Node) else node for node in self.outputs)
         return [out.clone() if isinstance(out, Tensor) else out for out in outputs]
 
+    def held_in(self, values: Values, names: Iterable[str]) -> list[Tensor]:
+        """What these buffers and inputs hold after a call, written in place or not."""
+        holders = {self._input_names.get(n.name, spec.target): n for n, spec in self._placeholders}
+        return [values[self.writes.get(name) or holders[name]].clone() for name in names]
+
     def own(self, results: Sequence[Sequence[Any]]) -> list[Sequence[Any]]:
         """Without the updated inputs, which the runtime returns ahead of a method's outputs."""
         return [call[len(call) - len(self.outputs) :] for call in results]
@@ -164,3 +178,10 @@ class Interpreter:
     def results(self, calls: Sequence[Call], visit: Visit = plainly) -> list[list[Any]]:
         """The user's outputs of each call."""
         return list(map(self.outputs_in, self.run(calls, visit)))
+
+    def results_and_state(self, calls: Sequence[Call], visit: Visit = plainly) -> list[list[Any]]:
+        """The same; and as one more entry, all that the last call has written to."""
+        results, values = [], {}
+        for values in self.run(calls, visit):
+            results.append(self.outputs_in(values))
+        return [*results, self.held_in(values, self.writes)]

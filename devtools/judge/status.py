@@ -1,46 +1,75 @@
 """What each measurement means, and what they prove together.
 
-A value is proved if one of its measurements vouches for it, and all that this one reads is proved.
+A value is proved right if one of its measurements vouches for it, and all that this one reads is
+proved. It is a culprit if it is wrong or harmful, is the source, and is seen twice. Both rules ask
+only for evidence that is there, so a measurement that is missing can never decide either.
 """
 
 import math
-from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass
+from typing import Literal
 
 from ettap.devtools.measure.evidence import CallEvidence, Measurement, Run
 from ettap.devtools.noise import constants
 from ettap.devtools.report.types import Status
 
+_ByName = Mapping[str, Measurement]
 _SEVERITY: tuple[Status, ...] = (
-    *("ok", "victim", "random", "unreliable", "unjudged", "suspect", "imprecise", "wrong"),
+    *("ok", "victim", "random", "unreliable", "unjudged", "suspect", "imprecise"),
+    *("unconfirmed", "wrong"),
 )
+
+
+@dataclass(frozen=True)
+class Witness:
+    """What bears out a value's error, besides its own tap."""
+
+    kind: Literal["shipped", "reader", "outputs", "stretch"]
+    """It is an output or a buffer itself; a reader shows its error; the outputs do; or a reader is
+    wrong too, on a stretch that starts before this value."""
+    reader: Measurement | None = None
 
 
 @dataclass(frozen=True)
 class Finding:
     measurement: Measurement
     status: Status
-    is_culprit: bool
+    witness: Witness | None = None
+    """Only a culprit has one."""
+
+    @property
+    def is_culprit(self) -> bool:
+        return self.witness is not None
 
 
 @dataclass(frozen=True)
 class Proof:
-    """Of one run."""
+    """What one run proves."""
 
     findings: list[Finding]
     """Of each value, in its worst call."""
     gaps: Mapping[str, Finding | None]
     """Where the proof breaks off; None for a value that has no measurement."""
+    has_no_suspect: bool = False
+    """Whether every layer was measured, and none may be computed wrongly."""
 
     @property
     def culprits(self) -> list[Finding]:
         """One for each operator, the worst first."""
-        found = [finding for finding in self.findings if finding.is_culprit]
-        by_operator: dict[str, Finding] = {}
-        for finding in sorted(found, key=lambda f: f.measurement.suspect.local_sqnr):
-            by_operator.setdefault(finding.measurement.main, finding)
-        return list(by_operator.values())
+        return _by_operator([finding for finding in self.findings if finding.is_culprit])
+
+    @property
+    def suspects(self) -> list[Finding]:
+        """The culprits, and the values that only lack a witness to be one."""
+        return _by_operator([f for f in self.findings if f.is_culprit or f.status == "unconfirmed"])
+
+
+def _by_operator(findings: list[Finding]) -> list[Finding]:
+    worst: dict[str, Finding] = {}
+    for finding in sorted(findings, key=lambda f: f.measurement.suspect.local_sqnr):
+        worst.setdefault(finding.measurement.main, finding)
+    return list(worst.values())
 
 
 def prove(run: Run) -> Proof:
@@ -55,93 +84,155 @@ def prove(run: Run) -> Proof:
         )
         return finding.is_culprit, _SEVERITY.index(finding.status), bool(item.makes), -size
 
-    for call in run.calls:
-        findings, unproved = _prove_call(call, run)
-        gaps = {name: findings.get(name) for name in unproved} | gaps
-        for name, finding in findings.items():
+    proofs = [_prove_call(call, run) for call in run.calls]
+    for proof in proofs:
+        gaps = {**proof.gaps, **gaps}
+        for finding in proof.findings:
+            name = finding.measurement.name
             worst[name] = max(worst.get(name, finding), finding, key=badness)
-    return Proof(list(worst.values()), gaps)
+    return Proof(list(worst.values()), gaps, all(proof.has_no_suspect for proof in proofs))
 
 
 def status_of(item: Measurement, run: Run) -> Status:
     """From this measurement alone."""
-    is_harmful = item.harm is not None and item.harm < run.harmless_db
     if item.is_random:
         return "random"
     if math.isnan(item.excess):
         return "victim"
-    if item.excess > 1 or (item.is_disputed and is_harmful):
-        return (
-            "unjudged" if item.reads_unverified_input else "victim" if item.fed_garbage else "wrong"
-        )
+    if item.excess > 1 or (item.is_disputed and _harms(item, run.harmless_db)):
+        if item.reads_unverified_input or item.fed_garbage:
+            return "unjudged" if item.reads_unverified_input else "victim"
+        is_allowed = item.overflows or run.is_rewrite
+        return "imprecise" if is_allowed and _is_harmless(item, run) else "wrong"
     if item.coarse in ("thinned", "fused"):
         return "unjudged"
-    if not item.loss <= (
-        constants.MOST_FLOAT_LOSS if item.is_float else constants.MOST_QUANTIZED_LOSS
-    ):
-        return "imprecise" if item.is_float and not item.reads_unverified_input else "unjudged"
+    if item.is_lossy:
+        is_known = (item.is_float or item.rounds_scales) and not item.reads_unverified_input
+        return "imprecise" if is_known else "unjudged"
     return "suspect" if item.is_disputed else "ok"
+
+
+def _harms(item: Measurement, bar: float) -> bool:
+    """Whether its error alone was seen to bring the outputs below `bar`."""
+    return item.harm is not None and item.harm < bar
+
+
+def _is_harmless(item: Measurement, run: Run) -> bool:
+    """Whether the outputs are right, or would be with this error alone."""
+    are_right = run.outputs.sqnr >= run.harmless_db and not run.has_state
+    return are_right or (item.harm is not None and item.harm >= run.harmless_db)
 
 
 def _vouches(item: Measurement, run: Run) -> bool:
     """An error that is large, or undefined, must have been shown to do little harm."""
-    if (status := status_of(item, run)) == "imprecise" and run.outputs.sqnr >= run.harmless_db:
+    status = status_of(item, run)
+    if status == "imprecise" and not item.is_disputed and _is_harmless(item, run):
         return True
     if status in ("suspect", "imprecise"):
-        return item.harm is not None and item.harm >= -20 * math.log10(constants.MOST_FLOAT_LOSS)
+        return item.harm is not None and item.harm >= run.lossy_db
     return status == "ok"
 
 
-def _is_main_source(item: Measurement, run: Run) -> bool:
-    """Outputs that are right have no error for it to be the source of."""
-    most = min(run.harmless_db, run.outputs.sqnr + constants.MAIN_SOURCE_DB)
-    return item.harm is not None and item.harm <= most and run.outputs.sqnr < run.harmless_db
+def _is_main_source(item: Measurement, run: Run, bar: float) -> bool:
+    """Whether the outputs are below `bar`, and its error alone makes half of theirs or more."""
+    most = min(bar, run.outputs.sqnr + constants.MAIN_SOURCE_DB)
+    return run.outputs.sqnr < bar and item.harm is not None and item.harm <= most
 
 
-def _prove_call(call: CallEvidence, run: Run) -> tuple[dict[str, Finding], list[str]]:
+def _prove_call(call: CallEvidence, run: Run) -> Proof:
     direct = {item.name: item for item in call.measurements if not item.skips}
-    bypasses = defaultdict[str, list[Measurement]](list)
-    for item in (item for item in call.measurements if item.skips):
-        bypasses[item.name].append(item)
-    right = {name: [b for b in bypasses[name] if status_of(b, run) == "ok"] for name in direct}
-    # A tap that some reader has ignored is at fault itself, unless a value that counts has used it.
-    ignored = {n for each in right.values() for b in each if b.ignores_skipped for n in b.skips}
+    bypasses = {item.name: item for item in call.measurements if item.skips}
+    right = {name: item for name, item in bypasses.items() if status_of(item, run) == "ok"}
+    # A reader had the right value, so these taps do not show what the program computes.
+    ignored = {name for item in right.values() if item.ignores_skipped for name in item.skips}
     ignored -= set(call.ends)
-    used = {
-        source
-        for name, item in direct.items()
-        if name not in ignored and _vouches(item, run)
-        for source in item.reads
-        if not any(source in bypass.skips for bypass in right[name])
-    }
+    agreeing = {name for name, item in direct.items() if not item.is_doubtful}
 
     findings: dict[str, Finding] = {}
-    proved, spoiled, overflowed, gaps = set[str](), set[str](), set[str](), []
+    proved, in_range, gaps = set[str](), set[str](), list[str]()
+    has_no_suspect = True
     for name in dict.fromkeys((*call.taps, *call.ends)):
         if (own := direct.get(name)) is None:
             gaps.append(name)
+            has_no_suspect = False
             continue
-        ways = [own] * _vouches(own, run) + right[name]
+        ways = [own] * _vouches(own, run) + ([right[name]] if name in right else [])
         if any(proved.issuperset(way.reads) for way in ways):
             proved.add(name)
-        item = own if status_of(own, run) == "ok" else next(iter(right[name]), own)
-        status = status_of(item, run)
-        # Hardware that saturates hands its overflow on as a number, which is Inf to it.
-        follows_overflow = not overflowed.isdisjoint(item.reads)
-        read_unknown = any(b.ignores_skipped and spoiled >= set(b.skips) for b in bypasses[name])
-        is_fed_by_a_fault = item.fed_garbage and not spoiled.isdisjoint(item.reads)
-        if status != "ok" and name in ignored - used:
-            status = "unreliable"
-        elif is_fed_by_a_fault or (status == "wrong" and (follows_overflow or read_unknown)):
-            status = "victim"
-        if status in ("wrong", "victim"):
-            spoiled.add(name)
-        if (item.overflows and name in spoiled) or (
-            follows_overflow and (item.overflows or name in spoiled)
-        ):
-            overflowed.add(name)
-        is_culprit = status == "wrong" or (status == "imprecise" and _is_main_source(item, run))
-        findings[name] = Finding(item, status, is_culprit)
         if name not in proved and name not in ignored:
             gaps.append(name)
-    return findings, gaps
+        is_cleared = ways or name in agreeing or name in ignored or own.fed_garbage
+        has_no_suspect &= bool(is_cleared or own.holds == "output")
+
+        item = own if status_of(own, run) == "ok" else right.get(name, own)
+        status, witness = status_of(item, run), None
+        if status == "wrong":
+            if _is_source(item, bypasses.get(name), agreeing, in_range, run):
+                witness = _witness(item, call, direct, bypasses, run)
+                status = "wrong" if witness else "unconfirmed"
+            else:
+                status = "victim"
+        elif item.fed_garbage and not agreeing.issuperset(item.reads):
+            status = "victim"
+        if _is_a_harmful_rounding(own, run, name in proved) and in_range.issuperset(own.reads):
+            item, status, witness = own, "imprecise", Witness("outputs")
+        if status != "ok" and name in ignored and witness is None:
+            status = "unreliable"
+        findings[name] = Finding(item, status, witness)
+        if _is_in_range(own, name in agreeing, in_range, run):
+            in_range.add(name)
+    return Proof(list(findings.values()), {n: findings.get(n) for n in gaps}, has_no_suspect)
+
+
+def _is_a_harmful_rounding(item: Measurement, run: Run, is_proved: bool) -> bool:
+    """Whether the target's arithmetic explains its error, and the outputs suffer from it."""
+    if item.cancels:  # The errors that it magnifies have to be mere roundings.
+        return is_proved and run.distance < run.near_db and _is_main_source(item, run, math.inf)
+    is_lossy = status_of(item, run) == "imprecise" and not (item.is_doubtful or item.fed_garbage)
+    return is_lossy and _is_main_source(item, run, run.lossy_db)
+
+
+def _is_in_range(item: Measurement, agrees: bool, in_range: Set[str], run: Run) -> bool:
+    """Whether it hands on no harmful overflow, which saturating hardware holds as a number."""
+    if (item.harm is not None and item.harm >= run.harmless_db) or (agrees and not item.overflows):
+        return True
+    return (agrees or not item.overflows) and in_range.issuperset(item.reads)
+
+
+def _is_source(
+    item: Measurement, bypass: Measurement | None, agreeing: Set[str], in_range: Set[str], run: Run
+) -> bool:
+    """Whether a wrong value is known to be wrong for what its stretch has really read.
+
+    A doubtful tap may not show that. Then the value must be wrong from before that tap too.
+    """
+    doubtful = set(item.reads) - agreeing
+    is_wrong_anyway = (
+        bypass is not None
+        and doubtful.issubset(bypass.skips)
+        and status_of(bypass, run) == "wrong"
+        and not bypass.ignores_skipped
+    )
+    return (is_wrong_anyway or not doubtful) and in_range.issuperset(item.reads)
+
+
+def _witness(
+    item: Measurement, call: CallEvidence, direct: _ByName, bypasses: _ByName, run: Run
+) -> Witness | None:
+    if item.overflows:  # The number format explains it, so only harm makes it a fault.
+        suffer = run.outputs.sqnr < run.harmless_db and _harms(item, run.harmless_db)
+        return Witness("outputs") if suffer else None
+    if item.name not in call.taps:
+        return Witness("shipped")
+    if run.is_rewrite and not _harms(item, run.harmless_db):
+        return None
+    for reader in bypasses.values():
+        if item.name in reader.follows:
+            return Witness("reader", direct.get(reader.name, reader))
+    if item.shows_in_outputs:
+        return Witness("outputs")
+    for reader in bypasses.values():
+        is_wrong = reader.ignores_skipped and status_of(reader, run) == "wrong"
+        if is_wrong and item.name in reader.skips:
+            return Witness("stretch", direct.get(reader.name, reader))
+    return None

@@ -1,7 +1,8 @@
-"""From evidence to a report.
+"""From evidence to a report. Both verdicts are proofs, and what has neither is "inconclusive".
 
-There is one rule for "healthy": every planned check was made and passed, and in every run every
-output and buffer write is proved. Whatever that lacks is named, and gives "inconclusive".
+Healthy: every planned check was made and passed, in every run every output and buffer write is
+proved, and the outputs are near the reference. Faulty: a check has failed, or there is a culprit in
+a run that is known to stand for the user's program. Less evidence never gives either verdict.
 """
 
 import math
@@ -12,7 +13,7 @@ from typing import Any
 
 from ettap.devtools.judge import shipped, wording
 from ettap.devtools.judge.status import Proof, prove
-from ettap.devtools.measure.evidence import Check, Evidence, Run
+from ettap.devtools.measure.evidence import CallEvidence, Check, Evidence, Run
 from ettap.devtools.noise.constants import USELESS_DB
 from ettap.devtools.report.report import Report
 from ettap.devtools.report.types import (
@@ -50,21 +51,32 @@ def judge(evidence: Evidence) -> Report:
 def _judged(evidence: Evidence) -> Report:
     runs = [(run, prove(run)) for run in {id(run): run for run in evidence.runs}.values()]
     run, proof = max(runs, key=lambda pair: bool(pair[1].culprits), default=(None, Proof([], {})))
-    passes = [(evidence.passes, prove(evidence.passes))] if evidence.passes else []
+    earlier = [(stage, prove(stage)) for stage in (evidence.quantizer, evidence.passes) if stage]
+    missing = _missing_checks(evidence)
     is_spoiled = any(found.spoiled_by_taps for found in evidence.comparisons)
-
-    culprits, problems = list[Culprit](), list[str]()
     # Under a faulty memory plan, a layer does not read the value that its tap has shown.
     is_void = is_spoiled or any(c.check == "memory" and c.problems for c in evidence.comparisons)
-    for stage in ([] if is_void else runs) + passes:
-        blamed, wrong = faults(*stage)
-        culprits += blamed if stage[0] is run or stage in passes or not culprits else []
-        problems += wrong
-    causes = list(_causes(evidence, proof))
+    are_taps_true = not is_void and missing.keys().isdisjoint(("untapped", "memory"))
+
+    blamed, problems = dict[tuple[int, str, str], Culprit](), list[str]()
+    for number, stages in enumerate([runs * are_taps_true, *([stage] for stage in earlier)]):
+        for stage in stages:
+            culprits, wrong = faults(*stage, calls=evidence.calls)
+            problems += wrong
+            for culprit in culprits:  # Once, though it may show in every run.
+                blamed.setdefault((number, culprit.module, culprit.node), culprit)
+    culprits, causes = list(blamed.values()), list(_causes(evidence, proof))
+    # What fails the user's criteria is put down to a loss only if all else is known to be right.
+    is_all_else_right = (
+        not (missing or causes)
+        and all(
+            len(each.calls) >= evidence.calls and p.has_no_suspect for each, p in runs + earlier
+        )
+        and not any(c.suspects and c.check != "criteria" for c in evidence.comparisons)
+    )
     for found in evidence.comparisons:
-        # What fails the user's criteria needs an explanation of its own only if there is no other.
-        is_needed = found.check != "criteria" or not (culprits or causes)
-        culprits += found.suspects if found.problems and is_needed else ()
+        if found.problems and (found.check != "criteria" or is_all_else_right):
+            culprits += (wording.shown_by(found, suspect) for suspect in found.suspects)
         problems += found.problems if found.check != "shipped" else ()
 
     notes = [*evidence.notes, *(wording.notes(run, proof) if run else ())]
@@ -84,9 +96,12 @@ def _judged(evidence: Evidence) -> Report:
         )
 
     is_faulty = culprits or problems or any(cause.breaks_outputs for cause in causes)
-    doubts = [_SPOILED_BY_TAPS] * is_spoiled + list(_doubts(evidence, runs))
+    doubts = [_SPOILED_BY_TAPS] * is_spoiled + list(_doubts(evidence, runs, earlier))
     if not (is_faulty or causes or is_spoiled):
-        doubts += _what_the_proof_lacks(evidence, runs, passes)
+        loss = evidence.loss
+        if loss and not evidence.has_criterion and not loss.sqnr >= USELESS_DB:
+            doubts.append(wording.needs_a_criterion(loss))
+        doubts += _what_the_proof_lacks(evidence, runs + earlier, missing)
     verdict: Verdict = "faulty" if is_faulty else "inconclusive" if doubts or causes else "healthy"
     rows = ((f.measurement.row, f.status) for f in proof.findings)
     has_pass_fault = any(culprit.kind == "pass" for culprit in culprits)
@@ -113,17 +128,35 @@ def _judged(evidence: Evidence) -> Report:
     )
 
 
-def faults(run: Run, proof: Proof) -> tuple[list[Culprit], list[str]]:
-    """The culprits of one run, and what is wrong with its outputs."""
-    culprits = [c for finding in proof.culprits for c in wording.blamed(finding, len(run.calls))]
+def faults(run: Run, proof: Proof, calls: int = 0) -> tuple[list[Culprit], list[str]]:
+    """The culprits of one run, and what is wrong with its outputs. It should have `calls`."""
+    culprits = [c for finding in proof.culprits for c in wording.blamed(finding, run)]
     unlike = [f.measurement.name for f in proof.culprits if f.measurement.holds == "output"]
     problems = [_UNLIKE_THEIR_TAPS.format(", ".join(unlike))] if unlike else []
+    is_whole = len(run.calls) >= calls
     # On other inputs than the record's, other outputs are no fault.
-    if not any(
-        f.status == "unjudged" and f.measurement.reads_unverified_input for f in proof.findings
-    ):
+    if not run.has_unverified_input or (is_whole and all(map(_confirms_its_inputs, run.calls))):
         problems += run.outputs.problems
-    return culprits or list(run.outputs.suspects if problems else ()), problems
+        if run.outputs.problems and is_whole and proof.has_no_suspect:
+            culprits += (wording.shown_by(run.outputs, each) for each in run.outputs.suspects)
+    return culprits, problems
+
+
+def _confirms_its_inputs(call: CallEvidence) -> bool:
+    """Whether each value that comes straight from an input is what the record's input gives."""
+    own = {item.name: item for item in call.measurements if not item.skips}
+    return all(
+        (item := own.get(name))
+        and not (item.reads_unverified_input and (item.is_doubtful or item.is_lossy))
+        for name in call.taps
+    )
+
+
+def _missing_checks(evidence: Evidence) -> Counter[Check]:
+    made = Counter(found.check for found in evidence.comparisons)
+    made.update({"run": len(evidence.runs), "passes": bool(evidence.passes)})
+    made.update({"quantizer": bool(evidence.quantizer)})
+    return (Counter(evidence.planned) | Counter[Check](["run"])) - made
 
 
 def _causes(evidence: Evidence, proof: Proof) -> Iterator[Cause]:
@@ -145,27 +178,24 @@ def _causes(evidence: Evidence, proof: Proof) -> Iterator[Cause]:
     )
 
 
-def _doubts(evidence: Evidence, runs: list[tuple[Run, Proof]]) -> Iterator[str]:
+def _doubts(
+    evidence: Evidence, runs: list[tuple[Run, Proof]], earlier: list[tuple[Run, Proof]]
+) -> Iterator[str]:
     yield from evidence.doubts
-    if evidence.loss and not evidence.has_criterion and not evidence.loss.sqnr >= USELESS_DB:
-        yield wording.needs_a_criterion(evidence.loss)
-    for run, proof in runs:
+    for run, _ in runs + earlier:
         if (missing := evidence.calls - len(run.calls)) > 0:
             yield f"The run lacks the last {missing} of the record's calls."
+    for run, proof in runs:
         yield from wording.doubts(run, proof)
 
 
 def _what_the_proof_lacks(
-    evidence: Evidence, runs: list[tuple[Run, Proof]], passes: list[tuple[Run, Proof]]
+    evidence: Evidence, stages: list[tuple[Run, Proof]], missing: Counter[Check]
 ) -> Iterator[str]:
-    for _, proof in runs:
-        yield from wording.gaps(proof)
-    for _, proof in passes:
-        yield from wording.gaps(proof, "Between the exported graph and the edge graph: ")
+    for run, proof in stages:
+        yield from wording.gaps(run, proof)
     yield from (wording.not_close(found) for found in evidence.comparisons if not found.is_close)
-    made = Counter(found.check for found in evidence.comparisons)
-    made.update({"run": len(evidence.runs), "passes": len(passes)})
-    yield from map(wording.not_made, (Counter(evidence.planned) | Counter[Check](["run"])) - made)
+    yield from map(wording.not_made, missing)
 
 
 def _fidelity(evidence: Evidence) -> Fidelity:

@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ettap.devtools.judge.status import Finding, Proof
+from ettap.devtools.judge.status import Finding, Proof, Witness
 from ettap.devtools.measure.evidence import Check, Comparison, Measurement, Run
 from ettap.devtools.report.types import Culprit, Loss
-from ettap.devtools.report.words import MOST_LISTED, OR_ANOTHER, decibels
+from ettap.devtools.report.words import MOST_LISTED, OR_ANOTHER, decibels_or_why
 
 _KEEP_OFF = "`ettap fix MODEL` keeps it off the delegate and checks the result"
 _AGAIN = "and run `ettap diagnose MODEL` again."
@@ -22,6 +22,28 @@ _ADVICE = {
     "precision": "Give it a wider float type, or scale its inputs. If it is delegated, "
     "`ettap fix MODEL` keeps it in fp32 or off the delegate, and checks the result.",
 }
+_CANCELS = (
+    "Write it so that no two nearly equal values are subtracted, as (x - x.mean()) ** 2 does for a "
+    f"variance, or compute all that leads to it in a wider type, {_AGAIN}"
+)
+_COARSE_SCALES = (
+    "Its blocks differ too much in size for that format. Even them out, or quantize this layer per "
+    f"channel with more bits, {_AGAIN}"
+)
+_A_TARGET = "--metric top1 --min-score 0.9, for example, or evaluate= with max_drop="
+_STAGES: dict[Check, str] = {
+    "passes": "Between the exported graph and the edge graph: ",
+    "quantizer": "Between the float graph and the one that the quantizer prepared: ",
+}
+_WITNESSES: dict[Check, str] = {
+    "run": "its error alone, added to a run in PyTorch, makes that of the outputs",
+    "untapped": "a tap before it mends the program, and without that tap its stretch is wrong",
+    "memory": "with a place of their own for these two values, the outputs are right",
+    "state": "PyTorch, started from zeros too, gives other outputs than from the buffer's values",
+    "export": "the exported graph and the module, both run in PyTorch, give other outputs",
+    "criteria": "its error alone, added to a run in PyTorch, does more harm than any other",
+    "overflow": "the float model needs more range here than fp16 has",
+}
 _CHECKS: dict[Check, str] = {
     "run": "a run of the tapped program",
     "untapped": "the comparison with the untapped program",
@@ -29,6 +51,7 @@ _CHECKS: dict[Check, str] = {
     "layout": "the check of the inputs' layout",
     "state": "the check of the buffers' initial values",
     "passes": "the check of the graph passes",
+    "quantizer": "the check of the quantizer's own passes",
     "export": "the comparison with the module",
     "criteria": "the check of your criteria",
     "overflow": "the search for an overflow that the float model does not have",
@@ -48,52 +71,112 @@ def in_narrow_floats(culprit: Culprit, who: str) -> str:
     return f"is too inexact in the fp16 operators that {who} makes of it; in fp32 it is right"
 
 
-def blamed(finding: Finding, calls: int) -> tuple[Culprit, ...]:
+def blamed(finding: Finding, run: Run) -> tuple[Culprit, ...]:
     """None for an output that differs from its own tap: no layer lies between the two."""
-    item, suspect = finding.measurement, finding.measurement.suspect
-    if item.holds == "output" or item.inside or suspect.problem:
-        return () if item.holds == "output" else item.inside or (suspect,)
+    item, witness = finding.measurement, finding.witness
+    if item.holds == "output" or witness is None:
+        return ()
+    said = {"witness": _witness(item, witness), "effect": _effect(item, run)}
+    if item.inside:  # Their witnesses are inside the branch too.
+        return tuple(replace(culprit, effect=said["effect"]) for culprit in item.inside)
+    suspect = replace(item.suspect, **said)  # type: ignore[arg-type]
+    if suspect.problem:
+        return (suspect,)
     if item.holds == "buffer":
         what = "is stale: it lacks" if item.is_stale else "was overwritten: it does not hold"
-        call = min(suspect.call + 1, calls - 1)
+        call = min(suspect.call + 1, len(run.calls) - 1)
         writer = "the call before" if call > suspect.call else "the call"
         name = item.name.removeprefix("buffer ")
         problem = f"has a buffer, {name}, that {what} what {writer} wrote"
         return (replace(suspect, problem=problem, call=call),)
-    kind, who = suspect.kind, suspect.computed_by
-    backend = who.removesuffix("'s converter")  # It only chose the type.
-    if finding.status == "imprecise":
-        kind, problem = (
-            "precision",
-            f"loses {_share(item)} to rounding in {backend}: the outputs' main error",
-        )
-    elif kind == "pass":
-        problem = f"is changed by {who}"
-    elif item.overflows:
-        kind, problem = (
-            "precision",
-            f"has an fp16 overflow in {backend}: it needs values past 65504",
-        )
-    else:
-        problem = f"is computed wrongly by {who}"
-        if item.makes:
-            problem += f": it makes {item.makes} from finite inputs"
-        elif item.lacks_nan:
-            problem += ": it gives a number where PyTorch gives NaN"
+    if witness.kind == "stretch" and witness.reader:
+        modules = dict.fromkeys((*suspect.modules, *witness.reader.suspect.modules))
+        suspect = replace(suspect, modules=tuple(modules))
+    is_unclear = item.is_unclear or len(suspect.modules) > len(item.suspect.modules)
+    suspect = _with_its_problem(suspect, finding)
+    problem = OR_ANOTHER * is_unclear + suspect.problem
     if item.unseen_buffer:
         problem += f", or else the buffer {item.unseen_buffer!r} lost what the call before wrote"
-    return (replace(suspect, kind=kind, problem=OR_ANOTHER * item.is_unclear + problem),)
+    return (replace(suspect, problem=problem),)
 
 
-def gaps(proof: Proof, stage: str = "") -> Iterator[str]:
-    """What the proof lacks: the first value of each kind."""
+def _with_its_problem(suspect: Culprit, finding: Finding) -> Culprit:
+    item, who = finding.measurement, suspect.computed_by
+    backend = who.removesuffix("'s converter")  # It only chose the type.
+    if item.cancels:
+        problem = "cancels: its inputs are so alike that little but their rounding is left"
+        return replace(suspect, kind="precision", problem=problem, advice=_CANCELS)
+    if finding.status == "imprecise" and item.rounds_scales:
+        problem = f"loses {_share(item)} where {backend} rounds the scales of its weights' blocks"
+        return replace(suspect, kind="precision", problem=problem, advice=_COARSE_SCALES)
+    if finding.status == "imprecise":
+        problem = f"loses {_share(item)} to rounding in {backend}: the outputs' main error"
+        return replace(suspect, kind="precision", problem=problem)
+    if suspect.kind == "pass":
+        return replace(suspect, problem=f"is changed by {who}")
+    if item.overflows:
+        problem = f"has an fp16 overflow in {backend}: it needs values past 65504"
+        return replace(suspect, kind="precision", problem=problem)
+    problem = f"is computed wrongly by {who}"
+    if item.makes:
+        problem += f": it makes {item.makes} from finite inputs"
+    elif item.lacks_nan:
+        problem += ": it gives a number where PyTorch gives NaN"
+    return replace(suspect, problem=problem)
+
+
+def _witness(item: Measurement, witness: Witness) -> str:
+    if witness.reader is None:
+        if witness.kind == "shipped":
+            return f"the wrong value is the program's own {item.name}"
+        if item.cancels:
+            return "in fp64 the model is sound, and this value alone makes the outputs' error"
+        if item.overflows:
+            return "in PyTorch it needs more range than fp16 has, and the outputs are off"
+        return "the outputs show the error that it would cause"
+    reader = witness.reader.name if witness.reader.row is None else _layer(witness.reader)
+    if witness.kind == "stretch":
+        return f"{reader}, which reads it, is wrong too when the two are measured together"
+    return f"its error shows in {reader}" + ", which reads it" * bool(witness.reader.row)
+
+
+def _effect(item: Measurement, run: Run) -> str:
+    if item.harm is None:
+        return f"with all errors together, the outputs {_state(run.outputs.sqnr)}"
+    if item.harm >= run.harmless_db:
+        return "on these inputs it moves the outputs by no more than rounding does"
+    return f"with this error alone, the outputs {_state(item.harm)}"
+
+
+def _state(sqnr: float) -> str:
+    return f"are at {decibels_or_why(sqnr)}"
+
+
+def shown_by(found: Comparison, suspect: Culprit) -> Culprit:
+    """A culprit that a search has found for outputs that are wrong."""
+    return replace(
+        suspect,
+        witness=suspect.witness or _WITNESSES.get(found.check, "the outputs show its error"),
+        effect=suspect.effect or f"the outputs {found.problems[0]}",
+    )
+
+
+def gaps(run: Run, proof: Proof) -> Iterator[str]:
+    """What the proof lacks: the first value of each kind, or else outputs that are near."""
     said = dict[str, str]()
     for name, finding in proof.gaps.items():
         place = name if finding is None else _place(finding.measurement)
         said.setdefault(_gap(finding), place)
     if len(said) > 1:
         said.pop(_FOLLOWS, None)
-    return (stage + text.format(place) for text, place in said.items())
+    stage = _STAGES.get(run.outputs.check, "")
+    yield from (stage + text.format(place) for text, place in said.items())
+    if not said and not run.distance >= run.near_db:
+        yield (
+            f"{stage}Every layer is within its rounding, yet the outputs {_state(run.distance)}. "
+            "The model magnifies small errors on these inputs. Try real inputs or a wider type, "
+            f"or say what is good enough: {_A_TARGET}."
+        )
 
 
 _FOLLOWS = "The values that {} reads are not proved right."
@@ -118,6 +201,11 @@ def _gap(finding: Finding | None) -> str:
             "Several quantized layers share the tap on {}, and their rounding can hide a small "
             "fault. Tap each of them; `ettap diagnose` tries that with its default taps."
         )
+    if finding.status == "unconfirmed":
+        return (
+            "The tap on {} differs from PyTorch's value, but neither the next layers nor the "
+            "outputs show that. Try other inputs; or `ettap ablate`, which needs no taps."
+        )
     if finding.status in ("unjudged", "imprecise"):
         return (
             "{} is far from PyTorch's value. Rounding could do that here, and so could a fault. "
@@ -133,7 +221,7 @@ def _gap(finding: Finding | None) -> str:
 def needs_a_criterion(loss: Loss) -> str:
     return (
         f"So much is lost to {loss.to} that the model may be useless. Say what is good enough: "
-        "--metric top1 --min-score 0.9, for example, or evaluate= with max_drop=."
+        f"{_A_TARGET}."
     )
 
 
@@ -152,7 +240,9 @@ def not_close(found: Comparison) -> str:
         if found.check == "shipped"
         else f"In {_CHECKS[found.check]}, the outputs are"
     )
-    return f"{where} at {decibels(found.sqnr)}. Rounding could do that, and so could a fault."
+    return (
+        f"{where} at {decibels_or_why(found.sqnr)}. Rounding could do that, and so could a fault."
+    )
 
 
 def doubts(run: Run, proof: Proof) -> Iterator[str]:
@@ -187,11 +277,15 @@ def notes(run: Run, proof: Proof) -> Iterator[str]:
                 f"The tap on {_place(item)} shows another value than the next layers used; "
                 "it was checked through them."
             )
-        elif finding.status == "imprecise" and not finding.is_culprit:
+        elif finding.status == "imprecise" and not finding.is_culprit and not item.overflows:
             yield (
                 f"{_place(item)} loses {_share(item)} to rounding, but is not the main source of "
-                "the outputs' error."
+                "an error that the outputs suffer from."
             )
+    imprecise = (f.measurement for f in proof.findings if f.status == "imprecise")
+    if saturated := list(dict.fromkeys(_place(item) for item in imprecise if item.overflows)):
+        more = f" and {len(saturated) - 1} more" * (len(saturated) > 1)
+        yield f"Values in {saturated[0]}{more} are past fp16's range, but do the outputs no harm."
     if split := [item for item in found if item.coarse == "split"]:
         yield (
             f"{len(split)} observed value(s), the first in {_place(split[0])}, each stand for "
@@ -209,6 +303,11 @@ def notes(run: Run, proof: Proof) -> Iterator[str]:
 
 def _place(item: Measurement) -> str:
     return item.suspect.module or item.main or item.name
+
+
+def _layer(item: Measurement) -> str:
+    """With its operator, since it may be in the culprit's own module."""
+    return f"{item.main} in {item.suspect.module}" if item.suspect.module else item.main
 
 
 def _share(item: Measurement) -> str:

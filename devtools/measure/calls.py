@@ -1,16 +1,18 @@
 """Every observed value, output and buffer write of one call."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ettap.devtools.eager.metrics import as_real, compare, norm, same_bits, unequal
+from ettap.devtools.eager.metrics import compare, same_bits, unequal
 from ettap.devtools.measure.evidence import CallEvidence, Measurement
+from ettap.devtools.measure.footprint import Footprint
 from ettap.devtools.measure.layers import culprit_of
 from ettap.devtools.measure.stretches import Meter
 from ettap.devtools.noise import constants
@@ -37,7 +39,7 @@ def measure_call(
     written: Mapping[str, Tensor],
     unverified: Set[Node],
 ) -> CallEvidence:
-    """`written` has the buffers that were seen after the call; `unverified` are inputs."""
+    """`written` has the buffers and inputs as seen after the call; `unverified` are inputs."""
     graph = meter.authors.graph
     values, ends = [_Value(node.name, node) for node in taps], []
     for index, node in enumerate(graph.outputs):
@@ -46,10 +48,11 @@ def measure_call(
             ends.append(name := f"output {index}")
             if outputs is not None and outputs[index] is not None:
                 values.append(_Value(name, node, torch.as_tensor(outputs[index])))
-    for name, (_, update) in graph.mutable.items():
+    for name, update in graph.writes.items():
         if name in written:
-            ends.append(f"buffer {name!r}")
-            values.append(_Value(ends[-1], update, written[name], name))
+            buffer = name if name in graph.mutable else None
+            ends.append(f"buffer {name!r}" if buffer else name)
+            values.append(_Value(ends[-1], update, written[name], buffer))
         else:  # The write itself was not seen, so what it writes has to be right.
             source = _source(meter, update)
             ends += [meter.name_of(source)] if source else []
@@ -121,46 +124,70 @@ def _copied(
 def _bypasses(
     meter: Meter, found: Mapping[_Value, Measurement], unverified: Set[Node]
 ) -> Iterator[Measurement]:
-    """A value may be wrong only on its way out, while the next layers read another one.
+    """A second measurement of each value that reads a doubtful tap, from before that tap.
 
-    Those layers then look wrong too. So they are measured again, through the doubtful tap.
+    A value may be wrong only on its way out, while the next layers read another one. Whether they
+    show its error tells a fault from a bad tap.
     """
-    wrong = {item.name: value for value, item in found.items() if item.excess > 1}
-    doubtful = {name for value in wrong.values() for name in found[value].reads if name in wrong}
+    doubtful = {item.name: item for item in found.values() if item.is_doubtful}
+    bypasses = [
+        _bypass(meter, value, direct, doubtful, unverified)
+        for value, direct in found.items()
+        if not doubtful.keys().isdisjoint(direct.reads)
+    ]
+    bad_taps = refuted(bypasses)
+    for item in bypasses:
+        if item.is_doubtful and bad_taps.issuperset(item.skips):  # It is known what this one read.
+            item = replace(item, ignores_skipped=False)
+        yield replace(item, follows=()) if item.name in bad_taps else item
 
-    def with_wrong_sources(name: str) -> frozenset[str]:
+
+def refuted(measurements: Iterable[Measurement]) -> set[str]:
+    """The doubtful taps behind which a reader had the right value."""
+    right = (item for item in measurements if item.ignores_skipped and not item.is_doubtful)
+    return {name for item in right for name in item.skips}
+
+
+def _bypass(
+    meter: Meter,
+    value: _Value,
+    direct: Measurement,
+    doubtful: Mapping[str, Measurement],
+    unverified: Set[Node],
+) -> Measurement:
+    """Through as few taps as explain the value; or else through all that it hangs on."""
+    actual = meter.call.observed[value.node] if value.actual is None else value.actual
+    with_taps = _measured(meter, value, unverified)[1]
+
+    @cache
+    def through(names: frozenset[str]) -> Measurement:
+        skipped = {node for node in meter.call.observed if meter.name_of(node) in names}
+        item, without = _measured(meter, value, unverified, skipped)
+        seen = Footprint.of(actual=actual, with_error=with_taps, without=without)
+        is_void = any(doubtful[name].loss >= constants.VOID_TAP_LOSS for name in names)
+        needs_them = (direct.excess <= 1 < item.excess) or (item.is_disputed and agrees)
+        is_handed_on = agrees and all(meter.authors.are_apart(n, value.node) for n in skipped)
+        if seen.is_absent and item.excess <= 1:
+            return replace(item, ignores_skipped=True)
+        if needs_them or is_handed_on or seen.is_present:
+            return replace(item, follows=tuple(names))
+        return replace(item, ignores_skipped=seen.is_absent or (is_void and item.excess > 1))
+
+    def with_doubtful_sources(name: str) -> frozenset[str]:
         chain, pending = set[str](), [name]
         while pending and len(chain) < constants.LONGEST_BYPASS:
             chain.add(link := pending.pop())
-            pending += (n for n in found[wrong[link]].reads if n in wrong and n not in chain)
+            pending += (n for n in doubtful[link].reads if n in doubtful and n not in chain)
         return frozenset(chain)
 
-    for value, direct in found.items():
-        sources = [name for name in direct.reads if name in doubtful]
-        chains = list(map(with_wrong_sources, sources))
-        tries = [*(frozenset([name]) for name in sources), *chains, frozenset().union(*chains)]
-        with_tap = _measured(meter, value, unverified)[1] if sources else None
-        for names in filter(None, dict.fromkeys(tries)):
-            skipped = {node for node in meter.call.observed if meter.name_of(node) in names}
-            item, without = _measured(meter, value, unverified, skipped)
-            actual = meter.call.observed[value.node] if value.actual is None else value.actual
-            ignores = _ignores(actual, with_tap, without)
-            is_void = any(found[wrong[name]].loss >= constants.VOID_TAP_LOSS for name in names)
-            yield replace(item, ignores_skipped=ignores or (is_void and item.excess > 1))
-            if item.excess <= 1:
-                break
-
-
-def _ignores(actual: Tensor, with_tap: Tensor | None, without: Tensor | None) -> bool:
-    """Whether the effect that a tap's error would have on its reader is clearly not all there."""
-    if with_tap is None or without is None or not actual.shape == with_tap.shape == without.shape:
-        return False
-    got, direct, bypassed = (as_real(x).double() for x in (actual, with_tap, without))
-    effect, error = direct - bypassed, got - bypassed
-    if not effect.isfinite().all():
-        return bool(error.isfinite().all())
-    if not (size := norm(effect)) or size < constants.LEAST_LEVERAGE * norm(got - direct):
-        return False
-    followed = float((effect * error).sum()) / size**2
-    chance = norm(error - followed * effect) / size / math.sqrt(effect.numel())
-    return followed + constants.CHANCE_SIGMAS * chance < constants.MOST_FOLLOWED
+    agrees = not direct.is_doubtful
+    sources = [name for name in dict.fromkeys(direct.reads) if name in doubtful]
+    singles = [frozenset([name]) for name in sources]
+    follows = tuple(name for names in singles for name in through(names).follows)
+    chains = [] if agrees else list(map(with_doubtful_sources, sources))
+    tries = [*singles, frozenset(sources), *chains, frozenset().union(*chains, sources)]
+    right = (item for item in map(through, tries) if not item.is_doubtful)
+    chosen = next(right, None) or through(frozenset(sources))
+    if chosen.is_doubtful and any(through(names).ignores_skipped for names in singles):
+        chosen = replace(chosen, ignores_skipped=True)
+    return replace(chosen, follows=follows)

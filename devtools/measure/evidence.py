@@ -1,9 +1,11 @@
 """What was measured, as plain data. This module imports no torch."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from ettap.devtools.noise import constants
 from ettap.devtools.report.types import (
     Cause,
     Continuation,
@@ -25,6 +27,7 @@ Check = Literal[
     "criteria",
     "shipped",
     "overflow",
+    "quantizer",
 ]
 _NOT_COMPARED = OutputCheck(float("nan"))
 
@@ -50,10 +53,15 @@ class Measurement:
     is_float: bool = True
     harm: float | None = None
     """The outputs' SQNR if this error were the only one. It is measured only where it matters."""
+    shows_in_outputs: bool = False
+    """Whether the runtime's outputs are off in just the way that this error would make them."""
     coarse: Literal["thinned", "fused", "split"] | None = None
     """Why the rounding of several layers adds up in it; "split" if each was found right alone."""
     skips: tuple[str, ...] = ()
-    """The doubtful taps that its stretch was continued through."""
+    """The doubtful taps that its stretch was continued through. That makes it a *bypass*: a second
+    measurement of a value that reads such taps, from before them."""
+    follows: tuple[str, ...] = ()
+    """Of a bypass: the doubtful taps whose error is seen in this value."""
     ignores_skipped: bool = False
     """Whether their error does not show in it as it would, or they tell nothing of its input."""
     is_disputed: bool = False
@@ -69,11 +77,27 @@ class Measurement:
     eager_is_finite: bool = True
     overflows: bool = False
     """Whether it is computed in fp16, and needs numbers that are too large for that."""
+    rounds_scales: bool = False
+    """Whether its `loss` is that of the weights' scales, which the backend stores more coarsely."""
+    cancels: bool = False
+    """Whether it magnifies the rounding of its inputs, and ruins outputs that fp64 gets right."""
     is_stale: bool = False
     unseen_buffer: str | None = None
     """A buffer that it reads, which was only assumed to hold what the call before wrote."""
     inside: tuple[Culprit, ...] = ()
     """For control flow: what a look into the branch has found."""
+
+    @property
+    def is_doubtful(self) -> bool:
+        """Whether it may not be what its stretch computes, so that its tap may not be true."""
+        return not self.excess <= 1 or self.is_disputed
+
+    @property
+    def is_lossy(self) -> bool:
+        """Whether it is off by more than rounding is allowed to excuse."""
+        is_narrow = self.is_float or self.rounds_scales
+        most = constants.MOST_FLOAT_LOSS if is_narrow else constants.MOST_QUANTIZED_LOSS
+        return not self.loss <= most
 
 
 @dataclass(frozen=True)
@@ -114,7 +138,18 @@ class Run:
     outputs: Comparison
     harmless_db: float
     """Outputs this close differ by a few roundings."""
+    lossy_db: float = constants.LOSSY_DB
+    """Outputs below this suffer from an error that the target's arithmetic explains."""
+    near_db: float = -math.inf
+    """Outputs below this are not healthy, even if every layer is right."""
+    distance: float = math.inf
+    """The SQNR of the float outputs, which is held against `near_db`."""
+    has_unverified_input: bool = False
+    """Whether the run may have had other inputs than the record's."""
     has_state: bool = False
+    """Whether it writes to buffers or inputs, so that its outputs are not all that counts."""
+    is_rewrite: bool = False
+    """Whether it is of a graph after passes, which may change any value that no output shows."""
     has_delegates: bool = True
     is_quantized: bool = False
     eager_outputs_hold: Literal["NaN", "Inf"] | None = None
@@ -131,6 +166,8 @@ class Evidence:
     runs: tuple[Run, ...]
     outputs: OutputCheck = _NOT_COMPARED
     passes: Run | None = None
+    quantizer: Run | None = None
+    """The graph that a quantizer has prepared, without rounding, held against the float one."""
     comparisons: tuple[Comparison, ...] = ()
     varies_in: str | None = None
     """The first value that differs between two runs on the same inputs."""

@@ -1,6 +1,7 @@
 """Does the exported graph already differ from the module?"""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -9,11 +10,11 @@ from torch import Tensor, nn
 
 from ettap._upstream import pytree
 from ettap.devtools.build.model import Subject
-from ettap.devtools.eager.interpreter import Interpreter, Values, functional
+from ettap.devtools.eager.interpreter import Interpreter, functional
 from ettap.devtools.eager.metrics import compare
 from ettap.devtools.measure.evidence import Comparison
 from ettap.devtools.measure.outputs import Expected, Results, worst_sqnr
-from ettap.devtools.noise.constants import SURELY_RIGHT_DB
+from ettap.devtools.noise.constants import LOSSY_DB, SURELY_RIGHT_DB
 from ettap.devtools.report.types import Culprit
 from ettap.passes.graph.nodes import class_of, module_of, op_name, source_of
 
@@ -35,9 +36,9 @@ class _Sighting:
 def measure_export(subject: Subject, exported: Results) -> tuple[Comparison, Results]:
     """Also returns the module's own outputs. The suspect is where the graph first departs."""
     eager = subject.run_module()
-    # Export flattens classes that the pytree here does not.
-    if eager is None or len(eager[0]) != len(exported[0]):
-        return Comparison("export", math.nan), exported
+    assert eager is not None
+    if any(len(ours) != len(theirs) for ours, theirs in zip(eager, exported, strict=True)):
+        return _of_other_outputs(eager, exported), exported
     if (sqnr := worst_sqnr(reference=eager, actual=exported)) >= SURELY_RIGHT_DB:
         return Comparison("export", sqnr), eager
     graph = Interpreter(functional(subject.exported))
@@ -48,7 +49,7 @@ def measure_export(subject: Subject, exported: Results) -> tuple[Comparison, Res
     runs = list(graph.run(subject.calls, keep=set(graph.operators)))
     author, call = "", 0
     for sighting in _sightings(subject):
-        best = _best_match(sighting.tensor, runs[sighting.call])
+        best = _best_match(sighting.tensor, runs[sighting.call].values())
         if best is not None and best < expected.format.harmless_db:
             author, call, sqnr = sighting.author, sighting.call, best
             break
@@ -57,6 +58,41 @@ def measure_export(subject: Subject, exported: Results) -> tuple[Comparison, Res
         place = {"source": source_of(inside[0]), "module_class": class_of(inside[0])}
         culprit = replace(culprit, ops=tuple(map(op_name, inside)), **place)  # type: ignore[arg-type]
     return replace(found, suspects=(culprit,)), eager
+
+
+def _of_other_outputs(eager: Results, exported: Results) -> Comparison:
+    """The module returns more or fewer values than its export.
+
+    That may be only because export flattens a class that the pytree here does not. Then each
+    exported output has to be among the tensors that those objects hold.
+    """
+    if all(isinstance(out, Tensor | int | float | str | None) for call in eager for out in call):
+        ours, theirs = next(
+            (len(a), len(b)) for a, b in zip(eager, exported, strict=True) if len(a) != len(b)
+        )
+        problem = f"of the exported graph number {theirs}, and those of the module {ours}"
+        culprit = Culprit("export", "", ("",), (), None, math.nan, _PROBLEM)
+        return Comparison("export", math.nan, (problem,), suspects=(culprit,))
+    matches = (
+        _best_match(output, held)
+        for ours, theirs in zip(eager, exported, strict=True)
+        for held in [_tensors_in(ours, set())]
+        for output in theirs
+        if isinstance(output, Tensor)
+    )
+    sqnr = min((-math.inf if found is None else found for found in matches), default=math.inf)
+    return Comparison("export", sqnr, is_close=sqnr >= LOSSY_DB)
+
+
+def _tensors_in(value: Any, seen: set[int]) -> list[Tensor]:
+    found = []
+    for leaf in pytree.tree_leaves(value):
+        if isinstance(leaf, Tensor):
+            found.append(leaf)
+        elif id(leaf) not in seen and hasattr(leaf, "__dict__"):
+            seen.add(id(leaf))
+            found += _tensors_in(vars(leaf), seen)
+    return found
 
 
 def _sightings(subject: Subject) -> list[_Sighting]:
@@ -87,11 +123,11 @@ def _sightings(subject: Subject) -> list[_Sighting]:
     return seen
 
 
-def _best_match(tensor: Tensor, values: Values) -> float | None:
-    """The SQNR of the graph's closest value. None if the graph has no value of this kind."""
+def _best_match(tensor: Tensor, values: Iterable[Any]) -> float | None:
+    """The SQNR of the closest of the values. None if none is of this kind."""
     alike = (
         value
-        for value in values.values()
+        for value in values
         if isinstance(value, Tensor) and (value.shape, value.dtype) == (tensor.shape, tensor.dtype)
     )
     return max((compare(reference=tensor, actual=value).sqnr for value in alike), default=None)

@@ -14,16 +14,17 @@ from torch.fx import Node
 from ettap.devtools.eager.forced import ForcedCall, forced_calls
 from ettap.devtools.eager.interpreter import Interpreter, functional
 from ettap.devtools.eager.metrics import compare, is_finite
+from ettap.devtools.measure.calls import refuted
 from ettap.devtools.measure.influence import Influence
 from ettap.devtools.measure.layers import culprit_of
 from ettap.devtools.measure.run import Measured
-from ettap.devtools.noise.constants import FP16_MAX, MOST_FLOAT_LOSS
+from ettap.devtools.noise.constants import FP16_MAX, LOSSY_DB, USELESS_DB
 from ettap.devtools.record.inputs import slots_of_graph
 from ettap.devtools.report.types import Culprit, Range, Unmatched
 from ettap.devtools.report.words import OR_ANOTHER
 from ettap.devtools.run.stored import LazyTensors
 from ettap.errors import EttapError
-from ettap.passes.graph.matching import match
+from ettap.passes.graph.matching import in_the_shape_of, match
 from ettap.passes.graph.nodes import (
     first_input,
     is_dequantize,
@@ -34,10 +35,9 @@ from ettap.passes.graph.nodes import (
     op_name,
 )
 from ettap.passes.graph.qparams import is_static, representable
-from ettap.passes.graph.stretches import Stretch, stretch_of
+from ettap.passes.graph.stretches import Stretch, is_move, stretch_of
 
 _BINS = 48
-_HARMLESS_DB = -20 * math.log10(MOST_FLOAT_LOSS)
 _WIDER = "Compute it in fp32, or scale its inputs down, and run `ettap diagnose MODEL` again."
 
 
@@ -75,19 +75,22 @@ def measure_losses(measured: Measured, reference: ExportedProgram) -> Losses:
     ]
     pairs = match(graph.operators, measured.graph.operators)
     links: dict[Node, Link] = {}
-    unmatched = []
+    unmatched, bad_taps = [], refuted(measured.measurements)
     for node in own[0].observed:
         layer = _layer_behind(node)
-        if layer in pairs:
+        if measured.meters[0].name_of(node) in bad_taps:
+            reason = "its tap shows another value than the next layers used"
+            unmatched.append(Unmatched(node.name, module_of(node), reason))
+        elif layer in pairs:
             if layer.meta["val"].is_floating_point() and (twin := _as_float(node)):
                 links[pairs[layer]] = Link(node, twin)
-        elif layer.op != "placeholder" and not is_quantization(layer):
+        elif layer.op != "placeholder" and not (is_quantization(layer) or is_move(layer)):
             reason = "the reference has no node with this value"
             unmatched.append(Unmatched(node.name, module_of(node), reason))
 
     def as_reference(call: ForcedCall, node: Node) -> Tensor:
         value: Tensor = call.value(links[node].as_float)
-        return value.to(node.meta["val"].dtype)
+        return in_the_shape_of(node, value).to(node.meta["val"].dtype)
 
     observed = [LazyTensors({n: partial(as_reference, call, n) for n in links}) for call in own]
     calls = forced_calls(graph, inputs, observed)
@@ -109,7 +112,13 @@ def measure_losses(measured: Measured, reference: ExportedProgram) -> Losses:
         extent = limits and _range(limits, floats)
         return culprit_of(stretch, "quantization", problem, sqnr, call=index, range=extent)
 
-    losses = {node: loss(node) for node in links}
+    victims, losses = _victims(measured), dict[Node, Culprit]()
+    for node, link in links.items():
+        if link.observed.name in victims:
+            reason = "a fault before it has spoiled its inputs, so its loss says nothing"
+            unmatched.append(Unmatched(link.observed.name, module_of(node), reason))
+        else:
+            losses[node] = loss(node)
     by_name = {links[node].observed.name: item.local_sqnr for node, item in losses.items()}
     return Losses(
         Influence(graph, calls, graph.results(inputs)),
@@ -121,8 +130,23 @@ def measure_losses(measured: Measured, reference: ExportedProgram) -> Losses:
     )
 
 
+def _victims(measured: Measured) -> set[str]:
+    """The values that read garbage from a fault. Their ranges were never meant for that."""
+    spoiled, victims = set[str](), set[str]()
+    bad_taps = refuted(measured.measurements)
+    for item in measured.measurements:
+        if item.skips or item.row is None or item.name in bad_taps:
+            continue
+        if not spoiled.isdisjoint(item.reads):
+            victims.add(item.name)
+        is_at_fault = (item.excess > 1 and not item.overflows) or item.rounds_scales
+        if (is_at_fault or item.name in victims) and item.row.accumulated_sqnr < USELESS_DB:
+            spoiled.add(item.name)
+    return victims
+
+
 def lost_to(measured: Measured) -> Any:
-    if any(map(is_quantization, measured.graph.operators)):
+    if measured.is_compressed or any(map(is_quantization, measured.graph.operators)):
         return "quantization"
     is_half = (m.row.precision in ("fp16", "bf16") for m in measured.measurements if m.row)
     return "half precision" if any(is_half) else "the rewrite"
@@ -135,7 +159,7 @@ def overflows(losses: Losses, sqnr: float) -> Iterator[Culprit]:
     """
     graph = losses.measured.graph
     halves = {n for n in graph.operators if is_tensor(n) and n.meta["val"].dtype == torch.float16}
-    for node, link in losses.links.items() if halves and not sqnr >= _HARMLESS_DB else ():
+    for node, link in losses.links.items() if halves and not sqnr >= LOSSY_DB else ():
         for index, meter in enumerate(losses.measured.meters):
             values = meter.call.run(stretch := meter.call.stretch(link.observed)) or {}
             made = (
@@ -153,7 +177,7 @@ def overflows(losses: Losses, sqnr: float) -> Iterator[Culprit]:
                 if isinstance(value, Tensor) and value.is_floating_point() and value.numel()
             ]
             is_new = all(map(math.isfinite, sizes)) and max(sizes, default=0) > FP16_MAX
-            if is_new and (harm := losses.influence.harm({node})) < _HARMLESS_DB:
+            if is_new and (harm := losses.influence.harm({node})) < LOSSY_DB:
                 problem = (
                     f"has an fp16 overflow in the model itself: its {op_name(first)} reaches "
                     f"{max(sizes):.3g} in the float model, and fp16 ends at 65504"

@@ -18,6 +18,7 @@ from ettap.devtools.measure.outputs import worst_sqnr
 from ettap.devtools.noise import constants
 from ettap.devtools.report.types import Culprit, Harm, by_harm
 from ettap.errors import EttapError
+from ettap.passes.graph.matching import in_the_shape_of
 from ettap.passes.graph.nodes import first_input, is_dequantize, is_quantize
 
 Errors = Callable[[int, Node], Tensor | None]
@@ -92,6 +93,7 @@ class _Meter:
         @cache
         def of_the_weights(call: int, node: Node) -> Tensor | None:
             value = _with_float_activations(own[call], stretch, fixed)
+            value = None if value is None else in_the_shape_of(node, value)
             return _minus(value, self._calls[call].local(node))
 
         def of_the_rest(call: int, node: Node) -> Tensor | None:

@@ -3,18 +3,22 @@
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import Node
 
 from ettap.devtools.eager.forced import ForcedCall
 from ettap.devtools.eager.interpreter import Interpreter, evaluate
-from ettap.devtools.eager.metrics import is_finite, unequal
+from ettap.devtools.eager.metrics import is_finite, tensor_pairs
 from ettap.devtools.measure.evidence import Measurement
+from ettap.devtools.measure.footprint import Footprint
 from ettap.devtools.measure.outputs import Results, worst_sqnr
 from ettap.devtools.noise import constants
 from ettap.devtools.report.types import Culprit
+from ettap.errors import EttapError
 
 
 @dataclass(frozen=True)
@@ -23,8 +27,15 @@ class Influence:
     calls: Sequence[ForcedCall]
     expected: Results
 
-    def harm(self, nodes: Collection[Node]) -> float:
-        """The outputs' SQNR with the local errors of these observed nodes."""
+    def harm(self, nodes: Collection[Node], *, is_gross: bool = False) -> float:
+        """The SQNR of the outputs, and of the buffers at the end, with these nodes' local errors.
+
+        With `is_gross`, only of the elements that are off by more than rounding ever excuses.
+        """
+        return self.sqnr(self.results(nodes, is_gross=is_gross))
+
+    def results(self, nodes: Collection[Node], *, is_gross: bool = False) -> Results:
+        """Each call's outputs with these errors; and last, the buffers. Empty if PyTorch fails."""
 
         def visit(index: int, node: Node, values: Mapping[Node, Any]) -> Any:
             result = evaluate(node, values)
@@ -35,29 +46,54 @@ class Influence:
                 return actual
             if not actual.is_floating_point():
                 return result.where(actual == local, actual)
-            moved = result + (actual - local).nan_to_num(0, 0, 0)
-            is_number = actual.isfinite() & local.isfinite()
-            return moved.where(is_number | ~unequal(local, actual), actual)
+            # In this order, since beside a mask's huge values the other terms would vanish.
+            moved = actual + (result - local).nan_to_num(0, math.inf, -math.inf)
+            share = constants.MOST_FLOAT_LOSS * is_gross
+            is_same = torch.isclose(actual, local, share, 0, equal_nan=True)
+            return result.where(is_same, moved.where(local.isfinite(), actual))
 
-        actual = self.graph.results([call.inputs for call in self.calls], visit)
-        for ours, theirs in zip(actual, self.expected, strict=True):
+        try:
+            return self.graph.results_and_state([call.inputs for call in self.calls], visit)
+        except EttapError:  # The error has made a bad index.
+            return []
+
+    def sqnr(self, results: Results) -> float:
+        if not results:
+            return -math.inf
+        for ours, theirs in zip(results, self._without_errors, strict=True):
             for got, wanted in zip(ours, theirs, strict=True):
                 if isinstance(got, Tensor) and not is_finite(got) and got.shape == wanted.shape:
                     got[got.isinf() & wanted.isnan()] = math.nan  # Neither is a result.
-        return worst_sqnr(reference=self.expected, actual=actual)
+        return worst_sqnr(reference=self._without_errors, actual=results)
 
-    def harms(self, nodes: Sequence[Node], harmless: float) -> dict[str, float]:
-        """Of each node, or of a harmless group that it is in, as far as a few runs tell."""
+    @cached_property
+    def _without_errors(self) -> Results:
+        return self.results(()) if self.graph.writes else [*self.expected, []]
+
+    def harms(
+        self, nodes: Sequence[Node], harmless: float, *, is_gross: bool = False
+    ) -> dict[str, float]:
+        """Of each node, or of a harmless group that it is in, as far as the tries last."""
         found, groups = dict[str, float](), [nodes] if nodes else []
-        for _ in range(2 * constants.MOST_HARMS_TRIED):
+        for _ in range(constants.MOST_HARMS_TRIED):
             if not groups:
                 break
-            sqnr = self.harm(set(group := groups.pop()))
+            sqnr = self.harm(set(group := groups.pop()), is_gross=is_gross)
             if sqnr >= harmless or len(group) == 1:
                 found |= {node.name: sqnr for node in group}
             else:
                 groups += group[len(group) // 2 :], group[: len(group) // 2]
         return found
+
+    def effect(self, node: Node, actual: Results) -> tuple[float, bool]:
+        """The harm of one node's error, and whether the runtime's outputs show just that error."""
+        results = self.results({node})
+        footprints = (
+            Footprint.of(actual=got, with_error=torch.as_tensor(spoiled[index]), without=clean)
+            for expected, spoiled, given in zip(self.expected, results, actual, strict=False)
+            for index, clean, got in tensor_pairs(expected, given)
+        )
+        return self.sqnr(results), any(footprint.is_present for footprint in footprints)
 
     def most_harmful(self, nodes: Sequence[Node]) -> tuple[Node, float] | None:
         """The search halves the nodes, so it takes two runs for each doubling of their number."""

@@ -1,13 +1,15 @@
 """A stretch in the user's terms, and who computes it."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Set
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from ettap.backends import backend_for
 from ettap.devtools.eager.interpreter import Interpreter
@@ -19,6 +21,7 @@ from ettap.passes.graph.nodes import (
     branches_of,
     class_of,
     has_several_outputs,
+    is_call,
     is_control_flow,
     is_dequantize,
     is_dynamic_quantization,
@@ -32,6 +35,8 @@ from ettap.passes.graph.stretches import Stretch, computes, is_move, main_operat
 from ettap.passes.restore_quantization import edge_name
 from ettap.passes.snapshot import BRANCH_TAG
 
+EARLY_PASS = "a graph pass or decomposition, before any backend sees it"
+_OPERATORS_BY_MODULE = WeakKeyDictionary[Graph, Counter[str]]()
 _FLOAT_NAMES = {
     torch.float64: "fp64",
     torch.float32: "fp32",
@@ -50,6 +55,8 @@ class Authors:
     """The operator that each is taken from. None for a graph that has not been partitioned."""
     held: Set[str] = frozenset()
     """The mutable buffers that a delegate has taken over."""
+    rewriter: str = EARLY_PASS
+    """Who has changed a graph that has not been partitioned."""
 
     @staticmethod
     def of(graph: Interpreter, manifest: Manifest) -> "Authors":
@@ -77,13 +84,18 @@ class Authors:
             _has_delegates(node) for node in self.graph.operators if is_control_flow(node)
         )
 
+    def are_apart(self, value: Node, reader: Node) -> bool:
+        """Whether `reader` is in another instruction, and so gets the very tensor of the tap."""
+        first, second = self.instructions.get(value), self.instructions.get(reader)
+        return first is not None and second is not None and first is not second
+
     def runtime_of(self, node: Node) -> str:
         item = self.instructions.get(node)
         return item.name if item and item.kind == "delegate" else "portable"
 
     def suspect(self, stretch: Stretch) -> Culprit:
         if self.late_reads is None:
-            return culprit_of(stretch, "pass", computed_by=_EARLY_PASS)
+            return culprit_of(stretch, "pass", computed_by=self.rewriter)
         if flow := next(filter(is_control_flow, stretch.layers), None):
             who = f"something inside its {op_name(flow)}, where there are no taps"
             kind: Kind = "backend" if _has_delegates(flow) else "kernel"
@@ -101,9 +113,6 @@ class Authors:
         return culprit_of(stretch, "backend", computed_by=backend_for(item.name).title)
 
 
-_EARLY_PASS = "a graph pass or decomposition, before any backend sees it"
-
-
 def culprit_of(
     stretch: Stretch, kind: Kind, problem: str = "", local_sqnr: float = math.nan, **details: Any
 ) -> Culprit:
@@ -119,8 +128,29 @@ def culprit_of(
         nodes=tuple(map(edge_name, stretch.layers)),
         arguments=tuple(map(call_text, stretch.layers)),
         module_class=class_of(stretch.main),
+        operator=_operator_if_needed(stretch.main),
         **details,
     )
+
+
+def renamed(culprit: Culprit, layer: Node) -> Culprit:
+    """The same culprit, under the name of another layer of its stretch."""
+    return replace(
+        culprit,
+        module=module_of(layer),
+        module_class=class_of(layer),
+        source=source_of(layer),
+        operator=_operator_if_needed(layer),
+    )
+
+
+def _operator_if_needed(node: Node) -> str:
+    """Its name, unless its module's path says as much."""
+    if (counts := _OPERATORS_BY_MODULE.get(node.graph)) is None:
+        layers = (each for each in node.graph.nodes if is_call(each) and computes(each))
+        counts = _OPERATORS_BY_MODULE[node.graph] = Counter(map(module_of, layers))
+    is_alone = module_of(node) and counts[module_of(node)] <= computes(node)
+    return "" if is_alone or not is_call(node) else op_name(node)
 
 
 def precision_of(stretch: Stretch, float_type: torch.dtype) -> str:

@@ -15,6 +15,8 @@ from ettap.devtools.eager.metrics import (
     compare,
     exceeded,
     is_finite,
+    norm,
+    ratio_in_db,
     same_bits,
     tensor_pairs,
     unequal,
@@ -51,7 +53,9 @@ class Expected:
         rounding = rounding.against_the_graph(is_whole_model=is_whole_model)
         self.graph, self.calls = graph, calls
         self.values = graph.results(calls) if values is None else values
-        self.is_quantized = any(is_quantize(n) for n in graph.operators if n not in graph.constants)
+        self.is_quantized = rounding.compresses_weights or any(
+            is_quantize(node) for node in graph.operators if node not in graph.constants
+        )
         self._enough = _ENOUGH_DB if is_whole_model else math.inf
         self._float_type = coarsest(
             rounding.float_type(node, node.meta["val"].dtype)
@@ -83,6 +87,21 @@ class Expected:
         problem = self.problem(actual, enough, 1 if has_fault else constants.MOST_MODEL_PAIRS)
         sqnr = worst_sqnr(reference=self.values, actual=actual)
         return Comparison("run", sqnr, (problem,) if problem else ())
+
+    def distance(self, actual: Results) -> float:
+        """The SQNR of the worst float output. Integers can differ by much after a mere tie."""
+        pairs = [pair for pair in _pairs(self.values, actual) if pair[2].is_floating_point()]
+        sizes = [norm(as_real(expected).nan_to_num(0, 0, 0)) for _, _, expected, _ in pairs]
+        largest: dict[int, float] = {}
+        for (_, index, _, _), size in zip(pairs, sizes, strict=True):
+            largest[index] = max(largest.get(index, 0.0), size)
+        worst = math.inf
+        for (_, index, expected, got), size in zip(pairs, sizes, strict=True):
+            sqnr = compare(reference=expected, actual=got).sqnr
+            if size and expected.numel() < constants.FEW_ELEMENTS:
+                sqnr += ratio_in_db(largest[index], size)
+            worst = min(worst, sqnr)
+        return worst
 
     def problem(
         self, actual: Results, enough: float | None = None, tries: int = constants.MOST_MODEL_PAIRS

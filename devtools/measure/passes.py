@@ -11,30 +11,39 @@ from torch.fx import Node
 
 from ettap.devtools.eager.forced import forced_calls
 from ettap.devtools.eager.interpreter import Interpreter, functional
-from ettap.devtools.measure.evidence import Comparison, Measurement, Run
-from ettap.devtools.measure.layers import Authors, culprit_of
+from ettap.devtools.measure.evidence import CallEvidence, Check, Comparison, Measurement, Run
+from ettap.devtools.measure.layers import EARLY_PASS, Authors, culprit_of, renamed
 from ettap.devtools.measure.outputs import Expected, Results, worst_sqnr
 from ettap.devtools.measure.run import measure_calls
 from ettap.devtools.noise.constants import SURELY_RIGHT_DB
 from ettap.devtools.noise.rounding import Rounding
 from ettap.devtools.report.types import Culprit, Unmatched
-from ettap.passes.graph.matching import match
+from ettap.passes.graph.matching import in_the_shape_of, match
 from ettap.passes.graph.nodes import is_getitem, is_quantize, module_of, op_name
-from ettap.passes.graph.stretches import Stretch, computes, stretch_of
+from ettap.passes.graph.stretches import Stretch, computes, main_operator, stretch_of
 
 
 def measure_passes(
-    exported: Expected, edge: Interpreter, actual: Results
+    exported: Expected,
+    edge: Interpreter,
+    actual: Results,
+    check: Check = "passes",
+    who: str = EARLY_PASS,
 ) -> tuple[Run, tuple[Unmatched, ...]]:
-    """`actual` are the edge graph's outputs. Also returns what could not be compared."""
+    """`actual` are the edge graph's outputs. Also returns what could not be compared.
+
+    It serves for any other pair of graphs too; `check` and `who` then say what lies between them.
+    """
+    unseen = (CallEvidence((), (), ()),) * len(actual)
     if len(actual[0]) != len(exported.values[0]):
         problem = "are not as many as the exported graph's, after the graph passes"
-        return Run((), Comparison("passes", float("-inf"), (problem,)), SURELY_RIGHT_DB), ()
-    if (sqnr := worst_sqnr(reference=exported.values, actual=actual)) >= SURELY_RIGHT_DB:
-        return Run((), Comparison("passes", sqnr), SURELY_RIGHT_DB), ()
+        return Run(unseen, Comparison(check, float("-inf"), (problem,)), SURELY_RIGHT_DB), ()
+    sqnr = worst_sqnr(reference=exported.values, actual=actual)
+    if sqnr >= SURELY_RIGHT_DB and _write_the_same(exported, edge):
+        return Run(unseen, Comparison(check, sqnr), SURELY_RIGHT_DB), ()
 
     graph = Interpreter(functional(exported.graph.program))
-    pairs = match(graph.operators, edge.operators)
+    pairs = match(graph.operators, edge.operators, is_one_export=check == "passes")
     # A quantized layer's value is that of the quantize node behind it.
     for ours, theirs in list(pairs.items()):
         behind = [list(filter(is_quantize, node.users)) for node in (ours, theirs)]
@@ -43,30 +52,60 @@ def measure_passes(
     pairs = {a: b for a, b in pairs.items() if a.meta["val"].dtype == b.meta["val"].dtype}
     observed, written = [], []
     for values in edge.run(exported.calls, keep=pairs):
-        observed.append({theirs: values[ours] for ours, theirs in pairs.items()})
-        written.append({n: values[edge.mutable[n][1]] for n in edge.mutable if n in graph.mutable})
-    state = [{graph.mutable[n][0]: call[n] for n in call} for call in [{}, *written]]
+        observed.append({b: in_the_shape_of(b, values[a]) for a, b in pairs.items()})
+        written.append(
+            {n: values[update] for n, update in edge.writes.items() if n in graph.writes}
+        )
+    buffers = {name: node for name, (node, _) in graph.mutable.items()}
+    state = [{buffers[n]: call[n] for n in call if n in buffers} for call in [{}, *written]]
     calls = forced_calls(graph, exported.calls, observed, state)
-    measured = measure_calls(Authors(graph), Rounding({}, graph.constants), calls, actual, written)
+    measured = measure_calls(
+        Authors(graph, rewriter=who), Rounding({}, graph.constants), calls, actual, written
+    )
     in_edge = {theirs.name: ours for ours, theirs in pairs.items()}
 
-    def with_what_was_added(item: Measurement) -> Measurement:
-        """An operator that a pass put in belongs to the layer that it follows."""
-        if item.row and len(item.suspect.ops) == 1:
-            added = _added(stretch_of(in_edge[item.name], pairs)[:-1], edge)
-            if added and added[0].module != item.suspect.module:
-                return replace(item, suspect=replace(added[0], local_sqnr=item.suspect.local_sqnr))
-        return item
+    def with_what_was_changed(item: Measurement) -> Measurement:
+        """Name the operator that a pass put in or took out, and not the heaviest one."""
+        if not (item.row and item.is_doubtful):
+            return item
+        in_its_place, suspect = stretch_of(in_edge[item.name], pairs), item.suspect
+        if len(suspect.ops) == 1:  # What was put in belongs to the layer that it follows.
+            added = _added(in_its_place[:-1], edge)
+            if added and added[0].module != suspect.module:
+                return replace(item, suspect=replace(added[0], local_sqnr=suspect.local_sqnr))
+            return item
+        kept = {(module_of(node), op_name(node)) for node in in_its_place}
+        layers = filter(computes, measured.stretch(item).layers)
+        if not (gone := [node for node in layers if (module_of(node), op_name(node)) not in kept]):
+            return item
+        is_unclear = len(set(map(module_of, gone))) > 1
+        return replace(item, suspect=renamed(suspect, main_operator(gone)), is_unclear=is_unclear)
 
-    run = measured.with_each(with_what_was_added).run
+    run = measured.with_each(with_what_was_changed).run
     tails = (
         n
         for out in edge.outputs
         if out in edge.operators and out not in pairs
         for n in stretch_of(out, pairs)
     )
-    outputs = replace(run.outputs, check="passes", suspects=_added(list(tails), edge)[:1])
+    outputs = replace(run.outputs, check=check, suspects=_added(list(tails), edge)[:1])
     return replace(run, outputs=outputs), _unmatched(graph, observed[0])
+
+
+def _write_the_same(exported: Expected, edge: Interpreter) -> bool:
+    """Whether each call leaves the same in the buffers and inputs that the two graphs share."""
+    program = exported.graph.program
+    known = {*program.state_dict, *program.constants, *edge.written_inputs}
+    if not (names := [name for name in edge.writes if name in known]):
+        return True
+    runs = zip(exported.graph.run(exported.calls), edge.run(exported.calls), strict=True)
+    return all(
+        worst_sqnr(
+            reference=[exported.graph.held_in(one, names)], actual=[edge.held_in(two, names)]
+        )
+        >= SURELY_RIGHT_DB
+        for one, two in runs
+    )
 
 
 def _added(nodes: list[Node], edge: Interpreter) -> tuple[Culprit, ...]:

@@ -60,7 +60,7 @@ def initial_state(record: Record, from_zeros: Expected) -> tuple[Comparison, Res
     suspects = []
     for name in names:
         readers = [n for n in graph.operators if graph.mutable[name][0] in n.all_input_nodes]
-        problem = f"has a buffer, {name!r}, that starts as zeros in the runtime"
+        problem = "reads a buffer that starts as zeros in the runtime"
         stretch = Stretch.of(readers[:1] or [graph.mutable[name][1]])
         suspects.append(culprit_of(stretch, "kernel", problem, found.sqnr, advice=advice))
     cause = Cause("uninitialized_buffer", message, breaks_outputs=True)

@@ -1,5 +1,7 @@
 """One run of a tapped program, held against the graph that it was lowered from."""
 
+import math
+from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,17 +16,18 @@ from ettap.devtools.eager.forced import ForcedCall, forced_calls
 from ettap.devtools.eager.interpreter import Interpreter, evaluate
 from ettap.devtools.eager.metrics import is_finite
 from ettap.devtools.measure.arithmetic import rounding_of
-from ettap.devtools.measure.calls import measure_call
+from ettap.devtools.measure.calls import measure_call, refuted
+from ettap.devtools.measure.cancellation import find_cancellation
 from ettap.devtools.measure.evidence import CallEvidence, Comparison, Measurement, Run
 from ettap.devtools.measure.influence import Influence
 from ettap.devtools.measure.layers import Authors
 from ettap.devtools.measure.outputs import Expected, Results
 from ettap.devtools.measure.stretches import Drift, Meter
-from ettap.devtools.noise.constants import MOST_FLOAT_LOSS
+from ettap.devtools.noise import constants
 from ettap.devtools.noise.rounding import Rounding
 from ettap.devtools.record.manifest import Record
 from ettap.devtools.run.stored import LazyTensors
-from ettap.devtools.run.trace import Trace
+from ettap.devtools.run.trace import Trace, TracedCall
 from ettap.passes.graph.fusion import is_no_op, same_dequantizations
 from ettap.passes.graph.nodes import first_input, is_call, is_dequantize
 from ettap.passes.graph.stretches import Stretch
@@ -51,6 +54,11 @@ class Measured:
     @property
     def measurements(self) -> list[Measurement]:
         return [item for call in self.run.calls for item in call.measurements]
+
+    @property
+    def is_compressed(self) -> bool:
+        """Whether a backend's converter was asked to quantize float weights."""
+        return self.meters[0].rounding.compresses_weights
 
     @property
     def is_random(self) -> bool:
@@ -86,21 +94,37 @@ def measure(
         [_by_node(call.state, buffers) for call in traced],
     )
     rounding, unknown = rounding_of(authors, calls, trace, precision)
+    # A buffer must still hold what a call wrote when the next one reads it.
+    states = [*(call.state for call in traced[1:]), traced[-1].written]
     measured = measure_calls(
         authors,
         rounding,
         calls,
         [None if call.outputs is None else graph.own([call.outputs])[0] for call in traced],
-        # A buffer must still hold what a call wrote when the next one reads it.
-        [*(call.state for call in traced[1:]), traced[-1].written],
+        [_with_inputs(graph, *each) for each in zip(states, traced, strict=True)],
         aliases={twin: name for twin, name in twins.items() if is_dequantize(twin)},
         unverified={graph.inputs[position] for position in trace.unverified},
         tolerance=tolerance,
         interiors=[call.interiors for call in traced],
         skipped_taps=set(manifest.skipped or ()),
     )
-    run = replace(measured.run, has_delegates=authors.has_delegates, unknown_precision=unknown)
+    run = replace(
+        measured.run,
+        has_delegates=authors.has_delegates,
+        unknown_precision=unknown,
+        has_unverified_input=bool(trace.unverified),
+    )
     return replace(measured, run=run)
+
+
+def _with_inputs(
+    graph: Interpreter, state: Mapping[str, Tensor], call: TracedCall
+) -> Mapping[str, Tensor]:
+    """The runtime returns the inputs that it has written to, ahead of the outputs."""
+    ahead = list(call.outputs or ())[: -len(graph.outputs) or None]
+    if not ahead or len(ahead) != len(graph.written_inputs):
+        return state
+    return ChainMap(dict(zip(graph.written_inputs, ahead, strict=True)), state)  # type: ignore[arg-type]
 
 
 def measure_calls(
@@ -142,12 +166,15 @@ def _with_the_outputs(
     calls: tuple[CallEvidence, ...], meters: list[Meter], expected: Expected, actual: Results
 ) -> Measured:
     spoiled = [out for call in expected.values for out in call if not is_finite(out)]
+    is_quantized = expected.is_quantized
     run = Run(
         calls,
         Comparison("run", float("nan")),
         expected.format.harmless_db,
-        has_state=bool(expected.graph.mutable),
-        is_quantized=expected.is_quantized,
+        constants.QUANTIZED_LOSSY_DB if is_quantized else constants.LOSSY_DB,
+        has_state=bool(expected.graph.writes),
+        is_rewrite=meters[0].authors.late_reads is None,
+        is_quantized=is_quantized,
         eager_outputs_hold=("NaN" if any(x.isnan().any() for x in spoiled) else "Inf")
         if spoiled
         else None,
@@ -155,27 +182,77 @@ def _with_the_outputs(
     measured = Measured(run, meters, expected, actual)
     if measured.is_random:
         return measured
-    found, influence = measured.measurements, measured.influence
-    has_fault = any(item.excess > 1 for item in found)
+    found, bad_taps = measured.measurements, refuted(measured.measurements)
+    wrong = [m for m in found if m.excess > 1 and not m.skips and m.name not in bad_taps]
+    has_fault = any(not item.overflows for item in wrong)
     outputs = expected.compare_measured(actual, has_fault=has_fault)
-    if outputs.problems and not any(item.excess > 1 and not item.fed_garbage for item in found):
+    near_db = constants.USELESS_DB if is_quantized else expected.format.near_db
+    near_db = -math.inf if measured.is_compressed else near_db  # That is a loss to quantization.
+    run = replace(run, outputs=outputs, near_db=near_db, distance=expected.distance(actual))
+    measured = _with_harms(replace(measured, run=run), bad_taps)
+
+    # What is left to explain is a small error that has grown.
+    found, influence = measured.measurements, measured.influence
+    faults = (m for m in found if m.harm is not None and m.harm < run.lossy_db)
+    if any(not m.fed_garbage and (m.excess > 1 or m.is_lossy) for m in faults):
+        return measured
+    is_ruined = run.distance < near_db and not (is_quantized or has_fault)
+    if is_ruined and (item := find_cancellation(influence, found, actual)):
+        return _with_the_cancellation(measured, item)
+    if outputs.problems:
         outputs = replace(outputs, suspects=influence.blown_up(found, outputs.sqnr))
+    return replace(measured, run=replace(measured.run, outputs=outputs))
 
-    def matters(item: Measurement) -> bool:
-        return item.is_disputed or (
-            item.is_float and item.excess <= 1 and item.loss > MOST_FLOAT_LOSS
-        )
 
-    names = {item.name for item in found if matters(item)}
-    harms = influence.harms(
-        [n for n in expected.graph.operators if n.name in names], run.harmless_db
-    )
+def _with_harms(measured: Measured, bad_taps: Set[str]) -> Measured:
+    """Each large error says what it does to the outputs.
+
+    The verdict on an overflow, a loss or a NaN hangs on that. Other errors are wrong anyway, and
+    are tried only as far as it takes to show that.
+    """
+    influence, harmless = measured.influence, measured.run.harmless_db
+    layers = [m for m in measured.measurements if m.row and not m.skips and m.name not in bad_taps]
+    witnessed = {name for item in measured.measurements for name in item.follows}
+
+    def nodes(chosen: Callable[[Measurement], bool]) -> list[Node]:
+        names = {item.name for item in layers if chosen(item)}
+        return [node for node in measured.graph.operators if node.name in names]
+
+    def is_large(item: Measurement) -> bool:
+        return item.is_doubtful or (item.is_lossy and (item.is_float or item.rounds_scales))
+
+    wrong = nodes(lambda m: m.excess > 1 and not (m.overflows or m.fed_garbage))
+    overflowing = nodes(lambda m: m.is_doubtful and m.overflows and not m.fed_garbage)
+    others = nodes(lambda m: is_large(m) and m.excess <= 1 and not m.overflows)
+    others += [node for node in wrong if measured.run.is_rewrite and node not in others]
+    harms = influence.harms(overflowing, harmless, is_gross=True)
+    harms |= influence.harms(others, harmless)
+    unseen = [n for n in (*wrong, *others) if n.name not in witnessed]
+    unseen = [n for n in unseen if n in wrong or harms.get(n.name, harmless) < harmless]
+    tried = list(dict.fromkeys([*unseen, *wrong]))[: constants.MOST_EFFECTS_TRIED]
+    effects = {node.name: influence.effect(node, measured.outputs) for node in tried}
 
     def with_harm(item: Measurement) -> Measurement:
-        harm = harms.get(item.name) if item.row else item.suspect.local_sqnr
-        return replace(item, harm=harm) if matters(item) else item
+        if item.skips or not is_large(item):
+            return item
+        if item.row is None:  # It is an output itself.
+            return replace(item, harm=item.suspect.local_sqnr)
+        harm, is_shown = effects.get(item.name, (harms.get(item.name), False))
+        return replace(item, harm=harm, shows_in_outputs=is_shown)
 
-    return replace(measured, run=replace(run, outputs=outputs)).with_each(with_harm)
+    return measured.with_each(with_harm)
+
+
+def _with_the_cancellation(measured: Measured, item: Measurement) -> Measured:
+    """What it hands on is garbage, so a layer that makes something else of that is its victim."""
+    harm = measured.run.outputs.sqnr
+
+    def marked(each: Measurement) -> Measurement:
+        if each is item:
+            return replace(each, cancels=True, harm=harm)
+        return replace(each, fed_garbage=True) if each.is_disputed else each
+
+    return measured.with_each(marked)
 
 
 def _drifts(
@@ -192,7 +269,7 @@ def _drifts(
 
     expected = []
     for call, values in enumerate(graph.run([call.inputs for call in calls], visit)):
-        for buffer in (graph.mutable[name][0] for name in seen[call]):
+        for buffer in (graph.mutable[name][0] for name in seen[call] if name in graph.mutable):
             found[call][buffer] = Drift.of(
                 reference=values[buffer], actual=calls[call].state[buffer]
             )

@@ -133,12 +133,28 @@ class Meter:
         if is_half and (item.makes or where is not None or _peak(actual) > FP16_MAX):
             overflows = bool(inner.overflow) or self._reach(stretch, values, item) > FP16_MAX
             item = replace(item, overflows=overflows)
+        if not item.is_doubtful and any(
+            self.rounding.rounded_scales(n, values) for n in stretch.nodes
+        ):
+            # It is held to the backend's scales, but what they cost is its loss.
+            intended = (self.call.run(stretch.nodes) or values)[end]
+            if (loss := _loss(intended, reference, step)) > constants.MOST_FLOAT_LOSS:
+                item, reference = replace(item, rounds_scales=True, loss=loss), intended
+                local = compare(reference=intended, actual=actual)
         if where is None and item.loss > constants.MOST_FLOAT_LOSS:
             where = ~torch.isclose(actual, reference, constants.MOST_FLOAT_LOSS, 0, True)
         suspect = replace(
             suspect, local_sqnr=local.sqnr, **self.mismatches(where, reference, actual)
         )
-        return replace(item, row=row, suspect=suspect), reference
+        return replace(item, row=row, suspect=suspect), values[end]
+
+    def is_compressed(self, stretch: Stretch) -> bool:
+        """Whether it reads a weight that the converter may have quantized."""
+        return any(
+            self.rounding.of(node).weight_bits and source in self.rounding.constants
+            for node in stretch.nodes
+            for source in node.all_input_nodes
+        )
 
     def mismatches(self, where: Tensor | None, reference: Tensor, actual: Tensor) -> dict[str, Any]:
         """Those fields of a culprit."""
@@ -180,7 +196,8 @@ class Meter:
             coarse=coarse if local.differing or coarse == "thinned" else None,
             excess=0.0,
             loss=0.0,
-            is_float=not is_quantized and (actual.is_floating_point() or actual.is_complex()),
+            is_float=not (is_quantized or self.is_compressed(stretch))
+            and (actual.is_floating_point() or actual.is_complex()),
             makes=None if fed or is_finite(actual) else "NaN" if actual.isnan().any() else "Inf",
             fed_garbage=any(
                 d.is_spoiled or (d.error.sqnr < constants.GARBAGE_DB and not is_finite(actual))

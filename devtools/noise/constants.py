@@ -19,13 +19,15 @@ class Format(NamedTuple):
     """Outputs this close to each other differ by a few roundings: `result_units` of them."""
     half_the_digits_db: float
     """Where every stretch is right, outputs this close need no further explanation."""
+    near_db: float
+    """Outputs further off than this are never called healthy: by 2%, or by 10% in 16 bits."""
 
 
 FORMATS = {
-    "float64": Format(4096, 4096, 4096, 246.0, 160.0),
-    "float32": Format(256, 256, 16, 96.0, 72.0),
-    "float16": Format(2, 4, 4, 54.0, 34.0),
-    "bfloat16": Format(1, 3, 3, 38.0, 34.0),
+    "float64": Format(4096, 4096, 4096, 246.0, 160.0, 34.0),
+    "float32": Format(256, 256, 16, 96.0, 72.0, 34.0),
+    "float16": Format(2, 4, 4, 54.0, 34.0, 20.0),
+    "bfloat16": Format(1, 3, 3, 38.0, 34.0, 20.0),
 }
 
 # The bounds on an excuse.
@@ -33,6 +35,10 @@ MOST_FLOAT_LOSS = 0.02
 """Rounding never excuses more of a float layer's signal. It is five roundings of bf16."""
 MOST_QUANTIZED_LOSS = 0.1
 """A quantized layer that is off by more than this, and by more than a step, is not vouched for."""
+LOSSY_DB, QUANTIZED_LOSSY_DB = 34.0, 20.0
+"""The same two shares, as the SQNR below which outputs suffer."""
+FEW_ELEMENTS = 16
+"""An output with fewer may be small by chance, so its error is held against its largest call."""
 MAIN_SOURCE_DB = 6.0
 """An error is the main source of the outputs' if it alone makes half of that."""
 BLOWN_UP_DB = 20.0
@@ -84,6 +90,8 @@ LONGEST_BYPASS = 4
 LEAST_LEVERAGE, MOST_FOLLOWED = 1 / 3, 0.75
 """If a tap's error would make that share of a reader's, and it shows less than this much of it,
 it read another value."""
+LEAST_FOLLOWED = 0.25
+"""A value follows a tap if it shows about all of its error, and beyond chance more than this."""
 VOID_TAP_LOSS = 0.5
 """A tap that is this far off, as an unwritten one is, does not tell what a wrong reader got."""
 
@@ -96,8 +104,8 @@ MOST_LOSSES_TRIED, MOST_LOSSES_EXPLAINED, MOST_CALLS_RANKED = 96, 8, 4
 """Each try is an eager run of that many calls. Each explanation takes two more."""
 
 # Limits on searches. Past them the verdict is no better, only less precise.
-MOST_HARMS_TRIED = 8
-"""Each try is one eager run of the model."""
+MOST_HARMS_TRIED, MOST_EFFECTS_TRIED = 64, 8
+"""Each try is one eager run of the model: for a verdict, or only to say what a culprit does."""
 MOST_HIDING_TAPS = 4
 """Each is found by a bisection, with a build for each step."""
 

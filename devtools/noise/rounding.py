@@ -44,6 +44,10 @@ class Rounding:
     def of(self, node: Node) -> Arithmetic:
         return self.arithmetic.get(node, PORTABLE)
 
+    @property
+    def compresses_weights(self) -> bool:
+        return any(item.weight_bits for item in self.arithmetic.values())
+
     def against_the_graph(self, *, is_whole_model: bool) -> "Rounding":
         """For a comparison with the graph as it stands, to which a backend's scales are noise."""
         own = {item: replace(item, dynamic_scales="own") for item in set(self.arithmetic.values())}
@@ -72,22 +76,37 @@ class Rounding:
             step, zero = row_steps(node, value)
             steps = ((value.float() / step).round() + zero).clamp(-128, 127) - zero
             return (steps * step).to(node.meta["val"].dtype)
-        scales = arguments_of(node).get("scale", arguments_of(node).get("scales"))
-        dtype = arithmetic.group_scale_dtype if node in self.constants else None
-        if dtype and isinstance(scales, Node) and _is_in_groups(node, values[scales], values[held]):
-            rounded = values[scales].to(getattr(torch, dtype)).to(values[scales].dtype)
-            return evaluate(node, {**values, scales: rounded})
+        if scales := self.rounded_scales(node, values):
+            stored = _as_stored(values[scales], len(values[held]), arithmetic.group_scale_dtype)
+            return evaluate(node, {**values, scales: stored})
         return evaluate(node, values)
+
+    def rounded_scales(self, node: Node, values: Mapping[Node, Any]) -> Node | None:
+        """The scales with which `node` dequantizes a weight, if the backend rounds those."""
+        if not (is_dequantize(node) and node in self.constants and self.of(node).group_scale_dtype):
+            return None
+        scales = arguments_of(node).get("scale", arguments_of(node).get("scales"))
+        if not isinstance(scales, Node):
+            return None
+        return scales if _is_in_groups(node, values[scales], values[first_input(node)]) else None
+
+
+def _as_stored(scales: Tensor, rows: int, dtype: Any) -> Tensor:
+    if dtype != "uint4":
+        return scales.to(getattr(torch, dtype)).to(scales.dtype)
+    by_row = scales.reshape(rows, -1)
+    step = by_row.amax(1, keepdim=True) / 16
+    return ((by_row / step).round().clamp(1, 16) * step).reshape(scales.shape)
 
 
 def _is_in_groups(dequantize: Node, scales: Tensor, weight: Tensor) -> bool:
     """A row that is one whole group counts as a channel, unless it has 4 bits."""
     given = arguments_of(dequantize)
     is_int4 = (given.get("quant_min"), given.get("quant_max")) == (-8, 7)
-    has_groups = weight.dim() == 2 and not given.keys().isdisjoint(("block_size", "group_size"))
-    return scales.numel() > len(weight) or (
-        has_groups and is_int4 and len(weight) == scales.numel()
-    )
+    if given.keys().isdisjoint(("block_size", "group_size")):
+        return False
+    is_one_group = weight.dim() == 2 and len(weight) == scales.numel()
+    return scales.numel() > len(weight) or (is_one_group and is_int4)
 
 
 def row_steps(dequantize: Node, value: Tensor) -> tuple[Tensor, Tensor]:

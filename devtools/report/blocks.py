@@ -4,7 +4,7 @@ import itertools
 import math
 import re
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 from ettap.devtools.report.types import Culprit, Row
@@ -37,13 +37,19 @@ def grouped_rows(rows: Sequence[Row]) -> list[Group[Row]]:
     return _grouped(rows, lambda row: row.status, margin)
 
 
-def grouped_culprits(culprits: Sequence[Culprit]) -> list[Group[Culprit]]:
-    """They come worst first, and stay so."""
-    return _grouped(
-        culprits,
-        lambda c: (c.problem, c.ops, c.source, len(c.needs), c.introduced_in, c.introduced_by),
-        lambda c: 0,
-    )
+def by_cause(culprits: Sequence[Culprit]) -> list[list[Culprit]]:
+    """One list for each cause: the same fault, in the same operators. The worst stay first.
+
+    In it, a layer that repeats from block to block stands once, under the name of all.
+    """
+
+    def cause(c: Culprit) -> Hashable:
+        return c.method, c.kind, c.problem, c.ops, len(c.needs), c.introduced_in, c.introduced_by
+
+    causes: dict[Hashable, list[Culprit]] = {}
+    for group in _grouped(culprits, lambda c: (cause(c), c.source), lambda c: 0):
+        causes.setdefault(cause(group.worst), []).append(replace(group.worst, module=group.module))
+    return list(causes.values())
 
 
 def _grouped(

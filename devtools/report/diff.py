@@ -132,12 +132,7 @@ def _layers(report: Report) -> dict[tuple[str, str], _Layer]:
     for row in report.rows:
         layer = layers.setdefault((row.method, row.module), _Layer())
         layer.precisions |= {row.precision}
-        if row.status in (
-            "ok",
-            "wrong",
-            "imprecise",
-            "unjudged",
-        ):  # The others are not errors of the layer's own.
+        if row.status in ("ok", "wrong", "imprecise", "unjudged"):  # Errors of the layer's own.
             layer.local = min(layer.local, row.local_sqnr)
             if row.reference_sqnr is not None:
                 layer.reference = min(layer.reference, row.reference_sqnr)

@@ -31,7 +31,7 @@ def page(report: "Report") -> str:
     return environment.from_string(source("report.html")).render(
         verdict=report.verdict,
         reasons=words.reasons(report),
-        culprits=[(words.title(c), words.evidence(c)) for c in words.distinct_culprits(report)],
+        culprits=words.findings(report),
         legend=words.LEGEND,
         facts=list(words.facts(report)),
         data=_data(report) if report.rows else None,
@@ -72,7 +72,7 @@ def _accuracy(report: "Report") -> dict[str, Any]:
 
     losses = [
         {
-            "place": words.place_of(loss.method, loss.module),
+            "place": words.full_name(loss),
             "words": words.harm_of(loss),
             "sqnr": list(map(shown, (harm.sqnr, harm.weights, harm.activations))),
             "range": asdict(loss.range) if loss.range and loss.range.counts else None,

@@ -37,9 +37,9 @@ def report_parts(report: "Report", *, all_rows: bool = False) -> Iterator[Render
     verdict = Text(f"{report.verdict.upper()}: ", style=f"bold {_COLOURS[report.verdict]}")
     yield verdict + plain(first, "bold")
     yield from (plain(f"  also: {reason}") for reason in others)
-    for number, culprit in enumerate(words.distinct_culprits(report), 1):
-        yield from (Text(), plain(f"{number}. {words.title(culprit)}", "bold"))
-        yield from (plain(f"   {line}") for line in words.evidence(culprit))
+    for number, (title, lines) in enumerate(words.findings(report), 1):
+        yield from (Text(), plain(f"{number}. {title}", "bold"))
+        yield from (plain(f"   {line}") for line in lines)
     yield Text()
     yield from map(plain, words.facts(report, in_full=all_rows))
     if report.rows:
@@ -50,9 +50,9 @@ def report_parts(report: "Report", *, all_rows: bool = False) -> Iterator[Render
 def report_markdown(report: "Report") -> str:
     first, *others = map(markdown_text, words.reasons(report))
     parts = [f"**{report.verdict.upper()}:** {first}", *(f"Also: {other}" for other in others)]
-    for number, culprit in enumerate(words.distinct_culprits(report), 1):
-        parts.append(f"### {number}. {markdown_text(words.title(culprit))}")
-        parts.append(fenced("\n".join(map(words.printable, words.evidence(culprit)))))
+    for number, (title, lines) in enumerate(words.findings(report), 1):
+        parts.append(f"### {number}. {markdown_text(title)}")
+        parts.append(fenced("\n".join(map(words.printable, lines))))
     parts.append(fenced("\n".join(map(words.printable, words.facts(report)))))
     if report.rows:
         parts += table_of(report.rows, all_rows=False).as_markdown(), words.LEGEND

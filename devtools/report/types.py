@@ -9,13 +9,22 @@ Verdict = Literal["healthy", "faulty", "inconclusive"]
 Fidelity = Literal["bitwise", "changed", "unchecked"]
 Kind = Literal["backend", "kernel", "pass", "export", "quantization", "precision"]
 Status = Literal[
-    "ok", "wrong", "suspect", "victim", "random", "unreliable", "imprecise", "unjudged"
+    "ok",
+    "wrong",
+    "unconfirmed",
+    "suspect",
+    "victim",
+    "random",
+    "unreliable",
+    "imprecise",
+    "unjudged",
 ]
 """What a row's local error means.
 
 - ok: rounding explains it, and it is small.
-- wrong: rounding does not explain it.
-- imprecise: rounding explains it, but it is more than 2% of a float layer's signal.
+- wrong: rounding does not explain it, and something besides its tap shows that.
+- unconfirmed: rounding does not explain it, but only its tap shows that.
+- imprecise: the number format explains it, but it is large: a loss over 2%, or a harmless overflow.
 - unjudged: its stretch is too coarse, or its inputs too uncertain, to vouch for it.
 - suspect: it differs only where NaN or Inf is involved; a fault if that reaches the outputs.
 - victim: an earlier fault fed it NaN, Inf, garbage or an unknown value, so it cannot be judged.
@@ -188,6 +197,8 @@ class Culprit:
     """Later passes that do the same once that one is left out."""
     harm: Harm | None = None
     """Of a loss against the float model. None if a group that it is in does too little to split."""
+    operator: str = ""
+    """The operator that `source` is of, where `module` holds several or is the model itself."""
     witness: str = ""
     """What bears it out besides its own tap: "the next layer, head, reads the wrong value"."""
     effect: str = ""

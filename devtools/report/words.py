@@ -3,10 +3,9 @@
 import math
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from ettap.devtools.report.blocks import grouped_culprits
+from ettap.devtools.report.blocks import by_cause
 from ettap.devtools.report.types import Continuation, Culprit, Row, Runs
 
 if TYPE_CHECKING:
@@ -23,6 +22,7 @@ SIMULATED = (
     "or any device."
 )
 OR_ANOTHER = "(or another layer of its stretch) "
+_NO_RATIO = "there is no ratio: NaN, Inf or a shape differs, or the reference is all zeros"
 _FIDELITY = {
     "bitwise": "the outputs are bitwise equal to the untapped program's",
     "changed": "the taps changed the outputs",
@@ -34,7 +34,7 @@ def reasons(report: "Report") -> list[str]:
     """Why the verdict is what it is. There is at least one."""
     unexplained = [] if report.culprits else report.outputs.problems
     first, *others = [
-        *(headline(culprit, in_calls=report.calls > 1) for culprit in distinct_culprits(report)),
+        *_headlines(report),
         *(cause.message for cause in report.causes),
         *(f"The outputs {problem}." for problem in unexplained),
         *(
@@ -55,7 +55,7 @@ def _both_sides(report: "Report") -> str:
         False: "The program is not faithful to its model",
         None: "The backend is not proved faithful",
     }[loss.is_faithful]
-    cost = f"with {loss.to} the outputs are at {decibels(loss.sqnr)} against the float model"
+    cost = f"with {loss.to} the outputs are at {decibels_or_why(loss.sqnr)} against the float model"
     if loss.float_score is not None and report.outputs.score is not None:
         cost += f", and score {report.outputs.score:.4g} where that scores {loss.float_score:.4g}"
     return f" {backend}; {cost}."
@@ -73,19 +73,37 @@ def _proved(report: "Report") -> str:
     return f"All {len(report.rows)} observed values match PyTorch within their precision."
 
 
-def distinct_culprits(report: "Report") -> list[Culprit]:
-    """The worst of each fault that repeats from block to block, under the name of all."""
-    return [replace(g.worst, module=g.module) for g in grouped_culprits(report.culprits)]
+def findings(report: "Report") -> list[tuple[str, list[str]]]:
+    """For each cause, a title and the lines of its evidence."""
+    return [(title(first), evidence(first, others)) for first, *others in by_cause(report.culprits)]
+
+
+def _headlines(report: "Report") -> Iterator[str]:
+    for first, *others in by_cause(report.culprits):
+        same = f" The same goes for {listed([each.module for each in others])}." if others else ""
+        yield headline(first, in_calls=report.calls > 1) + same
 
 
 def headline(culprit: Culprit, *, in_calls: bool = False) -> str:
     """For example: layer3.1.conv2, model.py line 88, is computed wrongly by XNNPACK."""
-    file, _, line = (_users_line(culprit) or "").rpartition(":")
-    place = f", {os.path.basename(file)} line {line}," if file else ""
+    place = f", {where}," if (where := _operator_and_line(culprit)) else ""
     needs = f" together with {listed(culprit.needs)}" if culprit.needs else ""
     call = f" (call {culprit.call})" if in_calls and not math.isnan(culprit.local_sqnr) else ""
     name = place_of(culprit.method, culprit.module)
     return f"{name}{place} {culprit.problem}{needs}{call}.{origin(culprit)}"
+
+
+def _operator_and_line(culprit: Culprit) -> str:
+    """For example: its softmax at model.py line 88."""
+    file, _, line = (_users_line(culprit) or "").rpartition(":")
+    operator = f"its {_plain_name(culprit.operator)}" * bool(culprit.operator)
+    return " at ".join(filter(None, (operator, file and f"{os.path.basename(file)} line {line}")))
+
+
+def full_name(layer: Culprit) -> str:
+    """For a list: with its operator and line, if its module's path is not enough."""
+    where = f" ({_operator_and_line(layer)})" if layer.operator else ""
+    return place_of(layer.method, layer.module) + where
 
 
 def origin(culprit: Culprit) -> str:
@@ -114,7 +132,7 @@ def title(culprit: Culprit) -> str:
     return f"{name}: local SQNR {decibels(culprit.local_sqnr)}{call}{_range(culprit)}"
 
 
-def evidence(culprit: Culprit) -> list[str]:
+def evidence(culprit: Culprit, alike: Sequence[Culprit] = ()) -> list[str]:
     module = f"the {culprit.module_class} at {name_of(culprit.module)}" * bool(culprit.module_class)
     lines = [_users_line(culprit) or module, *culprit.arguments[: 2 * MOST_LISTED]]
     if len(culprit.modules) > 1:
@@ -127,6 +145,9 @@ def evidence(culprit: Culprit) -> list[str]:
             f"  {list(item.index)}: expected {item.reference:.7g}, got {item.actual:.7g}"
             for item in culprit.mismatches
         ]
+    lines += [f"the same fault: {full_name(other)}" for other in alike]
+    if borne_out := "; ".join(filter(None, (culprit.witness, culprit.effect))):
+        lines.append(f"Evidence: {borne_out}.")
     return list(filter(None, [*lines, culprit.advice and f"Next: {culprit.advice}"]))
 
 
@@ -138,7 +159,8 @@ def facts(report: "Report", *, in_full: bool = False) -> Iterator[str]:
         yield from (f"  {line}" for line in report.failure.message.splitlines())
     else:
         score = "" if outputs.score is None else f"; metric {outputs.score:.6g}"
-        yield f"Outputs: {decibels(outputs.sqnr)} against {outputs.against} in PyTorch{score}."
+        sqnr = decibels_or_why(outputs.sqnr)
+        yield f"Outputs: {sqnr} against {outputs.against} in PyTorch{score}."
         yield from (f"  The outputs {problem}." for problem in outputs.problems if report.culprits)
         yield f"Fidelity: {report.fidelity}; {_FIDELITY[report.fidelity]}. Builds: {report.builds}."
     if report.text:
@@ -157,8 +179,7 @@ def facts(report: "Report", *, in_full: bool = False) -> Iterator[str]:
         kind = "quantization " * (report.loss is None or report.loss.to == "quantization")
         yield f"The most harmful {kind}losses, each as the outputs' SQNR if it were the only one:"
         for loss in report.quantization[:MOST_LISTED]:
-            place = place_of(loss.method, loss.module)
-            yield f"  {place}: {harm_of(loss)}"
+            yield f"  {full_name(loss)}: {harm_of(loss)}"
     if report.unmatched:
         yield f"Not compared ({len(report.unmatched)}):"
         for item in report.unmatched[: None if in_full else MOST_LISTED]:
@@ -167,10 +188,14 @@ def facts(report: "Report", *, in_full: bool = False) -> Iterator[str]:
 
 def harm_of(loss: Culprit) -> str:
     if (harm := loss.harm) is None:
-        return f"not tried; its local SQNR is {decibels(loss.local_sqnr)}{_range(loss)}"
+        return f"not tried; its local SQNR is {decibels_or_why(loss.local_sqnr)}{_range(loss)}"
     sides = {"weights": harm.weights, "activations": harm.activations}
-    apart = ", ".join(f"{name} {decibels(x)}" for name, x in sides.items() if x is not None)
-    return decibels(harm.sqnr) + f" ({apart})" * bool(apart) + f"; {harm.why}" * bool(harm.why)
+    apart = ", ".join(
+        f"{name} {decibels(x)}" for name, x in sides.items() if x is not None and x > -math.inf
+    )
+    return (
+        decibels_or_why(harm.sqnr) + f" ({apart})" * bool(apart) + f"; {harm.why}" * bool(harm.why)
+    )
 
 
 def _continued(text: Continuation) -> str:
@@ -189,6 +214,11 @@ def decibels(sqnr: float) -> str:
     return {math.inf: "exact", -math.inf: "-inf dB"}.get(sqnr, f"{sqnr:.1f} dB")
 
 
+def decibels_or_why(sqnr: float) -> str:
+    """For a sentence or a ranking, where no table row says why a figure is not finite."""
+    return decibels(sqnr) + f" ({_NO_RATIO})" * (sqnr == -math.inf)
+
+
 def name_of(module: str) -> str:
     return module or "(top level)"
 
@@ -203,7 +233,11 @@ def listed(modules: Sequence[str]) -> str:
 
 
 def operators(row: Row) -> str:
-    return " ".join(op.strip("_").removeprefix("native_").split("_legit")[0] for op in row.ops)
+    return " ".join(map(_plain_name, row.ops))
+
+
+def _plain_name(operator: str) -> str:
+    return operator.strip("_").removeprefix("native_").split("_legit")[0]
 
 
 def printable(words: str) -> str:

@@ -1,5 +1,6 @@
 """Which nodes of two graphs of one model hold the same value."""
 
+import math
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
@@ -21,8 +22,12 @@ from ettap.passes.graph.stretches import is_move
 Origins = dict[Node, set[Hashable]]
 
 
-def match(reference: Sequence[Node], actual: Sequence[Node]) -> dict[Node, Node]:
+def match(
+    reference: Sequence[Node], actual: Sequence[Node], *, is_one_export: bool = False
+) -> dict[Node, Node]:
     """For each operator of `actual` that has one, its counterpart in `reference`.
+
+    `is_one_export` says that both come from one export, if only through a copy of its graph.
 
     Either side may have split an original operator or merged several, so lineages overlap only in
     part. Two nodes match if each is the last that descends from an origin which they share, and
@@ -30,7 +35,7 @@ def match(reference: Sequence[Node], actual: Sequence[Node]) -> dict[Node, Node]
     """
     ours, theirs = _origins(actual), _origins(reference)
     if not set().union(*ours.values()) & set().union(*theirs.values()):
-        ours, theirs = _places(actual), _places(reference)  # They were exported apart.
+        ours, theirs = map(_names if is_one_export else _places, (actual, reference))
     our_last, their_last = _last_by_origin(ours), _last_by_origin(theirs)
     position = {node: index for nodes in (reference, actual) for index, node in enumerate(nodes)}
 
@@ -46,10 +51,9 @@ def match(reference: Sequence[Node], actual: Sequence[Node]) -> dict[Node, Node]
         user = next(iter(other.users)) if len(other.users) == 1 else None
         if user in theirs and "batch_norm" in op_name(user) and not theirs[user] & our_last.keys():
             other = user
-        for candidate in _back_through_moves(node, ours):
-            if found := _pairs_of_one_shape(candidate, other):
-                pairs.update(found)
-                break
+        candidates = list(_back_through_moves(node, ours))
+        found = (_pairs_of_one_shape(candidate, other) for candidate in candidates)
+        pairs |= next(filter(None, found), None) or _flattened(candidates[-1], other)
     return pairs
 
 
@@ -70,6 +74,25 @@ def _pairs_of_one_shape(node: Node, other: Node) -> dict[Node, Node]:
     return {ours[i]: theirs[i] for i in shared if _shape(ours[i]) == _shape(theirs[i])}
 
 
+def _flattened(node: Node, other: Node) -> dict[Node, Node]:
+    """The same operator, on an input whose leading axes a pass has merged."""
+    if (
+        op_name(node) != op_name(other)
+        or is_move(node)
+        or not (is_tensor(node) and is_tensor(other))
+    ):
+        return {}
+    ours, theirs = _shape(node), _shape(other)
+    is_static = None not in ours + theirs and len(ours) != len(theirs)
+    is_same = is_static and ours[-1:] == theirs[-1:] and math.prod(ours) == math.prod(theirs)  # type: ignore[arg-type]
+    return {node: other} if is_same else {}
+
+
+def in_the_shape_of(node: Node, value: Any) -> Any:
+    """The value of a counterpart of `node`, with the axes that a pass has merged or dropped."""
+    return value if value.dim() == len(shape := _shape(node)) else value.reshape(shape)
+
+
 def _layers(nodes: Sequence[Node]) -> Iterator[Node]:
     return (node for node in nodes if not is_getitem(node) and not is_quantization(node))
 
@@ -81,6 +104,11 @@ def _origins(nodes: Sequence[Node]) -> Origins:
         or {(id(node.graph), node.name)}
         for node in _layers(nodes)
     }
+
+
+def _names(nodes: Sequence[Node]) -> Origins:
+    """Origins that outlive a copy of the graph."""
+    return {node: {origin[1] for origin in own} for node, own in _origins(nodes).items()}  # type: ignore[index]
 
 
 def _places(nodes: Sequence[Node]) -> Origins:

@@ -18,7 +18,7 @@ from tests.support.reports import named
 
 pytestmark = pytest.mark.core
 
-CHECKS = ("untapped", "layout", "state", "export", "criteria")
+CHECKS = ("untapped", "memory", "layout", "state", "export", "criteria")
 
 
 def value(name, reads=(), excess=0.5, loss=1e-4, **fields):
@@ -26,8 +26,13 @@ def value(name, reads=(), excess=0.5, loss=1e-4, **fields):
     return Measurement(name, tuple(reads), excess, loss, suspect, main=name, **fields)
 
 
-def run_of(*calls):
-    return Run(tuple(calls), Comparison("run", 30.0), harmless_db=54.0)
+def run_of(*calls, **fields):
+    return replace(Run(tuple(calls), Comparison("run", 30.0), harmless_db=54.0), **fields)
+
+
+def through(name, skipped, reads=(), **fields):
+    """The measurement of `name` from before the tap on `skipped`."""
+    return value(name, reads, skips=(skipped,), **fields)
 
 
 def chain(*changed):
@@ -48,7 +53,7 @@ def measurements(draw, name, earlier, **fields):
     return value(
         name,
         reads,
-        draw(rarely(0.5, 1.0, 1.5, math.nan)),
+        draw(rarely(0.5, 1.0, 1.5, 1.5, math.nan)),
         draw(rarely(1e-4, 0.03, 0.2)),
         is_float=draw(st.booleans()),
         harm=draw(st.sampled_from([None, 20.0, 35.0, 45.0, 80.0])),
@@ -57,6 +62,9 @@ def measurements(draw, name, earlier, **fields):
         fed_garbage=draw(rarely(False, True)),
         overflows=draw(rarely(False, True)),
         reads_unverified_input=draw(rarely(False, True)),
+        shows_in_outputs=draw(st.booleans()),
+        rounds_scales=draw(rarely(False, True)),
+        cancels=draw(rarely(False, True)),
         **fields,
     )
 
@@ -67,7 +75,10 @@ def calls(draw, taps):
     for index, name in enumerate((*taps, "out")):
         found.append(item := draw(measurements(name, taps[:index])))
         for skipped in item.reads[: draw(st.integers(0, 1))]:
-            fields = {"skips": (skipped,), "ignores_skipped": draw(st.booleans())}
+            reading = draw(
+                st.sampled_from([{}, {"ignores_skipped": True}, {"follows": (skipped,)}])
+            )
+            fields = {"skips": (skipped,), **reading}
             found.append(draw(measurements(name, taps[: taps.index(skipped)], **fields)))
     return CallEvidence(taps, ("out",), tuple(found))
 
@@ -76,12 +87,29 @@ def calls(draw, taps):
 def evidences(draw):
     """Mostly good, so that one flaw decides the verdict."""
     taps, count = tuple("abc"[: draw(st.integers(1, 3))]), draw(rarely(1, 2, 2))
-    runs = [run_of(*(draw(calls(taps)) for _ in range(count))) for _ in range(draw(rarely(1, 2)))]
-    comparisons = tuple(
-        Comparison(check, 60.0, draw(rarely((), ("are wrong",))), draw(rarely(True, False)))
-        for check in draw(st.lists(st.sampled_from(CHECKS), max_size=2))
-    )
-    passes = draw(rarely(None, "measured", "measured")) and run_of(draw(calls(taps)))
+
+    def comparison(check, sqnr):
+        return Comparison(
+            check,
+            sqnr,
+            draw(rarely((), ("are wrong",))),
+            draw(rarely(True, False)),
+            suspects=(replace(value(f"found by {check}").suspect, problem="is found"),),
+            spoiled_by_taps=check == "untapped" and draw(rarely(False, True, True)),
+        )
+
+    def run(check):
+        outputs = comparison(check, draw(rarely(30.0, 10.0, 60.0)))
+        each = [draw(calls(taps)) for _ in range(count)]
+        fields = {"near_db": 20.0, "distance": outputs.sqnr, "is_rewrite": check == "passes"}
+        return run_of(
+            *each, outputs=outputs, has_unverified_input=draw(rarely(False, True)), **fields
+        )
+
+    runs = [run("run") for _ in range(draw(rarely(1, 2)))]
+    checks = draw(st.lists(st.sampled_from(CHECKS), max_size=2))
+    comparisons = tuple(comparison(check, 60.0) for check in checks)
+    passes = draw(rarely(None, "measured", "measured")) and run("passes")
     planned = Counter(c.check for c in comparisons) + Counter(run=len(runs), passes=bool(passes))
     return Evidence(planned, tuple(runs), passes=passes, comparisons=comparisons, calls=count)
 
@@ -110,7 +138,12 @@ def with_less(evidence):
         return ([replace(run, calls=each)] for each in with_each_changed(run.calls, lambda _: [()]))
 
     def less(item):
-        return [(), [replace(item, harm=None)], [replace(item, excess=math.nan, loss=math.nan)]]
+        unknown = (
+            {"harm": None},
+            {"excess": math.nan, "loss": math.nan},
+            {"shows_in_outputs": False},
+        )
+        return [(), *([replace(item, **fields)] for fields in unknown)]
 
     yield replace(evidence, passes=None)
     yield from with_a_measurement_changed(evidence, less)
@@ -135,15 +168,33 @@ def with_a_larger_error(evidence):
         yield replace(evidence, comparisons=comparisons)
 
 
-@pytest.mark.parametrize("weaken", [with_less, with_a_larger_error])
-def test_less_evidence_or_a_larger_error_never_makes_a_verdict_healthy(weaken):
+def test_less_evidence_never_makes_a_verdict_faulty_or_healthy_and_never_adds_a_culprit():
+    seen = Counter()
+
+    @settings(max_examples=600)
+    @given(evidences())
+    def check(evidence):
+        report = judge(evidence)
+        seen.update([report.verdict, *{kind for _, kind in named(report)}])
+        for weaker in with_less(evidence):
+            less = judge(weaker)
+            assert less.verdict in (report.verdict, "inconclusive"), weaker
+            assert {c.module for c in less.culprits} <= {c.module for c in report.culprits}, weaker
+
+    check()
+
+    assert min(seen[name] for name in ("healthy", "faulty", "inconclusive", "backend")) > 40
+    assert seen["precision"] > 5
+
+
+def test_a_larger_error_never_makes_a_verdict_healthy():
     verdicts = Counter()
 
     @settings(max_examples=500)
     @given(evidences())
     def check(evidence):
         verdicts[verdict := judge(evidence).verdict] += 1
-        for weaker in weaken(evidence) if verdict != "healthy" else ():
+        for weaker in with_a_larger_error(evidence) if verdict != "healthy" else ():
             assert judge(weaker).verdict != "healthy", weaker
 
     check()
@@ -162,7 +213,7 @@ def test_a_verdict_is_pure_and_has_its_reason(evidence):
     assert repr(judge(copy.deepcopy(evidence))) == repr(report)
     reasons = report.culprits, report.outputs.problems, report.doubts
     assert any(reasons) == (report.verdict != "healthy")
-    assert all(culprit.problem and culprit.advice for culprit in report.culprits)
+    assert all(c.problem and c.advice and c.witness and c.effect for c in report.culprits)
 
 
 def test_every_piece_of_a_proof_is_needed():
@@ -177,8 +228,19 @@ def test_every_piece_of_a_proof_is_needed():
 @pytest.mark.parametrize(
     ("changed", "verdict", "culprits"),
     [
-        ([value("b", "a", excess=1.01)], "faulty", [("b", "backend")]),
-        ([value("b", "a", excess=9, overflows=True)], "faulty", [("b", "precision")]),
+        # One tap alone is no proof. Its reader or the outputs have to show its error too.
+        ([value("b", "a", excess=9)], "inconclusive", []),
+        ([value("b", "a", excess=9), through("c", "b", "a")], "inconclusive", []),
+        ([value("b", "a", excess=1.01, shows_in_outputs=True)], "faulty", [("b", "backend")]),
+        (
+            [value("b", "a", excess=1.01), through("c", "b", "a", follows=("b",))],
+            "faulty",
+            [("b", "backend")],
+        ),
+        # The number format explains an overflow, so it is a fault only if it does harm.
+        ([value("b", "a", excess=9, overflows=True, harm=30.0)], "faulty", [("b", "precision")]),
+        ([value("b", "a", excess=9, overflows=True, harm=90.0)], "healthy", []),
+        ([value("b", "a", excess=9, overflows=True)], "inconclusive", []),
         ([value("out", "c", excess=math.inf, holds="output")], "faulty", []),
         # Rounding explains 3%, and the outputs are at 30 dB.
         ([value("b", "a", loss=0.03, harm=31.0)], "faulty", [("b", "precision")]),
@@ -196,6 +258,16 @@ def test_every_piece_of_a_proof_is_needed():
             ],
             "healthy",
             [],
+        ),
+        # Two faults in a row are both named.
+        (
+            [
+                value("b", "a", excess=9),
+                value("c", "b", excess=9, shows_in_outputs=True),
+                through("c", "b", "a", excess=9, follows=("b",)),
+            ],
+            "faulty",
+            [("b", "backend"), ("c", "backend")],
         ),
         # What c has read is not known, so c is not blamed.
         (
@@ -227,3 +299,20 @@ def test_a_loss_is_no_culprit_if_the_outputs_are_right(sqnr, verdict):
     run = replace(evidence.runs[0], outputs=Comparison("run", sqnr))
 
     assert judge(replace(evidence, runs=(run,))).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("sqnr", "cancels", "verdict", "culprits"),
+    [
+        (25.0, True, "healthy", []),
+        (-6.0, False, "inconclusive", []),
+        (-6.0, True, "faulty", [("b", "precision")]),
+    ],
+)
+def test_right_layers_do_not_make_far_outputs_healthy(sqnr, cancels, verdict, culprits):
+    evidence = chain(value("b", "a", cancels=cancels, harm=sqnr))
+    run = replace(evidence.runs[0], outputs=Comparison("run", sqnr), near_db=20.0, distance=sqnr)
+
+    report = judge(replace(evidence, runs=(run,)))
+
+    assert (report.verdict, named(report)) == (verdict, culprits)

@@ -1,0 +1,42 @@
+"""Did a quantizer's own passes change the model, before anything was rounded?
+
+No number of bits cures that, so it is a fault of a pass and no loss to quantization.
+"""
+
+from dataclasses import replace
+
+from torch import nn
+from torch.fx import GraphModule
+from torchao.quantization.pt2e import FakeQuantizeBase, ObserverBase
+
+from ettap.devtools.build.model import Subject, private_copy
+from ettap.devtools.build.schemes import ByGraph
+from ettap.devtools.eager.interpreter import Interpreter, functional
+from ettap.devtools.measure.evidence import CallEvidence, Comparison, Run
+from ettap.devtools.measure.outputs import Expected, worst_sqnr
+from ettap.devtools.measure.passes import measure_passes
+from ettap.devtools.noise.constants import SURELY_RIGHT_DB
+
+_WHO = "a pass of the quantizer, before anything is rounded"
+
+
+def measure_quantizer(scheme: ByGraph, subject: Subject) -> Run:
+    """The prepared graph without its observers, held against the float graph."""
+    modules = scheme.graph, _without_observers(scheme.prepared(scheme.quantizer()))
+    before, after = (replace(subject, module=module).run_module() or [] for module in modules)
+    if (sqnr := worst_sqnr(reference=before, actual=after)) >= SURELY_RIGHT_DB:
+        calls = (CallEvidence((), (), ()),) * len(subject.calls)
+        return Run(calls, Comparison("quantizer", sqnr), SURELY_RIGHT_DB)
+    original, prepared = (Interpreter(functional(scheme.export(private_copy(m)))) for m in modules)
+    expected = Expected(original, subject.calls)
+    return measure_passes(expected, prepared, prepared.results(subject.calls), "quantizer", _WHO)[0]
+
+
+def _without_observers(prepared: GraphModule) -> nn.Module:
+    for node in prepared.graph.find_nodes(op="call_module"):
+        if isinstance(prepared.get_submodule(node.target), ObserverBase | FakeQuantizeBase):
+            node.replace_all_uses_with(node.args[0])
+            prepared.graph.erase_node(node)
+    prepared.delete_all_unused_submodules()
+    prepared.recompile()
+    return prepared
