@@ -222,10 +222,10 @@ def _witness(
     if item.overflows:  # The number format explains it, so only harm makes it a fault.
         suffer = run.outputs.sqnr < run.harmless_db and _harms(item, run.harmless_db)
         return Witness("outputs") if suffer else None
-    if item.name not in call.taps:
-        return Witness("shipped")
     if run.is_rewrite and not _harms(item, run.harmless_db):
         return None
+    if item.name not in call.taps:
+        return Witness("shipped")
     for reader in bypasses.values():
         if item.name in reader.follows:
             return Witness("reader", direct.get(reader.name, reader))

@@ -1,7 +1,7 @@
 """Every observed value, output and buffer write of one call."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from ettap.devtools.eager.metrics import compare, same_bits, unequal
-from ettap.devtools.measure.evidence import CallEvidence, Measurement
+from ettap.devtools.measure.evidence import CallEvidence, Measurement, refuted
 from ettap.devtools.measure.footprint import Footprint
 from ettap.devtools.measure.layers import culprit_of
 from ettap.devtools.measure.stretches import Meter
@@ -140,12 +140,6 @@ def _bypasses(
         if item.is_doubtful and bad_taps.issuperset(item.skips):  # It is known what this one read.
             item = replace(item, ignores_skipped=False)
         yield replace(item, follows=()) if item.name in bad_taps else item
-
-
-def refuted(measurements: Iterable[Measurement]) -> set[str]:
-    """The doubtful taps behind which a reader had the right value."""
-    right = (item for item in measurements if item.ignores_skipped and not item.is_doubtful)
-    return {name for item in right for name in item.skips}
 
 
 def _bypass(

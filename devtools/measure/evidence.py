@@ -1,7 +1,7 @@
 """What was measured, as plain data. This module imports no torch."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -98,6 +98,12 @@ class Measurement:
         is_narrow = self.is_float or self.rounds_scales
         most = constants.MOST_FLOAT_LOSS if is_narrow else constants.MOST_QUANTIZED_LOSS
         return not self.loss <= most
+
+
+def refuted(measurements: Iterable[Measurement]) -> set[str]:
+    """The doubtful taps behind which a reader had the right value. Their harm is not measured."""
+    right = (item for item in measurements if item.ignores_skipped and not item.is_doubtful)
+    return {name for item in right for name in item.skips}
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from torch.fx import Node
 from ettap.devtools.eager.forced import ForcedCall, forced_calls
 from ettap.devtools.eager.interpreter import Interpreter, functional
 from ettap.devtools.eager.metrics import compare, is_finite
-from ettap.devtools.measure.calls import refuted
+from ettap.devtools.measure.evidence import refuted
 from ettap.devtools.measure.influence import Influence
 from ettap.devtools.measure.layers import culprit_of
 from ettap.devtools.measure.run import Measured

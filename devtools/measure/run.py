@@ -16,9 +16,9 @@ from ettap.devtools.eager.forced import ForcedCall, forced_calls
 from ettap.devtools.eager.interpreter import Interpreter, evaluate
 from ettap.devtools.eager.metrics import is_finite
 from ettap.devtools.measure.arithmetic import rounding_of
-from ettap.devtools.measure.calls import measure_call, refuted
+from ettap.devtools.measure.calls import measure_call
 from ettap.devtools.measure.cancellation import find_cancellation
-from ettap.devtools.measure.evidence import CallEvidence, Comparison, Measurement, Run
+from ettap.devtools.measure.evidence import CallEvidence, Comparison, Measurement, Run, refuted
 from ettap.devtools.measure.influence import Influence
 from ettap.devtools.measure.layers import Authors
 from ettap.devtools.measure.outputs import Expected, Results

@@ -12,7 +12,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ettap.devtools.judge.verdict import judge
-from ettap.devtools.measure.evidence import CallEvidence, Comparison, Evidence, Measurement, Run
+from ettap.devtools.measure.evidence import (
+    CallEvidence,
+    Comparison,
+    Evidence,
+    Measurement,
+    Run,
+    refuted,
+)
 from ettap.devtools.report.types import Culprit
 from tests.support.reports import named
 
@@ -74,12 +81,15 @@ def calls(draw, taps):
     found = []
     for index, name in enumerate((*taps, "out")):
         found.append(item := draw(measurements(name, taps[:index])))
-        for skipped in item.reads[: draw(st.integers(0, 1))]:
+        doubtful = [m.name for m in found if m.name in item.reads and m.is_doubtful and not m.skips]
+        for skipped in doubtful[: draw(rarely(1, 0))]:
             reading = draw(
                 st.sampled_from([{}, {"ignores_skipped": True}, {"follows": (skipped,)}])
             )
             fields = {"skips": (skipped,), **reading}
             found.append(draw(measurements(name, taps[: taps.index(skipped)], **fields)))
+    bad_taps, untried = refuted(found), {"harm": None, "shows_in_outputs": False}
+    found = [replace(item, **untried) if item.name in bad_taps else item for item in found]
     return CallEvidence(taps, ("out",), tuple(found))
 
 
