@@ -222,7 +222,7 @@ def _witness(
     if item.overflows:  # The number format explains it, so only harm makes it a fault.
         suffer = run.outputs.sqnr < run.harmless_db and _harms(item, run.harmless_db)
         return Witness("outputs") if suffer else None
-    if run.is_rewrite and not _harms(item, run.harmless_db):
+    if run.is_rewrite and not _is_in_the_outputs(item, run):
         return None
     if item.name not in call.taps:
         return Witness("shipped")
@@ -236,3 +236,9 @@ def _witness(
         if is_wrong and item.name in reader.skips:
             return Witness("stretch", direct.get(reader.name, reader))
     return None
+
+
+def _is_in_the_outputs(item: Measurement, run: Run) -> bool:
+    """Whether its error would do harm, and the outputs are about that far off, or further."""
+    least = run.outputs.sqnr - constants.BLOWN_UP_DB
+    return item.harm is not None and least <= item.harm < run.harmless_db

@@ -4,6 +4,7 @@ The edge graph is held against the exported one as a program is against the edge
 stand for taps.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -39,7 +40,7 @@ def measure_passes(
         problem = "are not as many as the exported graph's, after the graph passes"
         return Run(unseen, Comparison(check, float("-inf"), (problem,)), SURELY_RIGHT_DB), ()
     sqnr = worst_sqnr(reference=exported.values, actual=actual)
-    if sqnr >= SURELY_RIGHT_DB and _write_the_same(exported, edge):
+    if (sqnr := min(sqnr, _sqnr_of_writes(exported, edge))) >= SURELY_RIGHT_DB:
         return Run(unseen, Comparison(check, sqnr), SURELY_RIGHT_DB), ()
 
     graph = Interpreter(functional(exported.graph.program))
@@ -88,23 +89,19 @@ def measure_passes(
         if out in edge.operators and out not in pairs
         for n in stretch_of(out, pairs)
     )
-    outputs = replace(run.outputs, check=check, suspects=_added(list(tails), edge)[:1])
+    outputs = replace(run.outputs, check=check, sqnr=sqnr, suspects=_added(list(tails), edge)[:1])
     return replace(run, outputs=outputs), _unmatched(graph, observed[0])
 
 
-def _write_the_same(exported: Expected, edge: Interpreter) -> bool:
-    """Whether each call leaves the same in the buffers and inputs that the two graphs share."""
-    program = exported.graph.program
-    known = {*program.state_dict, *program.constants, *edge.written_inputs}
+def _sqnr_of_writes(exported: Expected, edge: Interpreter) -> float:
+    """Of what each call leaves in the buffers and inputs that the two graphs share."""
+    graph = exported.graph
+    known = {*graph.program.state_dict, *graph.program.constants, *edge.written_inputs}
     if not (names := [name for name in edge.writes if name in known]):
-        return True
-    runs = zip(exported.graph.run(exported.calls), edge.run(exported.calls), strict=True)
-    return all(
-        worst_sqnr(
-            reference=[exported.graph.held_in(one, names)], actual=[edge.held_in(two, names)]
-        )
-        >= SURELY_RIGHT_DB
-        for one, two in runs
+        return math.inf
+    return min(
+        worst_sqnr(reference=[graph.held_in(before, names)], actual=[edge.held_in(after, names)])
+        for before, after in zip(graph.run(exported.calls), edge.run(exported.calls), strict=True)
     )
 
 

@@ -80,7 +80,7 @@ def findings(report: "Report") -> list[tuple[str, list[str]]]:
 
 def _headlines(report: "Report") -> Iterator[str]:
     for first, *others in by_cause(report.culprits):
-        same = f" The same goes for {listed([each.module for each in others])}." if others else ""
+        same = f" The same goes for {listed(list(map(full_name, others)))}." if others else ""
         yield headline(first, in_calls=report.calls > 1) + same
 
 

@@ -70,8 +70,18 @@ def _back_through_moves(node: Node, origins: Origins) -> Iterator[Node]:
 
 def _pairs_of_one_shape(node: Node, other: Node) -> dict[Node, Node]:
     ours, theirs = _values(node), _values(other)
+    if _has_twin_outputs(node) != _has_twin_outputs(other):
+        return {}  # Each piece has the same lineage, so it does not tell which one this is.
     shared = ours.keys() & theirs.keys()
     return {ours[i]: theirs[i] for i in shared if _shape(ours[i]) == _shape(theirs[i])}
+
+
+def _has_twin_outputs(node: Node) -> bool:
+    """Whether its first result is of the same kind as another, as with `unbind` and `split`."""
+    if not has_several_outputs(node):
+        return False
+    first, *others = ((value.shape, value.dtype) for value in node.meta["val"] if value is not None)
+    return str(first) in map(str, others)
 
 
 def _flattened(node: Node, other: Node) -> dict[Node, Node]:
