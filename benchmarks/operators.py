@@ -121,7 +121,7 @@ def plain(case: Case, lower: Callable[[Case, Any], Any]) -> Entry:
     # Inputs that were written to come first.
     pairs = list(zip(expected, outputs[-len(expected) :], strict=True))
     truth = "right" if all(itertools.starmap(_is_close, pairs)) else "wrong"
-    return {"truth": truth, "sqnr": min(itertools.starmap(_sqnr, pairs)), "delegated": delegated}
+    return {"truth": truth, "sqnr": min(itertools.starmap(sqnr, pairs)), "delegated": delegated}
 
 
 def _is_close(expected: torch.Tensor, actual: torch.Tensor) -> bool:
@@ -129,7 +129,7 @@ def _is_close(expected: torch.Tensor, actual: torch.Tensor) -> bool:
     return alike and torch.allclose(actual.double(), expected.double(), RTOL, ATOL, equal_nan=True)
 
 
-def _sqnr(expected: torch.Tensor, actual: torch.Tensor) -> float:
+def sqnr(expected: torch.Tensor, actual: torch.Tensor) -> float:
     if expected.shape != actual.shape:
         return -math.inf
     expected, actual = expected.double(), actual.double()

@@ -10,7 +10,7 @@ from executorch.exir.lowered_backend_module import get_lowered_submodules
 from torch import nn
 
 import ettap
-from benchmarks import results
+from benchmarks import false_alarms, results
 from benchmarks.faults import Fault, planted, unit_of
 from benchmarks.meter import lowered
 from ettap.backends import backend_named
@@ -127,3 +127,43 @@ def test_results_outlive_a_crash_and_a_hang_and_are_resumed(tmp_path):
     entries = results.read(path)
     assert [entries[key].get("answer") for key in jobs] == [None, 2, 1]
     assert entries["crash", "tool"]["died"] == "exit code 3"
+
+
+def test_the_halves_share_no_architecture_and_each_has_every_setting():
+    halves = list(map(false_alarms.programs_of, false_alarms.HALVES))
+    first, second = ({program.architecture for program in half} for half in halves)
+
+    assert first.isdisjoint(second) and len(first | second) >= 40
+    assert len({program.id for half in halves for program in half}) >= 120
+    for half in halves:
+        used = [program.setting for program in half]
+        assert all(setting in used for each in false_alarms.SETTINGS for setting in each)
+
+
+class Small(false_alarms.Program):
+    def model(self):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(8, 8), nn.Softmax(-1), nn.Linear(8, 8))
+        return model.eval(), (torch.randn(4, 8),)
+
+
+def test_plain_lowerings_tell_a_guilty_culprit_from_an_innocent_one():
+    program = Small("small", false_alarms.SETTINGS[0][0])
+    culprits = [
+        {"module": module, "nodes": [node], "ops": [], "problem": "", "kind": "backend"}
+        for module, node in (("1", "aten__softmax_default"), ("2", "aten_linear_default_1"))
+    ]
+    answer = {"verdict": "faulty", "culprits": culprits}
+
+    right = false_alarms.plain(program)
+    with planted(Fault("1", "softmax", 0.1, unit=unit_of("softmax", "1", *program.model()))):
+        wrong = false_alarms.plain(program)
+        trials = false_alarms.tried(program, wrong, culprits)
+
+    def columns(*entries):
+        return [column for column, _ in false_alarms.findings(*entries)][1:]
+
+    assert columns(wrong, answer, trials) == ["wrong", "guilty", "innocent"]
+    assert columns(right, answer, None) == ["right", "false faulty"]
+    assert columns(wrong, {"verdict": "healthy", "sqnr": 9}, None) == ["wrong", "false healthy"]
+    assert columns(right, {"verdict": "healthy"}, None) == ["right"]
