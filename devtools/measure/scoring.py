@@ -15,7 +15,8 @@ from ettap._upstream import pytree
 from ettap.devtools.build.batches import Piece, pieces_of, streamed
 from ettap.devtools.build.criteria import Criteria
 from ettap.devtools.eager.interpreter import Interpreter
-from ettap.devtools.eager.scores import READY_MADE
+from ettap.devtools.eager.predictions import READINGS, Reading
+from ettap.devtools.eager.scores import READY_MADE, by_reading, chosen_reading
 from ettap.devtools.record.arguments import Signature
 from ettap.devtools.record.inputs import Call, slots_of_graph
 from ettap.errors import EttapError
@@ -61,10 +62,14 @@ def in_pytorch(program: ExportedProgram) -> Start:
 def score_by(criteria: Criteria, out_spec: Any, pairs: Iterable[Sequence[Sequence[Any]]]) -> Score:
     """Of the reference's outputs and the model's, call by call, in the model's own structure."""
     assert criteria.metric is not None
-    count, worst, weight, total, squares = 0, math.inf, 0, 0.0, 0.0
+    tallies: dict[Reading, _Tally] = {reading: _Tally() for reading in READINGS}
     for pair in pairs:
         try:
-            value = float(criteria.metric(*(pytree.tree_unflatten(x, out_spec) for x in pair)))
+            values = by_reading(
+                criteria.metric, *(pytree.tree_unflatten(x, out_spec) for x in pair)
+            )
+        except EttapError:
+            raise
         except Exception as error:
             raise EttapError(
                 f"The metric failed: {error!r}. It is called as metric(reference, actual) with "
@@ -72,15 +77,38 @@ def score_by(criteria: Criteria, out_spec: Any, pairs: Iterable[Sequence[Sequenc
             ) from error
         shape = getattr(pair[0][0], "shape", ())
         rows = max(1, math.prod(shape[:-1] if len(shape) < 4 else shape[:1]))
-        count, weight = count + 1, weight + rows
-        total, squares = total + rows * value, squares + rows * value * value
-        worst = value if math.isnan(value) or value < worst else worst
-    if not count:
+        tallies = {reading: tallies[reading] for reading in values if reading in tallies}
+        for reading, tally in tallies.items():
+            tally.add(values[reading], max(1, math.prod(shape)) if reading == "ids" else rows)
+    if not any(tally.count for tally in tallies.values()):
         raise EttapError("There are no samples. Check that samples= is not empty.")
-    if criteria.metric not in READY_MADE.values():
-        return Score(worst, count)
-    mean = total / weight
-    return Score(mean, count, math.sqrt(max(0.0, squares / weight - mean * mean) / count))
+    tally = tallies[chosen_reading(criteria.metric, tallies)]
+    return (
+        tally.mean() if criteria.metric in READY_MADE.values() else Score(tally.worst, tally.count)
+    )
+
+
+@dataclass
+class _Tally:
+    """The running sums of the calls' scores."""
+
+    count: int = 0
+    weight: int = 0
+    total: float = 0.0
+    squares: float = 0.0
+    worst: float = math.inf
+
+    def add(self, value: float, weight: int) -> None:
+        self.count += 1
+        self.weight += weight
+        self.total += weight * value
+        self.squares += weight * value * value
+        self.worst = value if math.isnan(value) or value < self.worst else self.worst
+
+    def mean(self) -> Score:
+        mean = self.total / self.weight
+        variance = max(0.0, self.squares / self.weight - mean * mean)
+        return Score(mean, self.count, math.sqrt(variance / self.count))
 
 
 @dataclass(frozen=True)
