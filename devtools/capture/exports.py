@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -26,6 +27,8 @@ class Exports:
         self._seen: list[tuple[Any, Export]] = []
         self._origins = weakref.WeakKeyDictionary[nn.Module, Origin]()
         self._spies: dict[int, Any] = {}
+        self._untrained = weakref.WeakKeyDictionary[nn.Module, nn.Module]()
+        """The float graph of each model that is prepared for quantization-aware training."""
 
     def close(self) -> None:
         for spy in self._spies.values():
@@ -33,13 +36,19 @@ class Exports:
 
     def hooks(self) -> dict[Any, Hook]:
         from torchao.quantization import quantize_
-        from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+        from torchao.quantization.pt2e.quantize_pt2e import (
+            convert_pt2e,
+            prepare_pt2e,
+            prepare_qat_pt2e,
+        )
 
         return {
             torch.export.export: self._export,
             ExportedProgram.module: self._unlift,
             prepare_pt2e: self.prepare,
+            prepare_qat_pt2e: self._prepare_for_training,
             convert_pt2e: self._convert,
+            GraphModule.__deepcopy__: self._copy,
             quantize_: self.quantize,
         }
 
@@ -92,11 +101,33 @@ class Exports:
         self._origins[prepared := call()] = Origin(earlier.in_float if earlier else graph, pt2e)
         self._spies[id(prepared)] = prepared.register_forward_pre_hook(spy, with_kwargs=True)
 
+    def _prepare_for_training(self, call: Call, arguments: dict[str, Any]) -> None:
+        graph = kept_module(arguments["model"])
+        self._origins.pop(prepared := call(), None)
+        if graph is not None:
+            self._untrained[prepared] = graph
+
+    def _copy(self, call: Call, arguments: dict[str, Any]) -> None:
+        """Scripts convert a copy, so that they can go on calibrating or training."""
+        original = arguments["self"]
+        if original in self._untrained:
+            self._untrained[call()] = self._untrained[original]
+        elif origin := self._origins.get(original):
+            is_calibrating = id(original) in self._spies  # The copy's own calls are not seen.
+            self._origins[call()] = replace(origin, pt2e=None) if is_calibrating else origin
+
     def _convert(self, call: Call, arguments: dict[str, Any]) -> None:
-        if spy := self._spies.pop(id(arguments["model"]), None):
+        prepared = arguments["model"]
+        if spy := self._spies.pop(id(prepared), None):
             spy.remove()
-        if (origin := self._origins.get(arguments["model"])) and origin.pt2e:
+        origin = self._origins.get(prepared)
+        if (graph := self._untrained.pop(prepared, None)) is not None:
+            # It has no `pt2e`: to quantize it again would lose the ranges that it was trained with.
+            trained = _as_trained(graph, prepared)
+            origin = None if trained is None else Origin(trained)
+        if origin and origin.pt2e:
             origin.pt2e.fold_quantize = arguments["fold_quantize"]
+        if origin:
             self._origins[call()] = origin
 
     def quantize(self, call: Call, arguments: dict[str, Any]) -> None:
@@ -119,6 +150,19 @@ class Exports:
                 made: Any = {"": (name, layer.weight)} if is_swap else {}
                 self._origins[layer] = Origin(twin, weights=made)
         del alive  # Until here, no new weight could get the id of an old one.
+
+
+def _as_trained(graph: nn.Module, prepared: nn.Module) -> nn.Module | None:
+    """The float `graph` in eval mode, with the weights and statistics that `prepared` now has."""
+    from torchao.quantization.pt2e import move_exported_model_to_eval
+
+    if (trained := kept_module(graph)) is None:
+        return None
+    learned = prepared.state_dict()
+    state = {name: learned[name].clone() for name in trained.state_dict() if name in learned}
+    trained.load_state_dict(state, strict=False, assign=True)
+    move_exported_model_to_eval(trained)
+    return trained
 
 
 def _copied(arguments: Any) -> Any:
