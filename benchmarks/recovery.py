@@ -23,6 +23,7 @@ from ettap.backends import backend_named
 from ettap.devtools.accuracy import mend
 from ettap.devtools.accuracy.layout import Choice
 from ettap.devtools.accuracy.search import Search
+from ettap.devtools.build.option_rules import is_calibrated
 from ettap.devtools.reduce.journal import Journal
 
 CALIBRATION, SAMPLES, UNSEEN = 16, 120, 200
@@ -174,7 +175,7 @@ def measured(task: Task) -> None:
             task.model,
             (samples[:1],),
             quantize=task.recipe,
-            calibration=calibration,
+            calibration=calibration if is_calibrated(task.recipe) else None,
             samples=samples,
             metric=task.metric,
             min_score=task.least,

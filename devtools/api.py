@@ -3,16 +3,20 @@
 import contextlib
 import gc
 import warnings
-from collections.abc import Iterator
-from typing import Any, Unpack
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, Unpack, cast
 
+from torch import nn
 from torch.export import ExportedProgram
 
 from ettap import _upstream
 from ettap._files import StrPath, space_checked
+from ettap.backends import backend_of, known_backends
 from ettap.devtools.accuracy.mend import Means, fixed
 from ettap.devtools.build.job import AnyInputs, Job, Options, Source, opened_job
 from ettap.devtools.build.model import Model
+from ettap.devtools.build.option_rules import FIXED, ModelKind, Request, refuse_unused
 from ettap.devtools.build.to_files import lower_to_files
 from ettap.devtools.capture.recipe import by_recipe
 from ettap.devtools.diagnose.accuracy import with_float_score
@@ -27,7 +31,7 @@ from ettap.devtools.report.ablation import Ablation
 from ettap.devtools.report.fix import Fix
 from ettap.devtools.report.report import Report
 from ettap.devtools.repro.folder import Repro, check_folder, write_repro
-from ettap.errors import EttapError, EttapWarning
+from ettap.errors import EttapWarning
 from ettap.passes.graph.units import units_with
 from ettap.passes.selectors import Predicate, Selector, as_selector
 
@@ -52,13 +56,43 @@ def _libraries_not_collected() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _opened(
-    model: Model | Source, inputs: AnyInputs, options: Options, *, runs: bool = True
+    model: Model | Source,
+    inputs: AnyInputs,
+    options: Options,
+    command: str = "diagnose",
+    **own: Any,
 ) -> Iterator[Job]:
+    """`own` are those arguments of the function `command` that are no part of the job."""
+    request = Request(command, {"inputs": inputs, **options, **own}, _kind_of(model))
+    refuse_unused(request)
+    given = {name: value for name, value in options.items() if value is not None}
+    options = cast(Options, given | FIXED.get(command, {}))
     with _upstream.exclusive(), space_checked(), _libraries_not_collected():
-        if options.get("recipe") is not None and not isinstance(model, Source):
+        if "recipe" in options:
             model, options = by_recipe(model, inputs, options)
-        with opened_job(model, inputs, options, runs=runs) as job:
-            yield with_float_score(with_prompt(job))
+        with opened_job(model, inputs, options, runs=command != "lower") as job:
+            job = with_prompt(job)
+            refuse_unused(_informed(request, job))
+            yield with_float_score(job)
+
+
+def _kind_of(model: Model | Source) -> ModelKind:
+    if isinstance(model, Source):
+        return "capture"
+    methods = model.values() if isinstance(model, Mapping) else [model]
+    return "module" if any(isinstance(each, nn.Module) for each in methods) else "program"
+
+
+def _informed(request: Request, job: Job) -> Request:
+    """With what only the prepared model can tell. A backend that ettap lacks may be any."""
+    used = {backend_of(each).backend_id for each in job.lowering.partitioners}
+    others = {each.backend_id for each in known_backends()} - {job.lowering.backend.backend_id}
+    return replace(
+        request,
+        can_quantize_again=any(method.scheme for method in job.methods.values()),
+        prompt_feeds_every_method=all(method.prompt for method in job.methods.values()),
+        partitioner_is_of_the_backend=not (request.has("partitioner") and used <= others),
+    )
 
 
 def diagnose(
@@ -71,7 +105,8 @@ def diagnose(
     """Lower a model with taps, run it on the real runtime, and say which layer is wrong, if any.
 
     If the program does not lower, load or run, the layer is searched for as `ablate` does. The
-    model and the inputs are never changed.
+    model and the inputs are never changed. Here and in the functions that share these options, one
+    that would have no effect is an error.
 
     Args:
         model: An `nn.Module`, an `ExportedProgram`, a dict of those by method, or a .pt2; float,
@@ -145,10 +180,12 @@ def fix(
     If quantization loses more than the user allows, a mix of precisions is searched for in PyTorch;
     `executor`, `workers` and `journal` serve that search as they do in `ablate`. Layers that the
     backend gets wrong are kept off the delegate, the most harmful first if there is a score. The
-    other arguments are those of `diagnose`.
+    other arguments are those of `diagnose`, but for `shipped`, `device_outputs` and
+    `check_fidelity`.
     """
-    with _opened(model, inputs, options) as job:
-        return fixed(job, Means(executor, workers, journal))
+    means = {"executor": executor, "workers": workers, "journal": journal}
+    with _opened(model, inputs, options, "fix", **means) as job:
+        return fixed(job, Means(**means))
 
 
 def ablate(
@@ -163,24 +200,23 @@ def ablate(
     """Find the smallest sets of nodes whose delegation breaks the model. It needs no taps.
 
     Each trial is lowered and run in a worker process, for at most `timeout` seconds (600 by
-    default). The other arguments are those of `diagnose`.
+    default). The other arguments are those of `diagnose` that say how the model is lowered and
+    run, and what its outputs on `inputs` must meet.
 
     Args:
         executor: A `concurrent.futures.Executor` or a Dask client. The default is local processes.
         workers: How many trials run at once. The default is up to 4.
         journal: A file that keeps the finished trials. Without it they are kept in the user's
-            cache until the search ends. Either way, an interrupted search resumes.
+            cache until the search ends, unless `cache` is False. An interrupted search resumes.
     """
-    with _opened(model, inputs, options) as job:
+    with _opened(model, inputs, options, "ablate") as job:
         name, method = job.only_method("ablate")
-        if job.criteria.has_own_data:
-            raise EttapError("ablate judges only `inputs`. Leave out evaluate= and samples=.")
         with scheduled(
             trials_of(job, name),
             job.progress,
             executor=executor,
             workers=workers,
-            journal=journal or True,
+            journal=journal or job.options.get("cache", True),
         ) as schedule:
             found = ablation(schedule, method.all_doubts)
     if why := schedule.trials.lowered_here:
@@ -203,15 +239,14 @@ def extract(
     """Some nodes of the edge graph as a program of their own, with static shapes.
 
     Its `example_inputs` are the tensors that those nodes got in the runtime. The other arguments
-    are those of `diagnose`.
+    are those of `diagnose` that say how the model is lowered, tapped and run.
 
     Args:
         nodes: A selector, such as `ettap.taps.node_range(a, b)`. Quantized groups stay whole.
         call: Which call's tensors.
     """
     selector = as_selector(nodes)
-    options = {"check_fidelity": False, "repeat": 1, **options}
-    with _opened(model, inputs, options) as job:
+    with _opened(model, inputs, options, "extract") as job:
         cutter = Cutter.of(job, diagnosis_of(job), job.only_method("extract")[0], call)
         chosen = selector.select(cutter.graph.operators).nodes
         units = units_with(cutter.units(job), chosen)
@@ -229,14 +264,14 @@ def repro(
 ) -> Repro:
     """Write the smallest graph that still shows the worst fault, with a script and a bug report.
 
-    The other arguments are those of `diagnose`.
+    The other arguments are those of `diagnose`, but for `shipped` and `device_outputs`.
 
     Args:
         random_weights: Put random weights in place of the model's, if it still fails with them.
         force: Replace the files of an earlier repro in `folder`.
     """
     path = check_folder(folder, force=force)
-    with _opened(model, inputs, options) as job:
+    with _opened(model, inputs, options, "repro") as job:
         return write_repro(job, path, random_weights=random_weights)
 
 
@@ -251,5 +286,5 @@ def lower(
     **options: Unpack[Options],
 ) -> None:
     """For `ettap lower`. In Python, a script has `TappingPartitioner` and `save_etrecord`."""
-    with _opened(model, inputs, options, runs=False) as job:
+    with _opened(model, inputs, options, "lower") as job:
         lower_to_files(job, etrecord, pte, app, force=force)

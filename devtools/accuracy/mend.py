@@ -46,8 +46,6 @@ class Means:
 
 def fixed(job: Job, means: Means) -> Fix:
     checked_executor(means.executor, means.workers)
-    options: Any = {**job.options, "check_fidelity": True, "shipped": None, "device_outputs": None}
-    job = replace(job, options=options)
     return whole_fix(job, [_of_one_method(part, means) for part in job.apart()])
 
 
@@ -158,7 +156,8 @@ def _bench(job: Job, scorer: Scorer, part: Part, means: Means) -> Iterator[Bench
     )
     search = Digests(hashlib.sha256(repr(facts).encode()).hexdigest())
     executor, width = checked_executor(means.executor, means.workers)
-    with kept_journal(means.journal or True, search, math.inf) as journal:
+    place = means.journal or job.options.get("cache", True)
+    with kept_journal(place, search, math.inf) as journal:
         bench = Bench(layout, scorer, probe, journal, executor, width if executor else 1)
         bench.keep({part}, own)
         yield bench

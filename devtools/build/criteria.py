@@ -36,26 +36,21 @@ class Criteria:
         atol, rtol, metric, min_score, max_drop, evaluate, samples = map(options.get, _OPTIONS)
         if any(not isinstance(x, int | float) or not x >= 0 for x in (atol or 0, rtol or 0)):
             raise EttapError(f"atol and rtol are numbers, 0 or more; got {atol!r} and {rtol!r}.")
-        loops: Any = (
-            tuple(evaluate) if isinstance(evaluate, tuple | list) else (evaluate,) * bool(evaluate)
-        )
-        if not all(map(callable, loops)) or len(loops) > 2:
+        loops: Any = tuple(evaluate) if isinstance(evaluate, tuple | list) else (evaluate,)
+        if evaluate is None:
+            loops = ()
+        elif not all(map(callable, loops)) or len(loops) not in (1, 2):
             raise EttapError(
                 "evaluate= is a function f(run) -> float; or a pair of them, the second over "
                 f"held-out data. Got {evaluate!r}."
             )
-        if loops and (metric is not None or samples is not None):
+        if metric is not None and not callable(metric):
             raise EttapError(
-                "evaluate= brings its own score and data. Leave out metric= and samples=."
+                "metric= is a function f(reference, actual) -> float, such as ettap.metrics.top1; "
+                f"got {metric!r}."
             )
-        needs_metric = any(x is not None for x in (min_score, max_drop, metric, samples))
-        if needs_metric and not loops and not callable(metric):
-            raise EttapError(
-                "min_score= needs a metric=: a function f(reference, actual) -> float, such as "
-                "ettap.metrics.top1. So do max_drop= and samples=, unless there is evaluate=."
-            )
-        if max_drop is not None and (min_score is not None or not max_drop >= 0):
-            raise EttapError("max_drop= is a number, 0 or more, and stands in place of min_score=.")
+        if max_drop is not None and not max_drop >= 0:
+            raise EttapError(f"max_drop= is a number, 0 or more; got {max_drop!r}.")
         if isinstance(samples, Iterator | str | os.PathLike):
             raise EttapError(
                 "samples= is gone through several times. Give a list, a DataLoader, or a function "

@@ -34,7 +34,7 @@ for _other in (
     backends.doctor,
     diagnosing.demo,
 ):
-    app.command()(_other)
+    app.command(cls=commands.Subcommand)(_other)
 
 
 def _version(wanted: bool) -> None:

@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 from ettap.devtools.cli.options import Device, Runner, Simulate, Verbose, is_reference_to_code
 from ettap.devtools.cli.terminal import EXIT_CODES, stdout, working
+from ettap.errors import EttapError
 
 
 def check_backend(
@@ -23,6 +24,8 @@ def check_backend(
 ) -> None:
     """Check that a backend can be tapped truthfully. Exit 1 if not, 3 if some checks cannot run."""
     with working(verbose) as progress:
+        if name and backend and name != backend:
+            raise EttapError(f"--backend stands in place of {name!r}. Give one of the two.")
         from ettap.devtools.cli.importing import load_attribute
         from ettap.devtools.conformance import checks
 

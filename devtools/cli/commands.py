@@ -3,7 +3,7 @@
 import contextlib
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,6 +14,7 @@ from typer.core import TyperCommand
 
 from ettap._files import existing
 from ettap._processes import cores, line_of
+from ettap.devtools.build.option_rules import RULES, Request, listed, refuse_unused
 from ettap.devtools.cli import options as o
 from ettap.devtools.cli import supervisor
 from ettap.devtools.cli.terminal import errors_reported
@@ -33,7 +34,32 @@ def split_off_command(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
     return list(own), list(command)
 
 
-class TakesACommand(TyperCommand):
+class Subcommand(TyperCommand):
+    """Says of a flag that it lacks which other commands have it."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except Exception as error:  # The class is click's, or private to a later typer.
+            flag, commands = getattr(error, "option_name", None), ctx.find_root().command.commands
+            having = [name for name, command in commands.items() if flag in _flags_of(command)]
+            if having and self.name not in having:
+                ctx.fail(f"{self.name} has no option {flag}. It is for {listed(*having)}.")
+            raise
+
+
+def _flags_of(command: Any) -> list[str]:
+    return [flag for option in command.params for flag in (*option.opts, *option.secondary_opts)]
+
+
+def request_of(command: str, flags: Mapping[str, Any]) -> Request:
+    """For a command line that ends with an export command."""
+    names = {"dask": "executor"} | {name: name for name in RULES if command in RULES[name].commands}
+    given = {names[flag]: value for flag, value in flags.items() if flag in names and value != ()}
+    return Request(command, given, "capture")
+
+
+class TakesACommand(Subcommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         own, ctx.meta[_KEY] = split_off_command(args)
         return super().parse_args(ctx, own)
@@ -83,8 +109,7 @@ def given_model(context: typer.Context, *, builds_with_taps: bool = True) -> Giv
         warm_up(LOWERING)  # It then imports while this process does.
     if not words:
         return Given(flags["model"])
-    for name in filter(flags.get, ("quantize", "calibration")):
-        raise EttapError(f"The command decides how to quantize. Leave out --{name}.")
+    refuse_unused(request_of(str(context.command.name), flags))
     for path in (*(flags.get("inputs") or ()), *(flags.get("samples") or ())):
         if not os.path.isdir(path):
             existing(path, "inputs file")

@@ -89,9 +89,10 @@ def run(
 
 
 def build_runner(
-    out: Annotated[Path, Option("--out", "--output", "-o", help="The program to write.")] = Path(
-        "ettap_runner"
-    ),
+    out: Annotated[
+        Path | None,
+        Option("--out", "--output", "-o", help="The program to write. ettap_runner by default."),
+    ] = None,
     sources: Annotated[
         Path | None,
         Option(help="In its place, write the source and a CMake file for a phone to this folder."),
@@ -101,7 +102,10 @@ def build_runner(
 ) -> None:
     """Build ettap's C++ runner against the installed executorch."""
     with errors_reported(verbose):
+        if out and sources:
+            raise EttapError("--sources builds no program, so --out names none. Give one of them.")
         if sources is None:
+            out = out or Path("ettap_runner")
             refuse_to_replace(force, out)
             building.build_runner(out)
             print(f"Wrote {out}. Next: give it to ettap as --runner.")

@@ -17,6 +17,7 @@ from ettap._files import existing
 from ettap._limits import LARGE_FILE, SMALL_FILE
 from ettap._upstream import pytree
 from ettap.devtools.build.model import load_pt2, open_model
+from ettap.devtools.build.option_rules import is_calibrated
 from ettap.devtools.cli.importing import load_attribute
 from ettap.devtools.cli.options import is_reference_to_code
 from ettap.devtools.eager.scores import READY_MADE
@@ -87,9 +88,14 @@ def load_case(name: Any, inputs: Sequence[Path] | None, **flags: Any) -> dict[st
     if inputs and any(map(Path.is_dir, inputs)):  # Too many to tap: the rest are only scored.
         every, has = Samples(inputs), (options | given).get
         inputs = every.files[:_MOST_FILES_TAPPED]
-        for wanted, use in (("metric", "samples"), ("quantize", "calibration")):
-            given |= {use: every} if has(wanted) and has(use) is None else {}
-    calls = own_inputs
+        calibrates = has("quantize") and is_calibrated(has("quantize"))
+        for use, is_wanted in (("samples", has("metric")), ("calibration", calibrates)):
+            given |= {use: every} if is_wanted and has(use) is None else {}
+    needs_examples = isinstance(model, nn.Module) or (options | given).keys() & {
+        "quantize",
+        "recipe",
+    }
+    calls = own_inputs if needs_examples or "prompt" not in given else None
     if inputs:
         calls = _by_method(inputs) or partial(load_calls, inputs)
         if callable(calls) and isinstance(name, str):

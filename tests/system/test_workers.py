@@ -116,7 +116,7 @@ class Branching(nn.Module):
     ],
 )
 def test_graphs_that_were_sent_lower_to_the_same_bytes(case, options):
-    with _opened(*case(), options, runs=False) as job:
+    with _opened(*case(), options, "lower") as job:
         lowering, exported = job.lowering, job.methods["forward"].subject.exported
         edge = trials_of(job, "forward").edge
         parcel = Parcel.of((exported, edge), [])
