@@ -1,7 +1,6 @@
 """A user's question, checked and made ready: the model, how it is lowered, and what is right."""
 
 import contextlib
-import difflib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -175,13 +174,8 @@ def opened_job(
     model: Model | Source, inputs: AnyInputs, options: Options, *, runs: bool = True
 ) -> Iterator[Job]:
     """Inside the block there are no gradients, and the caller's random numbers are left alone."""
-    for name in options.keys() - Options.__optional_keys__:
-        near = difflib.get_close_matches(name, Options.__optional_keys__, n=3, cutoff=0)
-        raise EttapError(f"There is no option {name}=. The nearest are: {', '.join(near)}.")
     get: Any = options.get
     criteria = Criteria.of(options)
-    if get("calibration") is not None and get("quantize") is None:
-        raise EttapError("calibration= is for quantize=. Pass that too, or leave both out.")
     if not isinstance(repeat := get("repeat", 2), int) or repeat < 1:
         raise EttapError(f"repeat is a number of runs, 1 or more; got {repeat!r}.")
     if (timeout := get("timeout")) is not None and not timeout > 0:
@@ -192,8 +186,6 @@ def opened_job(
     backend = backend_named(name) if (name := get("backend")) else backend_of(get("partitioner"))
     if isinstance(model, Source):
         backend = model.backend(options)
-    elif get("lowering") is not None:
-        raise EttapError("lowering= picks one of a command's or a capture's. Leave it out.")
     backend.set_up()
     target = Target.of(get("runner"), timeout, get("simulate"), get("device"))
     backend = _for_chip(backend, model, options, target)

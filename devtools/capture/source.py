@@ -31,10 +31,6 @@ from ettap.devtools.record.inputs import slots_of_graph
 from ettap.errors import EttapError, StageError, first_line
 from ettap.partitioner_wrappers.wrapper import unwrapped
 
-_DECIDED = (
-    *("partitioner", "dynamic_shapes", "transform_passes", "compile_config", "backend_config"),
-    *("quantize", "first_output_only", "recipe"),
-)
 _OTHER_INTERFACE = (
     "The exported graph was not seen, or a pass changed its inputs or outputs. So the program was "
     "held against its edge graph only, and the steps before that were not checked."
@@ -95,8 +91,6 @@ class Captured(Source):
         return recordings[number - 1]
 
     def backend(self, options: Options) -> Backend:
-        for name in filter(options.get, _DECIDED):
-            raise EttapError(f"The export has decided {name}= itself. Leave that out.")
         recording = replayable(self.recording(options))
         used = [p for step in recording.steps for p in step.partitioners.values()]
         backends = [backend_of(p) for p in used if not isinstance(p, NoDelegate)] or [

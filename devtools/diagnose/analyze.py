@@ -13,6 +13,7 @@ from ettap._upstream import pytree
 from ettap.devtools.build.criteria import Criteria
 from ettap.devtools.build.job import checked_precision
 from ettap.devtools.build.model import Model, reference_program
+from ettap.devtools.build.option_rules import Request, refuse_unused
 from ettap.devtools.diagnose.conclude import with_criteria
 from ettap.devtools.diagnose.overlay import check_overlay, with_overlay
 from ettap.devtools.eager.metrics import same_bits
@@ -64,7 +65,9 @@ def analyze(
     Raises:
         EttapError: If a file is missing, cut short, or from another program or other inputs.
     """
-    criteria = Criteria.of({"atol": atol, "rtol": rtol, "metric": metric, "min_score": min_score})
+    asked = {"atol": atol, "rtol": rtol, "metric": metric, "min_score": min_score}
+    refuse_unused(Request("analyze", {**asked, "etdump": etdump, "debug_buffer": debug_buffer}))
+    criteria = Criteria.of(asked)
     if (outputs is None) == (etdump is None):
         raise EttapError("Give one run: etdump= with debug_buffer=, or outputs= from ettap.run.")
     if etdump is not None and debug_buffer is None:

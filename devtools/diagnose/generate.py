@@ -17,8 +17,6 @@ def with_prompt(job: Job) -> Job:
     """Every method that takes tokens gets the prompt's calls in place of its own."""
     text, count = job.options.get("prompt"), job.options.get("new_tokens")
     if text is None:
-        if count is not None or job.options.get("tokenizer") is not None:
-            raise EttapError("tokenizer= and new_tokens= are for prompt=. Pass that too.")
         return job
     if not isinstance(count := _NEW_TOKENS if count is None else count, int) or count < 1:
         raise EttapError(f"new_tokens is a number of tokens, 1 or more; got {count!r}.")
