@@ -16,6 +16,7 @@ from ettap.devtools.build.option_rules import RULES, Request, refuse_unused
 from ettap.devtools.cli import app
 from ettap.devtools.cli.loading import load_case
 from ettap.devtools.reduce import schedule
+from tests.capture.test_inputs import Encoder, tokenizer
 from tests.support.lowering import lower
 from tests.support.nets import mlp
 from tests.test_cli import command
@@ -152,3 +153,12 @@ def test_a_folder_of_inputs_calibrates_only_a_recipe_that_needs_it(recipe, calib
     torch.save(inputs, tmp_path / "x.pt")
 
     assert ("calibration" in load_case(model, [tmp_path], quantize=recipe)) == calibrates
+
+
+def test_inputs_that_a_prompt_would_replace_are_refused():
+    inputs = (torch.zeros(1, 6, dtype=torch.long), torch.ones(1, 6, dtype=torch.long))
+    program, options = torch.export.export(Encoder(), inputs), {"tokenizer": tokenizer()}
+
+    with pytest.raises(ettap.EttapError, match=r"inputs=.* prompt= takes its place"):
+        ettap.diagnose(program, inputs, prompt="w1 w2", **options)
+    assert ettap.diagnose(program, prompt="w1 w2", **options).text.tokens
