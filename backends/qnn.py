@@ -287,7 +287,7 @@ QNN = Backend(
     backend_id="QnnBackend",
     # Outputs are bound in the order in which they are written, and the pass that joins transposes
     # moves them: one that is an output shifts its neighbours into each other's tensors.
-    fusion=FusionRules(_FUSIONS, passed_over={"permute_copy"}),
+    fusion=FusionRules(_FUSIONS, passed_over={"permute_copy"}, copy="view_copy"),
     set_up=_set_up,
     lower=_lower,
     script_set_up=_SCRIPT_SET_UP,

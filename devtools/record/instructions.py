@@ -68,7 +68,7 @@ class Describer:
             return None
         twin = self.twins[mark.name]
         is_copied = is_getitem(twin) or twin.name in self.snapshot.signature.buffers_to_mutate
-        is_copy = is_copied and op_name(node) == "alias_copy"
+        is_copy = is_copied and op_name(node) in ("alias_copy", "view_copy")
         return twin if is_copy or op_name(node).rstrip("_") == op_name(twin).rstrip("_") else None
 
     def instructions(self) -> Iterator[Emitted]:

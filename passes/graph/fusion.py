@@ -53,6 +53,8 @@ class FusionRules:
     """Which of the two nodes that hold a quantized value can be a delegate's output."""
     is_inner: Callable[[Node], bool] = lambda node: False
     """Whether a value lies inside a larger pattern that the backend rewrites as a whole."""
+    copy: Literal["alias_copy", "view_copy"] = "alias_copy"
+    """An operator that the backend compiles, with which a tap can copy a value."""
 
     def rebuilds(self, node: Node, other: Node) -> bool:
         """Whether the two are parts of one operator that the backend puts together again."""
