@@ -118,8 +118,9 @@ class TappingPartitioner(Wrapper):
             _tell(IN_BRANCHES)
 
         snapshot.twins |= self.twins_in(snapshot, taps)
-        own = (live[twin] for twin in taps if twin.name not in snapshot.twins)
-        add_sinks(program.graph_module, [showing(program, node) for node in own])
+        copies = {tag: self.rules_for(specs[tag].backend_id).copy for tag in set(tags.values())}
+        own = (twin for twin in taps if twin.name not in snapshot.twins)
+        add_sinks(program.graph_module, [showing(program, live[t], copies[tags[t]]) for t in own])
         # The runtime logs a split's pieces as one list, for which the Inspector has no rows.
         for twin in (*filter(_is_piece, outside), *filter(_is_never_logged, live)):
             if twin in live and twin not in tags and not _has_copy(live[twin]):

@@ -6,10 +6,10 @@ from torch.fx import Node
 from ettap import _upstream
 
 
-def showing(program: ExportedProgram, node: Node) -> Node:
+def showing(program: ExportedProgram, node: Node, operator: str = "alias_copy") -> Node:
     """The node itself; or a copy, if it updates a buffer that its delegate takes over.
 
-    Such an update stays inside the delegate, whoever else reads it.
+    Such an update stays inside the delegate, whoever else reads it. `operator` makes the copy.
     """
     signature = program.graph_signature
     if (buffer := signature.buffers_to_mutate.get(node.name)) is None:
@@ -20,6 +20,9 @@ def showing(program: ExportedProgram, node: Node) -> Node:
         return node
     copy = _alias(node, f"{node.name}_tap")
     copy.meta = dict(node.meta)
+    if operator == "view_copy":
+        shape = [size if isinstance(size, int) else -1 for size in node.meta["val"].shape]
+        copy.target, copy.args = _upstream.VIEW_COPY, (node, shape)
     return copy
 
 

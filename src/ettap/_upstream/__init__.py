@@ -46,6 +46,7 @@ SEGMENT_ALIGNMENT = 65536
 _TRACING = threading.RLock()
 
 ALIAS_COPY = exir_ops.edge.aten.alias_copy.default
+VIEW_COPY = exir_ops.edge.aten.view_copy.default
 
 
 @contextlib.contextmanager
