@@ -207,7 +207,7 @@ class Failure:
 class Cause:
     """Something that makes results differ, and is no layer's fault."""
 
-    kind: Literal["nondeterminism", "input_layout", "uninitialized_buffer"]
+    kind: Literal["nondeterminism", "input_layout", "uninitialized_buffer", "unbounded_size"]
     message: str
     breaks_outputs: bool
 

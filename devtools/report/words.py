@@ -39,7 +39,7 @@ def reasons(report: "Report") -> list[str]:
         *(f"The outputs {problem}." for problem in unexplained),
         *(
             [f"The program fails at {report.failure.stage}, and no layer could be named."]
-            if report.failure and not report.culprits
+            if report.failure and not (report.culprits or report.causes)
             else []
         ),
         *report.doubts,
