@@ -63,6 +63,21 @@ def reopened(program: ExportedProgram) -> tuple[ExportedProgram, Partitioner]:
     return opened, _AsBefore(delegates)
 
 
+class WholeModule(Partitioner):  # type: ignore[misc]
+    """Makes one delegate of all of a program, as `to_backend(backend_id, program, specs)` does."""
+
+    def __init__(self, spec: DelegationSpec) -> None:
+        super().__init__()
+        self.delegation_spec = spec
+
+    def partition(self, exported_program: ExportedProgram) -> PartitionResult:
+        inputs = set(exported_program.graph_signature.user_inputs)
+        for node in exported_program.graph.nodes:
+            if node.op != "output" and node.name not in inputs:
+                node.meta["delegation_tag"] = "whole"
+        return PartitionResult(exported_program, {"whole": self.delegation_spec})
+
+
 class _AsBefore(Partitioner):  # type: ignore[misc]
     """Gives each node back to the delegate that it was taken out of."""
 

@@ -14,6 +14,7 @@ from ettap.devtools.capture.watcher import Watcher
 from ettap.devtools.report.fix_file import FixFile, MixFix, Place
 from ettap.devtools.run.runtime import load_kernels
 from ettap.errors import EttapError
+from ettap.partitioner_wrappers.relowering import WholeModule
 
 _AGAIN = "Run `ettap fix --save` on this command again."
 
@@ -78,6 +79,11 @@ class Mender(Watcher):
 
     def emitting(self, recording: Recording) -> None:
         for name, own in self._fix.methods.items() if self._is_meant(recording) else ():
+            if any(isinstance(each, WholeModule) for each in recording.partitioners(name)):
+                self._refuse(
+                    "The command lowers its whole module with to_backend, so no layer can be kept "
+                    "off the delegate. Lower it with a partitioner."
+                )
             used = classes_of(recording.partitioners(name))
             if used[: len(own.partitioners)] != own.partitioners:
                 self._refuse(

@@ -21,13 +21,13 @@ from ettap.devtools.build.model import (
     private_copy,
     reference_program,
 )
+from ettap.devtools.capture.edits import interface_of
 from ettap.devtools.capture.examples import as_examples
 from ettap.devtools.capture.exports import scheme_of
 from ettap.devtools.capture.recording import Export, Recording, checksum_of
 from ettap.devtools.capture.replay import Replay, replayable, replayed
 from ettap.devtools.capture.watcher import MOST_CALLS, Watcher
 from ettap.devtools.record.arguments import for_program, is_by_method
-from ettap.devtools.record.inputs import slots_of_graph
 from ettap.errors import EttapError, StageError, first_line
 from ettap.partitioner_wrappers.wrapper import unwrapped
 
@@ -208,16 +208,8 @@ def _described(recording: Recording) -> str:
 
 def _usable(recording: Recording, method: str) -> Export:
     """The exported graph, if it can stand for the edge graph. Otherwise that one itself."""
-
-    def interface(program: ExportedProgram) -> Any:
-        inputs = [(slot.dtype, len(slot.sizes)) for slot in slots_of_graph(program)]
-        returned = set(program.graph_signature.user_outputs)
-        outputs = (n for n in program.graph.output_node().args[0] if str(n) in returned)
-        types = {getattr(node.meta.get("val"), "dtype", None) for node in outputs}
-        return inputs, len(program.graph_signature.user_outputs), types
-
     export, edge = recording.exports.get(method), recording.edges.get(method)
-    if export and (edge is None or interface(export.program) == interface(edge)):
+    if export and (edge is None or interface_of(export.program) == interface_of(edge)):
         return export
     assert edge is not None
     return Export(edge)

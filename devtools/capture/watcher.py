@@ -13,18 +13,22 @@ from typing import Any
 
 import torch
 from executorch import exir
-from executorch.exir import EdgeProgramManager
-from executorch.exir.backend.partitioner import Partitioner
+from executorch.exir import EdgeProgramManager, ExecutorchBackendConfig
+from executorch.exir.backend.backend_api import to_backend
+from executorch.exir.backend.partitioner import DelegationSpec, Partitioner
+from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch import Tensor
 
 from ettap import _upstream
 from ettap._upstream import pytree
 from ettap.devtools.build.aside import Aside
 from ettap.devtools.build.lowering import does_not_lower
+from ettap.devtools.capture.edits import interface_of, name_the_outputs, outline_of
 from ettap.devtools.capture.exports import Call, Exports
 from ettap.devtools.capture.hooks import Hook, intercepted, intercepted_method
 from ettap.devtools.capture.recording import Recording, Step, by_method, checksum_of, kept_program
 from ettap.errors import EttapError, StageError, first_line
+from ettap.partitioner_wrappers.relowering import WholeModule
 
 MOST_CALLS = 16
 Guard = Callable[[], contextlib.AbstractContextManager[None]]
@@ -58,6 +62,8 @@ class Watcher:
         self.is_open = self.has_used_the_runtime = False
         self._guard, self._exports, self._count = guard, exports or Exports(), 0
         self._of = weakref.WeakKeyDictionary[EdgeProgramManager, Recording]()
+        self._outlines = weakref.WeakKeyDictionary[EdgeProgramManager, Any]()
+        self._wholes = weakref.WeakKeyDictionary[LoweredBackendModule, Recording]()
         self._on_partitioning: Callable[[EdgeProgramManager], None] | None = None
 
     def shown(self, recording: Recording) -> None:
@@ -88,6 +94,8 @@ class Watcher:
             EdgeProgramManager.transform: self._transform,
             EdgeProgramManager.to_backend: self._to_backend,
             EdgeProgramManager.to_executorch: self._to_executorch,
+            to_backend.dispatch(str): self._whole_to_backend,
+            LoweredBackendModule.program: self._whole_to_program,
         }
         with contextlib.ExitStack() as stack:
             stack.callback(_OPEN.release)
@@ -151,6 +159,19 @@ class Watcher:
         self._of[edge] = recording
         if recording.edges:
             self.unfinished[recording.number] = recording
+            self._outlines[edge] = outline_of(edge)
+
+    def _seen_as_it_is(self, edge: EdgeProgramManager) -> None:
+        """What a watched step has done to its argument is no edit of the user's."""
+        if edge in self._outlines:
+            self._outlines[edge] = outline_of(edge)
+
+    def _so_far(self, edge: EdgeProgramManager) -> Recording | None:
+        """An edit in place, such as `quantize_output`, cannot be replayed. Its result is kept."""
+        recording, before = self._of.get(edge), self._outlines.get(edge)
+        if recording and before and outline_of(edge) not in (before, None):
+            self._note(edge, recording := _starting_at(edge, recording))
+        return recording
 
     def _opened(self, arguments: Mapping[str, Any]) -> Recording:
         programs = by_method(arguments["programs"], ["forward"])
@@ -161,18 +182,8 @@ class Watcher:
         if recording and recording.edges:
             return recording
         self._count += 1
-        edges = {
-            name: kept_program(edge.exported_program(name), is_functional=True)
-            for name in _upstream.methods_in_order(edge)
-        }
-        recording = replace(
-            recording or Recording({}),
-            edges=edges,
-            number=self._count,
-            checksum=checksum_of(list(edges.values())),
-            has_gradients=torch.is_grad_enabled(),
-            constant_methods=_upstream.constant_methods_of(edge),
-        )
+        started = _with_graphs_of(edge, recording or Recording({}))
+        recording = replace(started, number=self._count)
         self.shown(recording)
         return recording
 
@@ -208,16 +219,21 @@ class Watcher:
 
     def _transform(self, call: Call, arguments: dict[str, Any]) -> None:
         edge, passes = arguments["self"], arguments["passes"]
-        if (before := self._of.get(edge)) is None:
+        if (before := self._so_far(edge)) is None:
             return
         after = replace(before, passes=(*before.passes, passes))
         if before.edges:
             after = replace(before, steps=(*before.steps, Step(passes=passes)))
             self._of[edge] = replace(before, steps=(*before.steps, Step({}, passes, True)))
-        self._note(self._made(call, lambda: after), after)
+        interfaces = _interfaces(edge)
+        result = self._made(call, lambda: after)
+        # Such a pass, as QuantizeInputs, works on the user's own program whichever it is given.
+        is_retyped = before.edges and _interfaces(result) != interfaces
+        self._note(result, _starting_at(result, after) if is_retyped else after)
+        self._seen_as_it_is(edge)
 
     def _to_backend(self, call: Call, arguments: dict[str, Any]) -> None:
-        before = self._with_edges(arguments["self"], self._of.get(arguments["self"]))
+        before = self._with_edges(arguments["self"], self._so_far(arguments["self"]))
         given = by_method(arguments["partitioner"], before.methods)
         step = Step({name: copy.copy(one) for name, one in given.items()})
         after = replace(before, steps=(*before.steps, step))
@@ -226,12 +242,47 @@ class Watcher:
             name: self.partitioner_for(before.number, name, one) for name, one in given.items()
         }
         self._note(self._made(call, lambda: after), after)
+        self._seen_as_it_is(arguments["self"])
 
     def _to_executorch(self, call: Call, arguments: dict[str, Any]) -> None:
-        before = self._with_edges(arguments["self"], self._of.get(arguments["self"]))
+        before = self._with_edges(arguments["self"], self._so_far(arguments["self"]))
         after = replace(before, backend_config=fresh_config(arguments["config"]))
         self.emitting(after)
         self.finished.append(replace(after, outcome=self._made(call, lambda: after)))
+
+    def _whole_to_backend(self, call: Call, arguments: dict[str, Any]) -> None:
+        """It gets its number with its program, since it may become a part of another model."""
+        program = arguments["edge_program"]
+        exports = (
+            each.exports[name]
+            for edge, each in self._of.items()
+            for name in each.exports
+            if edge.exported_program(name) is program
+        )
+        edge = kept_program(program, is_functional=True)
+        spec = DelegationSpec(arguments["backend_id"], arguments["compile_specs"])
+        recording = Recording(
+            {"forward": export} if (export := next(exports, None)) else {},
+            _upstream.unchecked_config(),
+            edges={"forward": edge},
+            checksum=checksum_of([edge]),
+            has_gradients=torch.is_grad_enabled(),
+            steps=(Step({"forward": WholeModule(spec)}),),
+        )
+        self._wholes[self._made(call, lambda: recording)] = recording
+        self.unfinished[recording.number] = recording
+
+    def _whole_to_program(self, call: Call, arguments: dict[str, Any]) -> None:
+        if (before := self._wholes.pop(arguments["self"], None)) is None:
+            return
+        self._count += 1
+        config = None
+        if (planner := arguments["memory_planning"]) is not None:
+            config = fresh_config(ExecutorchBackendConfig(memory_planning_pass=planner))
+        after = replace(before, number=self._count, backend_config=config)
+        self.emitting(after)
+        self._made(call, lambda: after)
+        self.finished.append(after)
 
     def _runtime_hooks(self) -> list[tuple[type, str, Any]]:
         def of_forward(call: Call, program: Any, *rest: Any) -> Any:
@@ -265,6 +316,32 @@ class Watcher:
             seen.append(pytree.tree_leaves(copies))
         with self._guard():
             return call()
+
+
+def _interfaces(edge: EdgeProgramManager) -> list[Any]:
+    return [interface_of(edge.exported_program(name)) for name in _upstream.methods_in_order(edge)]
+
+
+def _starting_at(edge: EdgeProgramManager, recording: Recording) -> Recording:
+    """The recording, with the graphs as they are now in place of all steps so far."""
+    kept = _with_graphs_of(edge, recording)
+    for program in kept.edges.values():
+        name_the_outputs(program)
+    return replace(kept, steps=())
+
+
+def _with_graphs_of(edge: EdgeProgramManager, recording: Recording) -> Recording:
+    edges = {
+        name: kept_program(edge.exported_program(name), is_functional=True)
+        for name in _upstream.methods_in_order(edge)
+    }
+    return replace(
+        recording,
+        edges=edges,
+        checksum=checksum_of(list(edges.values())),
+        has_gradients=torch.is_grad_enabled(),
+        constant_methods=_upstream.constant_methods_of(edge),
+    )
 
 
 def fresh_config(config: Any) -> Any:
