@@ -5,6 +5,7 @@ import copy
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from executorch.exir import (
@@ -62,6 +63,11 @@ class Lowering:
         return None
 
     @property
+    def has_lowered(self) -> bool:
+        """Whether ettap saw the user's command take exactly these steps, and none failed."""
+        return False
+
+    @property
     def modules(self) -> list[str] | None:
         """Those that lower for its backends, if each backend can tell."""
         used = (backend_of(p) for p in self.partitioners if not isinstance(p, NoDelegate))
@@ -111,7 +117,7 @@ class Lowering:
         with lowering_stage(), logs_hidden(logging.WARNING):
             edge = _upstream.edge_manager(dict(graphs))
             for partitioner in self.partitioners:
-                edge = edge.to_backend(partitioner)
+                edge = _upstream.to_edge_transform_and_lower(partial(edge.to_backend, partitioner))
         return self.emitted(edge)
 
     def emitted(self, edge: EdgeProgramManager) -> ExecutorchProgramManager:

@@ -4,6 +4,7 @@ import contextlib
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -70,7 +71,9 @@ def continued(
     with _as_recorded(recording):
         for step in recording.steps:
             if chosen := {name: next(left[name]) for name in names if name in step.partitioners}:
-                manager = manager.to_backend(chosen)
+                call = partial(manager.to_backend, chosen)
+                is_plain = recording.is_by_to_edge
+                manager = call() if is_plain else _upstream.to_edge_transform_and_lower(call)
             elif step.passes is not None:
                 result = manager.transform(step.passes)
                 manager = manager if step.is_dropped else result
@@ -104,10 +107,17 @@ class Replay(Lowering):
         )
 
     @property
-    def own_build(self) -> ExecutorchProgramManager | StageError | None:
+    def _is_as_recorded(self) -> bool:
         is_same = list(self.partitioners) == self.recording.partitioners(self.method)
-        is_same &= self.backend_config is self.recording.backend_config
-        return self.recording.outcome if is_same else None
+        return is_same and self.backend_config is self.recording.backend_config
+
+    @property
+    def own_build(self) -> ExecutorchProgramManager | StageError | None:
+        return self.recording.outcome if self._is_as_recorded else None
+
+    @property
+    def has_lowered(self) -> bool:
+        return self._is_as_recorded and not isinstance(self.recording.outcome, StageError)
 
     def starts_from(self, programs: Programs) -> Programs:
         edge = self._has_edge_of(programs) and self.recording.edges[self.method]

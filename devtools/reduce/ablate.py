@@ -7,25 +7,26 @@ from dataclasses import dataclass, replace
 
 from torch.export import ExportedProgram
 
-from ettap.backends import backend_for
+from ettap.backends import backend_for, backend_of
 from ettap.devtools.build.job import Job
+from ettap.devtools.build.lowering import NoDelegate
 from ettap.devtools.diagnose.search import smallest_failing
+from ettap.devtools.judge.failure import FailureEvidence, judge_failure
 from ettap.devtools.judge.wording import with_advice
 from ettap.devtools.measure.layers import culprit_of
 from ettap.devtools.reduce.child import Outcome
+from ettap.devtools.reduce.crash import checks
+from ettap.devtools.reduce.crash.sizes import unbounded_size
 from ettap.devtools.reduce.schedule import Outdated, Schedule
 from ettap.devtools.reduce.trial import DEFAULT_TIMEOUT, Trials
 from ettap.devtools.report.ablation import Ablation, OperatorCount
-from ettap.devtools.report.types import Culprit, Failure
-from ettap.devtools.run.probes import fails_anything
-from ettap.errors import EttapError, RunError, Stage
-from ettap.partitioner_wrappers.wrapper import unwrapped
+from ettap.devtools.report.types import Culprit, Failure, Verdict
+from ettap.errors import EttapError, Stage
 from ettap.passes.graph.nodes import all_operators, constant_nodes, module_of, op_name
 from ettap.passes.graph.stretches import Stretch, is_layer, main_operator
 from ettap.passes.graph.units import Unit, layers_in, units_of
 
 _MOST_CULPRITS = 8
-_RUNNING, _RAN = ("load", "execute"), ("passed", "wrong")
 _DISAGREES = "a worker lowers the model otherwise"
 _PROBLEMS = {
     "lowering": "makes lowering to {} fail",
@@ -66,9 +67,9 @@ def _owners(trials: Trials) -> dict[str, str]:
 
 
 def ablation(
-    schedule: Schedule, doubts_if_right: Sequence[str] = (), *, seen: Stage | None = None
+    schedule: Schedule, doubts_if_right: Sequence[str] = (), *, seen: FailureEvidence | None = None
 ) -> Ablation:
-    """`seen` is where this process has seen the whole model fail, if it has."""
+    """`seen` is of a failure of the whole model that this process has seen and checked."""
     units = delegable_units(schedule.trials)
     with contextlib.suppress(Outdated):
         return _ablation(schedule, units, doubts_if_right, seen)
@@ -82,7 +83,8 @@ def _whole_and_portable(
     schedule, trials = search.schedule, search.schedule.trials
     whole, portable = search.outcomes([units, []])
     search.confirm(units)
-    _check_the_runner(trials, whole, portable)
+    if _may_be_the_runner(trials, whole, portable):
+        return whole, portable  # A further run would only take the runner's time.
     if whole.time_limit and portable.time_limit and seen is None:
         raise EttapError(
             f"No trial finishes within {whole.time_limit:g} s, even with nothing delegated. "
@@ -99,80 +101,102 @@ def _whole_and_portable(
         own = Outcome("passed", f"One of two trials of the whole model failed: {whole.message}")
     schedule.journal.add(_names(units), own)
     (portable,) = search.outcomes([[]])
-    _check_the_runner(trials, own, portable)
     return own, portable
 
 
-def _check_the_runner(trials: Trials, whole: Outcome, portable: Outcome) -> None:
-    """No layer is blamed for one that cannot run anything."""
-    if not trials.target.runner or whole.kind not in _RUNNING:
-        return
-    if portable.kind not in _RAN:
-        raise RunError(f"{whole.message}\nIt fails with nothing delegated too. Check the runner.")
-    if runs_nothing(trials):
-        raise RunError(
-            f"{whole.message}\nA single delegated sum fails too. Check that the runner has "
-            f"{trials.lowering.backend.title}, and that the program is for this chip and driver. "
-            f"{trials.target.device}".rstrip()
-        )
+def _may_be_the_runner(trials: Trials, whole: Outcome, portable: Outcome) -> bool:
+    """A runner may have been built with only some of the portable kernels."""
+    is_running = trials.target.runner is not None and whole.kind in checks.RUNNING
+    return is_running and portable.kind not in ("passed", "wrong")
 
 
-def runs_nothing(trials: Trials) -> bool:
-    """Whether there is a runner, and it fails even on a single delegated sum."""
-    if not trials.target.runner:
-        return False
-    inners = list(map(unwrapped, trials.lowering.partitioners))
-    fails = fails_anything(trials.target, trials.lowering.backend, inners)
-    trials.made.append(Outcome("execute" if fails else "passed"))
-    return fails
+def _evidence(
+    trials: Trials, whole: Outcome, portable: Outcome, seen: FailureEvidence | None
+) -> FailureEvidence | None:
+    """None if the whole model gives outputs."""
+    if whole.kind == "passed" or whole.kind == "wrong":
+        return None
+    failure = Failure(whole.kind, whole.message)
+    if _may_be_the_runner(trials, whole, portable):
+        lack = f"{whole.message}\nIt fails with nothing delegated too. Check the runner."
+        return FailureEvidence(failure, {"installed": lack})
+    if seen and seen.failure and seen.failure.stage == whole.kind:
+        return replace(seen, failure=failure)
+    if unlike := checks.unlike_the_command(trials, whole, checks.own_outcome(trials)):
+        return FailureEvidence(failure, {"replay": unlike})
+    return checks.of_the_set_up(trials, failure).with_checks({"replay": "", "taps": ""})
 
 
 def _ablation(
     schedule: Schedule,
     units: list[Unit],
     doubts_if_right: Sequence[str],
-    seen: Stage | None,
+    seen: FailureEvidence | None,
 ) -> Ablation:
     trials, search = schedule.trials, _Search(schedule)
-    whole, portable = _whole_and_portable(search, units, seen)
-    culprits: list[Culprit] = []
-    doubts = [whole.message, *doubts_if_right] if whole.kind == "passed" else []
-    doubts = list(filter(None, doubts))
-    if whole.kind == portable.kind != "passed":
+
+    def result(verdict: Verdict, culprits: list[Culprit], doubts: list[str]) -> Ablation:
+        counts, journal = _counts(trials.edge, units), schedule.journal
+        done = len(journal), journal.resumed, trials.is_simulated
+        return Ablation(verdict, counts, culprits, None, "", doubts, *done)
+
+    def judged(evidence: FailureEvidence) -> Ablation:
+        report = judge_failure(evidence)
+        doubts = [*(cause.message for cause in report.causes), *report.doubts]
+        found, failure = result(report.verdict, report.culprits, doubts), report.failure
+        return replace(found, failure=failure, message=failure.message if failure else "")
+
+    if (known := checks.before_any_build(trials)).is_explained_away:
+        return judged(known)
+    stage = seen.failure.stage if seen and seen.failure else None
+    whole, portable = _whole_and_portable(search, units, stage)
+    if whole.kind == "passed":
+        doubts = list(filter(None, [whole.message, *doubts_if_right]))
+        return result("inconclusive" if doubts else "healthy", [], doubts)
+    if (evidence := _evidence(trials, whole, portable, seen)) is None:
+        found = result("faulty", *_culprits(search, units, whole, portable))
+        return replace(found, message=whole.message)
+    if evidence.is_explained_away or evidence.failure is None:
+        return judged(evidence)
+    if cause := unbounded_size(trials.exported, trials.calls, evidence.failure):
+        return judged(replace(evidence, causes=(cause,)))
+    culprits, doubts = _culprits(search, units, whole, portable)
+    return judged(replace(evidence, culprits=tuple(culprits), doubts=tuple(doubts)))
+
+
+def _culprits(
+    search: "_Search", units: list[Unit], whole: Outcome, portable: Outcome
+) -> tuple[list[Culprit], list[str]]:
+    """The culprits of what goes wrong in `whole`, and why there may be more."""
+    if whole.kind == portable.kind:
         search.confirm([])
-        doubts.append(f"It fails with nothing delegated too: {portable.message}")
-    elif whole.kind != "passed":
-        left = units
-        while search.fail([left], whole)[0]:
-            if len(culprits) == _MOST_CULPRITS:
-                doubts.append(f"The search stopped at {_MOST_CULPRITS} culprits; there are more.")
-                break
-            failing = search.smallest(left, whole)
-            # A unit may be needed only because portable kernels fail on it in another way.
-            others = ([other for other in failing if other is not unit] for unit in failing[::-1])
-            rest = next((s for s in others if search.passes(s, whole)), None)
-            if rest is None:
-                doubts.append(
-                    "No layer can be named, since portable kernels cannot stand in for the "
-                    f"delegate: {portable.message}"
-                )
-                break
-            search.confirm(failing, rest)
-            guilty = next(unit for unit in failing if unit not in rest)
-            culprits.append(culprit_on_a_backend(trials, guilty, whole.kind, rest))
-            left = [unit for unit in left if unit is not guilty]
-        search.confirm(left)
-    return Ablation(
-        verdict="faulty" if whole.kind != "passed" else "inconclusive" if doubts else "healthy",
-        counts=_counts(trials.edge, units),
-        culprits=culprits,
-        failure=None if whole.kind in ("passed", "wrong") else Failure(whole.kind, whole.message),
-        message="" if whole.kind == "passed" else whole.message,
-        doubts=doubts,
-        trials=len(schedule.journal),
-        resumed=schedule.journal.resumed,
-        simulated=trials.is_simulated,
-    )
+        return [], [f"It fails with nothing delegated too: {portable.message}"]
+    culprits, doubts, left = list[Culprit](), list[str](), units
+    while search.fail([left], whole)[0]:
+        if len(culprits) == _MOST_CULPRITS:
+            doubts.append(f"The search stopped at {_MOST_CULPRITS} culprits; there are more.")
+            break
+        failing = search.smallest(left, whole)
+        # A unit may be needed only because portable kernels fail on it in another way.
+        others = ([other for other in failing if other is not unit] for unit in failing[::-1])
+        rest = next((s for s in others if search.passes(s, whole)), None)
+        if rest is None:
+            doubts.append(
+                "No layer can be named, since portable kernels cannot stand in for the "
+                f"delegate: {portable.message}"
+            )
+            break
+        search.confirm(failing, rest)
+        guilty = next(unit for unit in failing if unit not in rest)
+        (outcome,) = search.outcomes([failing])
+        company = "with only what it needs" if rest else "alone"
+        witness = f"delegated {company} it does this, and on portable kernels it does not"
+        culprits.append(
+            culprit_on_a_backend(search.schedule.trials, guilty, outcome, witness, rest)
+        )
+        left = [unit for unit in left if unit is not guilty]
+    search.confirm(left)
+    return culprits, doubts
 
 
 @dataclass(frozen=True)
@@ -213,13 +237,31 @@ def _names(units: Sequence[Unit]) -> set[str]:
 
 
 def culprit_on_a_backend(
-    trials: Trials, unit: Unit, kind: str, needed: Sequence[Unit] = ()
+    trials: Trials, unit: Unit, outcome: Outcome, witness: str, needed: Sequence[Unit] = ()
 ) -> Culprit:
-    """`kind` is that of the outcome which delegating it has, together with `needed`."""
-    problem = _PROBLEMS[kind].format(_owners(trials)[unit[0].name])
-    culprit = with_advice(culprit_of(Stretch.of(unit), "backend", problem))
+    """`outcome` is what delegating it has, together with `needed`."""
+    problem = _PROBLEMS[outcome.kind].format(_backends_at_fault(trials, unit, outcome, needed))
+    culprit = culprit_of(
+        Stretch.of(unit), "backend", problem, witness=witness, effect=outcome.effect
+    )
     others = (module_of(node) for other in needed for node in layers_in(other))
-    return replace(culprit, method=trials.method, needs=tuple(dict.fromkeys(others)))
+    return replace(with_advice(culprit), method=trials.method, needs=tuple(dict.fromkeys(others)))
+
+
+def _backends_at_fault(trials: Trials, unit: Unit, outcome: Outcome, needed: Sequence[Unit]) -> str:
+    """The one that takes the unit, unless it is right when the other partitioners take no step."""
+    owner, lowering = _owners(trials)[unit[0].name], trials.lowering
+    titles = [backend_of(each).title for each in lowering.partitioners]
+    if set(titles) == {owner} or owner not in titles:
+        return owner
+    pairs = zip(lowering.partitioners, titles, strict=True)
+    own = [each if title == owner else NoDelegate() for each, title in pairs]
+    alone = replace(trials, lowering=replace(lowering, partitioners=own))
+    vars(alone).update(edge=trials.edge, arithmetic=trials.arithmetic)
+    alone.other_arithmetic = trials.other_arithmetic
+    if alone(_names([unit, *needed])).kind == outcome.kind:
+        return owner
+    return f"{owner} in one program with {' and '.join(sorted(set(titles) - {owner}))}"
 
 
 def _counts(edge: ExportedProgram, units: Sequence[Unit]) -> dict[str, OperatorCount]:

@@ -44,6 +44,14 @@ class Outcome:
         return self.kind == "lowering" and bool(_DIED.search(self.message))
 
     @property
+    def effect(self) -> str:
+        """For a culprit that has this outcome."""
+        if self.kind == "wrong":
+            return f"with it {self.message[:1].lower()}{self.message[1:].removesuffix('.')}"
+        step = "lower" if self.kind == "lowering" else self.kind
+        return f"there are no outputs, since the program does not {step}"
+
+    @property
     def gist(self) -> str:
         """The message without the names and numbers that change from one lowering to the next."""
         return re.sub(r"\S*\d\S*", "", self.message.partition("\n")[0])

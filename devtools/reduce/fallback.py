@@ -9,14 +9,18 @@ from dataclasses import replace
 
 from ettap.devtools.build.job import Job
 from ettap.devtools.diagnose.procedure import Diagnosis, examine
-from ettap.devtools.judge.wording import with_advice
+from ettap.devtools.judge.failure import FailureEvidence, judge_failure
 from ettap.devtools.reduce.ablate import ablation, trials_of
 from ettap.devtools.reduce.child import Outcome, TrialError
+from ettap.devtools.reduce.crash import checks
 from ettap.devtools.reduce.crash.clues import backends_frames, builder_of
-from ettap.devtools.reduce.crash.prefixes import first_failing, lacks_an_operator
+from ettap.devtools.reduce.crash.missing import missing_operators
+from ettap.devtools.reduce.crash.prefixes import first_failing
 from ettap.devtools.reduce.crash.search import CrashSearch
+from ettap.devtools.reduce.crash.sizes import unbounded_size
 from ettap.devtools.reduce.schedule import scheduled
 from ettap.devtools.reduce.trial import Trials
+from ettap.devtools.report.ablation import Ablation
 from ettap.devtools.report.report import Report
 from ettap.devtools.report.types import Culprit, Failure, OutputCheck
 from ettap.errors import NotSimulatedError, StageError
@@ -28,10 +32,16 @@ _NOT_ALL = (
     "The search stopped at the first layer that it proved to fail, and others may fail too. "
     "`ettap ablate` looks for all that fail on the delegate."
 )
+_ONLY_WITH_TAPS = (
+    "Without taps it runs: choose fewer with taps=, or use ettap.ablate, which needs none."
+)
 
 
 def diagnosis_of(job: Job) -> Diagnosis:
-    """Raises the `StageError` after all if the fault may be the runner's, or that of the taps."""
+    """Raises a `SetUpError` if a failure is that of the runtime, the toolchain or the taps."""
+    for method in job.methods:
+        if (known := checks.before_any_build(trials_of(job, method))).is_explained_away:
+            return Diagnosis(replace(judge_failure(known), builds=0), {})
     made: list[Outcome] = []
     own = job.lowering.own_build
     if isinstance(own, StageError) and (found := _explained(job, own, made)):
@@ -44,32 +54,66 @@ def diagnosis_of(job: Job) -> Diagnosis:
         return Diagnosis(replace(unknown, simulated=True), {})
     except StageError as error:
         failed = error
-    if found := _explained(job, failed, made):
-        return found
-    advice = "Without taps it runs: choose fewer with taps=, or use ettap.ablate, which needs none."
-    raise _with(failed, advice) from failed
+    of_the_taps = FailureEvidence(_failure(failed), {"taps": f"{failed}\n{_ONLY_WITH_TAPS}"})
+    return _explained(job, failed, made) or Diagnosis(judge_failure(of_the_taps), {})
+
+
+def _failure(error: StageError) -> Failure:
+    return Failure(error.stage, error.said)
 
 
 def _explained(job: Job, failed: StageError, made: list[Outcome]) -> Diagnosis | None:
-    """`made` gains each trial."""
+    """None if no method fails without taps. `made` gains each trial."""
     for method in job.methods:
-        job.progress(f"The program fails at {failed.stage}; searching for the layer")
-        if report := _searched(job, replace(trials_of(job, method), made=made), failed):
-            named = [with_advice(replace(culprit, method=method)) for culprit in report.culprits]
+        trials, start = replace(trials_of(job, method), made=made), time.monotonic()
+        with contextlib.suppress(StageError):  # Made first, so that workers are sent it.
+            trials.edge  # noqa: B018
+        trials.timeout += _LOWERING_ALLOWANCE * (time.monotonic() - start)
+        search = _of_a_replay if job.lowering.has_lowered else _searched
+        if report := search(job, trials, failed):
+            named = [replace(culprit, method=method) for culprit in report.culprits]
             builds = (builder.builds if (builder := builder_of(failed)) else 1) + len(made)
             report = replace(report, builds=builds, culprits=named, simulated=job.is_simulated)
             return Diagnosis(report, {})
     return None
 
 
-def _with(error: StageError, advice: str) -> StageError:
-    return type(error)(f"{error}\n{advice}", error.stage, error.said)
+def _of_a_replay(job: Job, trials: Trials, failed: StageError) -> Report | None:
+    """The command has lowered the model, so a failure counts only if its own program has it."""
+    own = checks.own_outcome(trials)
+    if own.kind == failed.stage if own else failed.stage != "lowering":
+        return _searched(job, trials, failed)
+    job.progress("Lowering again without taps")
+    replay = trials()
+    unlike = checks.unlike_the_command(trials, replay, own)
+    if own and (own.kind == "load" or own.kind == "execute"):
+        if not unlike:
+            return _searched(job, trials, StageError(own.message, own.kind))
+        evidence = checks.of_the_set_up(trials, Failure(own.kind, own.message))
+        doubt = f"No layer was searched for, since ettap's own replay fails at {replay.kind}."
+        return judge_failure(
+            replace(evidence, doubts=(doubt,)).with_checks({"replay": "", "taps": ""})
+        )
+    if unlike:
+        return judge_failure(FailureEvidence(_failure(failed), {"replay": unlike}))
+    if replay.kind == "load" or replay.kind == "execute":
+        return _searched(job, trials, StageError(replay.message, replay.kind))
+    return _of_wrong_outputs(_ablated(job, trials), failed) if replay.kind == "wrong" else None
 
 
 def _searched(job: Job, trials: Trials, failed: StageError) -> Report | None:
     """None if nothing is wrong with this method when it has no taps."""
-    start, search = time.monotonic(), CrashSearch(job, trials, failed)
-    as_met = Report.of_failure(Failure(failed.stage, failed.said))
+    job.progress(f"The program fails at {failed.stage}; checking the set-up")
+    evidence = checks.of_the_set_up(trials, failure := _failure(failed))
+    if evidence.is_explained_away:
+        return judge_failure(evidence)
+    # Each way out below has shown the failure without taps, in a build like the user's own.
+    evidence = evidence.with_checks({"replay": "", "taps": ""})
+    if cause := unbounded_size(trials.exported, trials.calls, failure):
+        return judge_failure(replace(evidence, causes=(cause,)))
+
+    job.progress(f"The program fails at {failed.stage}; searching for the layer")
+    search = CrashSearch(job, trials, failed)
 
     @functools.cache
     def by_prefixes() -> Culprit | None:
@@ -77,30 +121,39 @@ def _searched(job: Job, trials: Trials, failed: StageError) -> Report | None:
             return first_failing(trials, failed, job.progress)
         return None
 
-    try:
-        trials.edge  # noqa: B018
-    except StageError:  # No backend has seen the model.
-        return replace(as_met, culprits=list(filter(None, [by_prefixes()])))
-    trials.timeout += _LOWERING_ALLOWANCE * (time.monotonic() - start)
+    if not trials.has_edge:  # No backend has seen the model.
+        return judge_failure(replace(evidence, culprits=tuple(filter(None, [by_prefixes()]))))
     if culprit := _first_proved(trials, search, failed, by_prefixes):
-        return replace(as_met, culprits=[culprit], notes=[_NOT_ALL])
+        return judge_failure(replace(evidence, culprits=(culprit,), notes=(_NOT_ALL,)))
 
+    found = _ablated(job, trials, evidence)
+    if found.failure is None:
+        return _of_wrong_outputs(found, failed)
+    if found.culprits:
+        evidence = replace(evidence, failure=found.failure, culprits=tuple(found.culprits))
+    # These searches lower as the user does, so they meet the failure that the user met.
+    elif culprit := search.kernel_of_the_whole() or by_prefixes():
+        return judge_failure(replace(evidence, culprits=(culprit,)))
+    return judge_failure(replace(evidence, doubts=tuple(found.doubts)))
+
+
+def _ablated(job: Job, trials: Trials, seen: FailureEvidence | None = None) -> Ablation:
     with scheduled(trials, job.progress) as schedule:
-        found = ablation(schedule, seen=failed.stage)
+        return ablation(schedule, seen=seen)
+
+
+def _of_wrong_outputs(found: Ablation, failed: StageError) -> Report | None:
+    """Only the tapped program fails, but the other may still give wrong outputs."""
     if found.verdict != "faulty":
         return None
-    report = Report.of_failure(found.failure)
-    report = replace(report, culprits=found.culprits, doubts=found.doubts)
-    if found.failure is None:
-        note = f"With taps it fails at {failed.stage}, so the layer was searched for without."
-        problem = found.message.removeprefix("The outputs ").removesuffix(".")
-        return replace(report, outputs=OutputCheck(math.nan, (problem,)), notes=[note])
-    if found.culprits:
-        return report
-    # These searches lower as the user does, so they meet the failure that the user met.
-    if culprit := search.kernel_of_the_whole() or by_prefixes():
-        return replace(as_met, culprits=[culprit])
-    return replace(as_met, doubts=found.doubts)
+    problem = found.message.removeprefix("The outputs ").removesuffix(".")
+    return replace(
+        Report.of_failure(None),
+        culprits=found.culprits,
+        doubts=found.doubts,
+        outputs=OutputCheck(math.nan, (problem,)),
+        notes=[f"With taps it fails at {failed.stage}, so the layer was searched for without."],
+    )
 
 
 def _first_proved(
@@ -114,7 +167,7 @@ def _first_proved(
         return None  # Keeping layers off has not cured it, so all that are left are wanted.
     with contextlib.suppress(TrialError):
         # Inside a backend, it is one of its own passes that has put the operator in.
-        is_missing = lacks_an_operator(failed.said) and not backends_frames(failed)
+        is_missing = missing_operators(failed.said) and not backends_frames(failed)
         if not (is_missing or search.is_outside_the_delegates) and (
             culprit := search.delegated_culprit()
         ):

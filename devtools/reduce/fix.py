@@ -11,6 +11,7 @@ from ettap.devtools.build.job import Job
 from ettap.devtools.build.mending import classes_of, digest_of_graph
 from ettap.devtools.diagnose.procedure import Diagnosis
 from ettap.devtools.eager.interpreter import Interpreter
+from ettap.devtools.judge.failure import FailureEvidence, judge_failure
 from ettap.devtools.record.plans import plan_of
 from ettap.devtools.reduce.ablate import delegable_units, trials_of
 from ettap.devtools.reduce.methods import diagnosed
@@ -19,9 +20,8 @@ from ettap.devtools.reduce.remedies import Plan, Remedy, is_delegated, narrower,
 from ettap.devtools.report.fix import Cost, Fix
 from ettap.devtools.report.fix_file import Change, FixFile, MethodFix
 from ettap.devtools.report.report import Report
-from ettap.devtools.report.types import Failure
 from ettap.devtools.run.session import Session
-from ettap.errors import EttapError, StageError
+from ettap.errors import EttapError
 from ettap.partitioner_wrappers.configuring import converter_of
 from ettap.passes.graph.nodes import all_operators, module_of
 from ettap.passes.graph.units import Unit
@@ -37,6 +37,8 @@ class _Attempt:
     program: ExecutorchProgramManager | None = None
     """Untapped."""
     graph: Interpreter | None = None
+    is_blocked: bool = False
+    """Whether ettap could not diagnose it, so that nothing speaks for its remedies."""
 
     @staticmethod
     def of(job: Job, method: str, diagnosis: Diagnosis) -> "_Attempt":
@@ -53,6 +55,12 @@ class Mended:
     fix: Fix
     graph: Interpreter | None
     """Its edge graph, if it ran."""
+
+
+def not_built(how: str, error: EttapError) -> Report:
+    """The report on a mended program that ettap could not make or run."""
+    reason = f"ettap could not build and run the program {how}. {error}"
+    return judge_failure(FailureEvidence(None, {"replay": reason}))
 
 
 def fix_of_the_backend(job: Job, diagnosis: Diagnosis) -> Mended:
@@ -124,10 +132,8 @@ class _Search:
             job = self.plan(remedies).applied_to(self._job)
             try:
                 found = _Attempt.of(job, self._method, diagnosed(job))
-            except StageError as error:  # Portable kernels may lack what was kept off.
-                found = _Attempt(Report.of_failure(Failure(error.stage, error.said)), None)
-            except EttapError as error:  # The search for that failure cut out what it selects.
-                found = _Attempt(Report.of_failure(Failure("lowering", str(error))), None)
+            except EttapError as error:  # Portable kernels may lack what was kept off.
+                found = _Attempt(not_built("with this change", error), None, is_blocked=True)
             self._attempts[key] = found
         return self._attempts[key]
 
@@ -137,8 +143,9 @@ class _Search:
         return criteria.min_score is not None and score is not None and not criteria.fails(score)
 
     def _is_enough(self, remedies: list[Remedy]) -> bool:
-        report = self.attempt(remedies).report
-        return self.is_met(report) or report.verdict != "faulty"
+        attempt = self.attempt(remedies)
+        is_sound = attempt.report.verdict != "faulty" and not attempt.is_blocked
+        return self.is_met(attempt.report) or is_sound
 
     def _score(self, remedies: list[Remedy]) -> float:
         score = self.attempt(remedies).report.outputs.score
@@ -170,7 +177,7 @@ class _Search:
     def _dearer(self, chosen: list[Remedy], report: Report) -> list[Remedy]:
         """A remedy gives way to its fallback if its layer is still at fault, or nothing runs."""
         wrong = {module for culprit in report.culprits for module in culprit.modules}
-        fails = report.failure is not None and not report.culprits
+        fails = (report.failure or self.attempt(chosen).is_blocked) and not report.culprits
         stays = (not (fails or remedy.culprit.module in wrong) for remedy in chosen)
         pairs = zip(chosen, stays, strict=True)
         return list(dict.fromkeys(r if kept else r.fallback or r for r, kept in pairs))

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from ettap.devtools.build.job import Job
 from ettap.devtools.diagnose.procedure import Diagnosis
+from ettap.devtools.judge.failure import QUESTIONS, FailureEvidence, judge_failure
 from ettap.devtools.judge.verdict import combined
 from ettap.devtools.reduce.fallback import diagnosis_of
 from ettap.devtools.reduce.origin import with_origins
@@ -40,6 +41,8 @@ def joined_report(parts: list[tuple[Job, Report]]) -> Report:
 def with_own_failure(job: Job, report: Report) -> Report:
     """A lowering that was seen to fail is faulty, whatever ettap's own builds do."""
     if isinstance(own := job.lowering.own_build, StageError) and report.failure is None:
-        failure = Failure(own.stage, own.said)
-        return replace(Report.of_failure(failure), doubts=[_NOT_AGAIN], builds=report.builds)
+        # Each method has lowered, so nothing is missing, and the failure is the command's own.
+        passed = dict.fromkeys(QUESTIONS, "")
+        evidence = FailureEvidence(Failure(own.stage, own.said), passed, doubts=(_NOT_AGAIN,))
+        return replace(judge_failure(evidence), builds=report.builds)
     return report

@@ -116,6 +116,7 @@ class _Search:
         changed = [with_specs(p, change) if converter_of(p) else p for p in given]
         varied = replace(trials, lowering=replace(trials.lowering, partitioners=changed))
         varied.arithmetic = trials.arithmetic  # All are held to the rounding of the first.
+        varied.other_arithmetic = trials.other_arithmetic
         outcome = varied()
         if outcome.kind == "passed":
             return "unknown" if outcome.is_unknown else "right"

@@ -33,7 +33,7 @@ from ettap.devtools.run.target import Target
 from ettap.errors import EttapError
 from ettap.partitioner_wrappers.restricting import Restricting, delegated_units
 from ettap.partitioner_wrappers.wrapper import unwrapped
-from ettap.passes.graph.nodes import all_operators
+from ettap.passes.graph.nodes import all_operators, ancestors, module_of
 from ettap.passes.graph.units import Unit
 
 DEFAULT_TIMEOUT = 600.0
@@ -63,13 +63,19 @@ class Trials:
     def edge(self) -> ExportedProgram:
         return self.lowering.before_partitioning(self.method, self.exported)
 
+    @property
+    def has_edge(self) -> bool:
+        """Whether `edge` was asked for, and could be made."""
+        return "edge" in vars(self)
+
     @cached_property
     def partitions(self) -> list[tuple[DelegationSpec, list[str]]]:
         """What each partitioner takes of `edge` by itself."""
         edge, found = self.edge, []
         for partitioner in self.lowering.partitioners:
             try:  # On a copy: one that fails may keep its SDK open, and could not be sent then.
-                result = copy.copy(unwrapped(partitioner))(_upstream.copy_without_weights(edge))
+                own, graph = copy.copy(unwrapped(partitioner)), _upstream.copy_without_weights(edge)
+                result = _upstream.to_edge_transform_and_lower(partial(own, graph))
             except Exception:  # Every trial will meet this error too, and report it.
                 continue
             tagged = defaultdict[str, list[str]](list)
@@ -84,7 +90,21 @@ class Trials:
 
     @cached_property
     def arithmetic(self) -> Arithmetic:
-        spec = getattr(unwrapped(self.lowering.partitioners[0]), "delegation_spec", None)
+        """That of the first partitioner's backend."""
+        first = unwrapped(self.lowering.partitioners[0])
+        return self._arithmetic_of(getattr(first, "delegation_spec", None))
+
+    @cached_property
+    def other_arithmetic(self) -> dict[tuple[str, str], Arithmetic]:
+        """That of the nodes which later partitioners take, by their keys in `_lineage`."""
+        if len(self.lowering.partitioners) == 1:
+            return {}
+        specs = {name: spec for spec, names in self.partitions[::-1] for name in names}
+        taken = (node for node in all_operators(self.edge.graph_module) if node.name in specs)
+        own = ((node, self._arithmetic_of(specs[node.name])) for node in taken)
+        return {key: of for node, of in own if of != self.arithmetic for key in _lineage(node)}
+
+    def _arithmetic_of(self, spec: DelegationSpec | None) -> Arithmetic:
         backend = backend_for(spec.backend_id) if spec else self.lowering.backend
         own = backend.arithmetic(spec.compile_specs if spec else [])
         simulated = backend.backend_id in self.target.simulated
@@ -94,7 +114,12 @@ class Trials:
     @cached_property
     def expected(self) -> Expected:
         graph = Interpreter(functional(self.exported))
-        rounding = Rounding(dict.fromkeys(graph.operators, self.arithmetic), graph.constants)
+
+        def arithmetic_of(node: Node) -> Arithmetic:
+            others = map(self.other_arithmetic.get, _lineage(node))
+            return next(filter(None, others), self.arithmetic)
+
+        rounding = Rounding({n: arithmetic_of(n) for n in graph.operators}, graph.constants)
         return Expected(graph, self.calls, rounding, is_whole_model=self.is_whole_model)
 
     def __call__(self, delegated: Set[str] | None = None) -> Outcome:
@@ -103,10 +128,11 @@ class Trials:
 
     def tried(self, work: Callable[["Trials"], Outcome]) -> Outcome:
         """`work` is pickled, and is given the worker's copy of these trials."""
-        self.made.append(outcome := self._tried(work))
+        self.made.append(outcome := self.uncounted(work))
         return outcome
 
-    def _tried(self, work: Callable[["Trials"], Outcome]) -> Outcome:
+    def uncounted(self, work: Callable[["Trials"], Outcome]) -> Outcome:
+        """As `tried`, for work that lowers no part of the model."""
         if not self.lowered_here:
             try:
                 return _Sent(self._parcel, self._limit).tried(work)
@@ -148,9 +174,10 @@ class Trials:
         found = all_problems(self.expected, self.criteria, actual)
         if found.problems:
             return Outcome("wrong", f"The outputs {found.problems[0]}.")
-        if found.is_close and (self.arithmetic.is_known or found.sqnr >= FP32_DB):
+        is_known = all(of.is_known for of in (self.arithmetic, *self.other_arithmetic.values()))
+        if found.is_close and (is_known or found.sqnr >= FP32_DB):
             return Outcome("passed")
-        cure = "ettap diagnose can tell" if self.arithmetic.is_known else "give precision="
+        cure = "ettap diagnose can tell" if is_known else "give precision="
         said = f"The outputs are at {decibels(found.sqnr)}, by rounding or by a fault"
         # A part was cut out around a culprit, so what rounding allows there is that culprit's loss.
         is_wrong = not (self.is_whole_model or found.is_close)
@@ -192,6 +219,12 @@ def _unpacked(work: Callable[[Trials], Outcome], state: dict[str, Any]) -> Outco
     vars(trials := object.__new__(Trials)).update(state)
     trials.lowering.backend.set_up()
     return work(trials)
+
+
+def _lineage(node: Node) -> list[tuple[str, str]]:
+    """Its module with each name that it has had, by which it is known in an earlier graph."""
+    names = (node.name, *(source.name for source in ancestors(node)))
+    return [(module_of(node), name) for name in names]
 
 
 def _trial(trials: Trials, delegated: Set[str] | None) -> Outcome:

@@ -7,11 +7,10 @@ from executorch.exir import ExecutorchProgramManager
 
 from ettap.devtools.build.job import Job
 from ettap.devtools.measure.outputs import same_results
-from ettap.devtools.reduce.fix import Mended
+from ettap.devtools.reduce.fix import Mended, not_built
 from ettap.devtools.reduce.methods import joined_report, with_own_failure
 from ettap.devtools.report.fix import Cost, Fix
 from ettap.devtools.report.report import Report
-from ettap.devtools.report.types import Failure
 from ettap.devtools.run.session import Session
 from ettap.errors import StageError
 
@@ -50,7 +49,7 @@ def whole_fix(job: Job, mended: list[Mended]) -> Fix:
             if not same_results(*(_outputs(part, name, each) for each in (own.program, program)))
         ]
     except StageError as error:
-        return _spoiled(fix, Report.of_failure(Failure(error.stage, error.said)))
+        return _spoiled(fix, not_built("with all its methods", error))
     if differing:
         doubt = f"With the other methods beside it, {differing[0]} gives other outputs than alone."
         return _spoiled(fix, replace(fix.after, verdict="faulty", doubts=[doubt]))

@@ -52,20 +52,6 @@ def _sums_widely(target: Target, backend_id: str) -> bool:
 _sums_widely_here = functools.cache(_sums_widely)
 
 
-def fails_anything(target: Target, backend: Backend, partitioners: list[Partitioner]) -> bool:
-    """Whether it cannot even run one sum that is delegated in this way."""
-    try:
-        _run(target, backend, partitioners, _Sum(), torch.ones(1, 4, 4, 4))
-    except Exception as error:  # If it does not lower, nothing is known.
-        return isinstance(error, RunError)
-    return False
-
-
-class _Sum(nn.Module):
-    def forward(self, x: Tensor) -> Tensor:
-        return x + x
-
-
 def _run(
     target: Target, backend: Backend, partitioners: list[Partitioner], model: nn.Module, x: Tensor
 ) -> Any:

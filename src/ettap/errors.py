@@ -9,6 +9,7 @@ __all__ = [
     "NoRuntimeError",
     "NotSimulatedError",
     "RunError",
+    "SetUpError",
 ]
 
 Stage = Literal["lowering", "load", "execute"]
@@ -16,6 +17,14 @@ Stage = Literal["lowering", "load", "execute"]
 
 class EttapError(Exception):
     """Something that the caller can mend. The message gives the cause and the way out."""
+
+
+class SetUpError(EttapError):
+    """A program does not lower, load or run, and the reason lies outside the program.
+
+    A package, a kernel library or a toolchain is missing, the runner fails on any program, or
+    the backend cannot bear the taps. The message says which, and what to install or choose.
+    """
 
 
 class MissingTapError(EttapError):

@@ -2,8 +2,7 @@
 
 import bisect
 import contextlib
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from dataclasses import replace
 from functools import partial
 
@@ -17,33 +16,25 @@ from ettap.devtools.eager.interpreter import Interpreter
 from ettap.devtools.measure.layers import culprit_of
 from ettap.devtools.record.inputs import Call
 from ettap.devtools.reduce.child import Outcome, TrialError
-from ettap.devtools.reduce.crash import clues
+from ettap.devtools.reduce.crash import clues, missing
 from ettap.devtools.reduce.trial import Trials
 from ettap.devtools.report.types import Culprit, Kind
 from ettap.devtools.run.session import Session
-from ettap.errors import EttapError, Stage, StageError
+from ettap.errors import SetUpError, Stage, StageError
 from ettap.passes.extract import extract
 from ettap.passes.graph.nodes import (
+    constant_nodes,
     has_several_outputs,
     is_call,
+    is_dynamic_quantization,
     is_getitem,
+    is_quantization,
     is_tensor,
     module_of,
     op_name,
     source_ops,
 )
 from ettap.passes.graph.stretches import Stretch
-
-_MISSING_KERNEL = re.compile(
-    r"kernel '([^']+)' not found|Missing operator: \[\d+\] (\S+)"
-    r"|<EdgeOpOverload: ([\w.]+)>.* was not decomposed or delegated",
-    re.DOTALL,
-)
-_NOT_CORE_ATEN = re.compile(r"Operator (\S+) is not (?:in Core ATen|Aten Canonical)", re.IGNORECASE)
-
-
-def lacks_an_operator(said: str) -> bool:
-    return bool(_MISSING_KERNEL.search(said) or _NOT_CORE_ATEN.search(said))
 
 
 def first_failing(
@@ -56,56 +47,67 @@ def first_failing(
         progress(f"Searching for the first layer that fails (trial {len(trials.made) + 1})")
         return trials.tried(work)
 
-    def fails(count: int) -> bool:
+    def outcome_at(count: int) -> Outcome:
         if count not in outcomes:
             outcomes[count] = tried(partial(_try, count=count))
-        return outcomes[count].kind == failed.stage
+        return outcomes[count]
 
-    def fails_alike(count: int) -> bool:
-        kinds = (text.partition(":")[0] for text in (outcomes[count].message, failed.said))
-        return len(set(kinds)) == 1
+    def fails(count: int) -> bool:
+        return _is_the_failure(outcome_at(count), failed)
 
-    def blamed(layer: Node, work: Callable[[Trials], Outcome], said: str) -> Culprit:
+    def blamed(layer: Node, work: Callable[[Trials], Outcome], said: str, witness: str) -> Culprit:
         kind, problem = _problem(failed.stage, said)
+        advice = "Write the layer with other operators, and run `ettap diagnose MODEL` again."
         lowering = trials.lowering
-        if not lacks_an_operator(said) and (lowering.transform_passes or lowering.backend_config):
+        if lowering.transform_passes or lowering.backend_config:
             plain = replace(lowering, transform_passes=None, backend_config=None)
             if tried(work, replace(trials, lowering=plain)).kind != failed.stage:
+                kind, advice = "pass", ""
                 problem += ", but only with your passes and configuration"
-                return culprit_of(Stretch.of([layer]), "pass", problem)
-        advice = "Write the layer with other operators, and run `ettap diagnose MODEL` again."
-        return culprit_of(Stretch.of([layer]), kind, problem, advice=advice)
+        details = {"advice": advice, "witness": witness, "effect": Outcome(failed.stage).effect}
+        return replace(culprit_of(Stretch.of([layer]), kind, problem), **details)
 
-    if layer := _named(layers, failed):
+    layer = _named(layers, failed)
+    # Cut out of its quantized group, a layer may fail as no backend takes what is left.
+    if layer and not any(map(is_quantization, layer.all_input_nodes)):
         work = partial(_try_alone, name=layer.name)
         with contextlib.suppress(TrialError):  # Not every layer can be cut out.
+            alone = tried(work)
+            is_alike = clues.is_alike(alone, failed) and _is_the_failure(alone, failed)
             # An error about an operator is about that layer. Any other may come with every graph.
-            if clues.is_alike(alone := tried(work), failed) and (
-                lacks_an_operator(alone.message) or not fails(0)
-            ):
-                return blamed(layer, work, alone.message)
+            if is_alike and (missing.missing_operators(alone.message) or not fails(0)):
+                return blamed(layer, work, alone.message, "lowered alone, it fails in the same way")
 
-    counts = range(len(layers) + 1)
-    count = bisect.bisect_left(counts, True, key=fails)
-    if count == 0 and not fails_alike(0):  # The backend has another fault, with an empty graph.
-        count = bisect.bisect_left(counts, True, key=lambda n: fails(n) and fails_alike(n))
+    count = bisect.bisect_left(range(len(layers) + 1), True, key=fails)
     if count == 0:
-        raise EttapError(
+        raise SetUpError(
             f"Even a model without layers fails at {failed.stage} ({outcomes[0].message}). Check "
             "the partitioner, the passes and the configurations."
         )
     if count > len(layers):
         return None
-    return blamed(layers[count - 1], partial(_try, count=count), outcomes[count].message)
+    witness = "the model cut off behind it fails in the same way, and cut off before it does not"
+    return blamed(layers[count - 1], partial(_try, count=count), outcomes[count].message, witness)
+
+
+def _is_the_failure(outcome: Outcome, failed: StageError) -> bool:
+    """A part of a model may fail in a way of its own, for which no layer is to blame."""
+    ours, theirs = map(missing.missing_operators, (outcome.message, failed.said))
+    if outcome.kind != failed.stage or ours or theirs:
+        return outcome.kind == failed.stage and not ours.isdisjoint(theirs)
+    if failed.stage != "lowering" or clues.is_silent(failed):
+        return clues.is_alike(outcome, failed)
+    return outcome.message.partition(":")[0] == failed.said.partition(":")[0]
 
 
 def _problem(stage: Stage, said: str) -> tuple[Kind, str]:
     kind: Kind = "export" if stage == "lowering" else "kernel"
-    if found := _MISSING_KERNEL.search(said):
-        operator = next(filter(None, found.groups()))
+    for operator in missing.without_kernel(said):
         return "kernel", f"needs {operator}, which is not delegated and has no kernel"
-    if found := _NOT_CORE_ATEN.search(said):
-        return kind, f"uses {found[1].removeprefix('torch._ops.')}, which is not in Core ATen"
+    if operators := " and ".join(missing.without_out_variant(said)):
+        return kind, f"needs {operators}, which is not delegated and has no out variant"
+    for operator in missing.outside_core_aten(said):
+        return kind, f"uses {operator}, which is not in Core ATen"
     return kind, "makes lowering fail" if kind == "export" else f"makes the program fail to {stage}"
 
 
@@ -119,8 +121,18 @@ def _named(layers: list[Node], failed: StageError) -> Node | None:
     return next(clues.with_named_operator(failed.said, layers), None)
 
 
-def _layers(program: ExportedProgram | torch.fx.GraphModule) -> list[Node]:
-    nodes = (node for node in program.graph.nodes if is_call(node) and not is_getitem(node))
+def _layers(program: ExportedProgram) -> list[Node]:
+    """Without quantization and the paths of quantized weights, which belong to their layers."""
+    constants, plumbing = constant_nodes(program.graph, program.graph_signature), set[Node]()
+    for node in filter(is_call, program.graph.nodes):
+        is_weight = node in constants and not plumbing.isdisjoint(node.all_input_nodes)
+        if is_getitem(node) or is_quantization(node) or is_weight:
+            plumbing.add(node)
+    for node in reversed(program.graph.nodes):  # Such as the parts of a tensor subclass.
+        is_read_so = all(user in plumbing and user in constants for user in node.users)
+        if node in constants and is_read_so and not has_several_outputs(node):
+            plumbing.add(node)
+    nodes = (node for node in program.graph.nodes if is_call(node) and node not in plumbing)
     return [node for node in nodes if is_tensor(node) or has_several_outputs(node)]
 
 
@@ -132,9 +144,10 @@ def _try(trials: Trials, count: int) -> Outcome:
     later = set(names[count:])
     stop = next((i for i, node in enumerate(nodes) if node.name in later), len(nodes) - 1)
     dropped = {node for node in nodes[stop:] if is_call(node) or node is output}
-    tensors = [n for n in nodes[:stop] if is_tensor(n) and n.op != "get_attr"]
+    dropped |= _lead_ins(nodes[:stop], set(names[:count]), dropped)
+    tensors = [n for n in nodes[:stop] if is_tensor(n) and n.op != "get_attr" and n not in dropped]
     output.args = ([n for n in tensors if not dropped.isdisjoint(n.users)] or tensors[-1:],)
-    for node in reversed(nodes[stop:-1]):
+    for node in reversed(nodes[:-1]):
         if node in dropped:
             module.graph.erase_node(node)
     module.graph.set_codegen(torch.fx.graph.CodeGen())
@@ -142,6 +155,22 @@ def _try(trials: Trials, count: int) -> Outcome:
     plain = torch.fx.GraphModule(module, module.graph)
     inputs = pytree.tree_map_only(torch.Tensor, torch.clone, trials.calls[0])
     return _lower_and_run(trials, torch.export.export(plain, tuple(inputs)), trials.calls[0])
+
+
+def _lead_ins(nodes: list[Node], layers: Set[str], dropped: Set[Node]) -> set[Node]:
+    """The nodes that only quantize the inputs, or dequantize the weights, of `dropped` layers.
+
+    No backend takes them without their layer, and they may have no kernel of their own.
+    """
+    results, unused = set[Node](), set(dropped)
+    for node in nodes:
+        is_fed = not (is_dynamic_quantization(node) or results.isdisjoint(node.all_input_nodes))
+        if node.name in layers or is_fed:
+            results.add(node)
+    for node in reversed(nodes):
+        if is_call(node) and node not in results and unused.issuperset(node.users):
+            unused.add(node)
+    return unused
 
 
 def _try_alone(trials: Trials, name: str) -> Outcome:

@@ -20,7 +20,8 @@ from torch.fx import Node
 from ettap.devtools.build.builder import Build
 from ettap.devtools.build.job import Job
 from ettap.devtools.measure.layers import culprit_of
-from ettap.devtools.reduce.ablate import culprit_on_a_backend, delegable_units, runs_nothing
+from ettap.devtools.reduce.ablate import culprit_on_a_backend, delegable_units
+from ettap.devtools.reduce.child import Outcome
 from ettap.devtools.reduce.crash import clues
 from ettap.devtools.reduce.crash.apart import SHIELD, Arrangement, shield_of, tried_apart
 from ettap.devtools.reduce.crash.narrow import failing_alone
@@ -29,7 +30,13 @@ from ettap.devtools.reduce.trial import Trials
 from ettap.devtools.report.types import Culprit
 from ettap.devtools.run.session import Session
 from ettap.errors import RunError, StageError
-from ettap.passes.graph.nodes import all_operators, is_tensor
+from ettap.passes.graph.nodes import (
+    all_operators,
+    is_call,
+    is_dequantize,
+    is_dynamic_quantization,
+    is_tensor,
+)
 from ettap.passes.graph.stretches import Stretch
 from ettap.passes.graph.units import Unit
 
@@ -67,9 +74,8 @@ class CrashSearch:
         unit = failing_alone(inside, suspect, failing_among)
         if unit is None or not self._is_confirmed(unit):
             return None
-        if self._failed.stage != "lowering" and runs_nothing(self._trials):
-            return None
-        return culprit_on_a_backend(self._trials, unit, self._failed.stage)
+        witness = "as a delegate of its own, without taps, it fails in the same way"
+        return culprit_on_a_backend(self._trials, unit, Outcome(self._failed.stage), witness)
 
     def fails_undelegated(self) -> bool:
         """In the same way."""
@@ -79,8 +85,20 @@ class CrashSearch:
         """The portable kernel that failed in the last trial, if the real program has it too."""
         name = self._place.kernel
         nodes = [node for node in self._operators if node.name == name and name not in self._taken]
-        problem = f"makes the portable kernel {self._place.operator} fail"
-        return culprit_of(Stretch.of(nodes), "kernel", problem) if nodes else None
+        if not nodes:
+            return None
+        # Such a node goes by the name of the layer before it, but works for the one that reads it.
+        while (is_dequantize(nodes[-1]) or is_dynamic_quantization(nodes[-1])) and (
+            reader := next(filter(is_call, nodes[-1].users), None)
+        ):
+            nodes.append(reader)
+        return culprit_of(
+            Stretch.of(nodes),
+            "kernel",
+            f"makes the portable kernel {self._place.operator} fail",
+            witness="a build without taps stops at its instruction in the same way",
+            effect=Outcome(self._failed.stage).effect,
+        )
 
     def kernel_of_the_whole(self) -> Culprit | None:
         """The portable kernel that fails with all else delegated, if the error is a kernel's."""

@@ -18,9 +18,9 @@ import functools
 import inspect
 import json
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.utils._pytree as pytree
@@ -43,6 +43,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 __all__ = ["pytree", "validation_disabled"]
 
 SEGMENT_ALIGNMENT = 65536
+_Result = TypeVar("_Result")
 _TRACING = threading.RLock()
 
 ALIAS_COPY = exir_ops.edge.aten.alias_copy.default
@@ -144,6 +145,11 @@ def unchecked_config() -> EdgeCompileConfig:
 def edge_manager(programs: Any, constant_methods: Any = None) -> EdgeProgramManager:
     """For edge graphs that were verified once."""
     return EdgeProgramManager(programs, constant_methods, unchecked_config())
+
+
+def to_edge_transform_and_lower(partitioning: Callable[[], _Result]) -> _Result:
+    """Do `partitioning` under this name, which MLX's and Core AI's partitioners ask of a caller."""
+    return partitioning()
 
 
 def constant_methods_of(edge: EdgeProgramManager) -> Any:
