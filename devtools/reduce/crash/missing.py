@@ -3,7 +3,7 @@
 import re
 
 _NO_KERNEL = re.compile(
-    r"kernel '([^']+)' not found|Missing operator: \[\d+\] (\S+)"
+    r"kernel '([^']+)' not found|Missing operator: \[\d+\] ([\w:.]+)"
     r"|<EdgeOpOverload: ([\w.]+)>.* was not decomposed or delegated",
     re.DOTALL,
 )
