@@ -116,7 +116,14 @@ class Lowering:
 
     def emitted(self, edge: EdgeProgramManager) -> ExecutorchProgramManager:
         with lowering_stage():
-            return edge.to_executorch(self.backend_config)
+            return edge.to_executorch(fresh_config(self.backend_config))
+
+
+def fresh_config(config: Any) -> Any:
+    """A memory planner keeps what it has seen of a program."""
+    if config is None:
+        return None
+    return replace(config, memory_planning_pass=copy.deepcopy(config.memory_planning_pass))
 
 
 def does_not_lower(error: BaseException) -> StageError:

@@ -15,9 +15,14 @@ from ettap import _upstream
 from ettap.backends import backend_of
 from ettap.backends.base import standard_lowering
 from ettap.devtools.build.aside import Aside
-from ettap.devtools.build.lowering import Lowering, NoDelegate, Programs, lowering_stage
+from ettap.devtools.build.lowering import (
+    Lowering,
+    NoDelegate,
+    Programs,
+    fresh_config,
+    lowering_stage,
+)
 from ettap.devtools.capture.recording import Recording, Step
-from ettap.devtools.capture.watcher import fresh_config
 from ettap.errors import StageError
 from ettap.partitioner_wrappers.relowering import reopened
 from ettap.partitioner_wrappers.tapping import TappingPartitioner

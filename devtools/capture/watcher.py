@@ -20,7 +20,7 @@ from torch import Tensor
 from ettap import _upstream
 from ettap._upstream import pytree
 from ettap.devtools.build.aside import Aside
-from ettap.devtools.build.lowering import does_not_lower
+from ettap.devtools.build.lowering import does_not_lower, fresh_config
 from ettap.devtools.capture.exports import Call, Exports
 from ettap.devtools.capture.hooks import Hook, intercepted, intercepted_method
 from ettap.devtools.capture.recording import Recording, Step, by_method, checksum_of, kept_program
@@ -265,10 +265,3 @@ class Watcher:
             seen.append(pytree.tree_leaves(copies))
         with self._guard():
             return call()
-
-
-def fresh_config(config: Any) -> Any:
-    """A memory planner keeps what it has seen of a program."""
-    if config is None:
-        return None
-    return replace(config, memory_planning_pass=copy.deepcopy(config.memory_planning_pass))
