@@ -4,7 +4,7 @@ import contextlib
 import difflib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypedDict, cast
 
 import torch
@@ -21,6 +21,7 @@ from ettap.devtools.build.lowering import Lowering
 from ettap.devtools.build.model import (
     Model,
     Subject,
+    buffer_addresses,
     first_output_only,
     prepare_subject,
     reference_program,
@@ -31,6 +32,7 @@ from ettap.devtools.build.schemes import Scheme
 from ettap.devtools.device.runners import Command
 from ettap.devtools.isolate.pool import warm_up
 from ettap.devtools.record.arguments import GivenCalls, is_by_method
+from ettap.devtools.record.inputs import Call
 from ettap.devtools.run.probes import has_fp16, probed
 from ettap.devtools.run.target import Target
 from ettap.errors import EttapError
@@ -100,6 +102,13 @@ class Method:
     """The most tokens that its cache holds, if the program says so."""
     doubts: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    buffer_addresses: Mapping[str, int] = field(default_factory=dict)
+    """Methods share a buffer in PyTorch if it has the same address in both."""
+
+    def with_calls(self, calls: list[Call]) -> "Method":
+        given = self.given.with_calls(calls)
+        subject = given if self.subject is self.given else self.subject.with_calls(calls)
+        return replace(self, given=given, subject=subject)
 
     @property
     def all_doubts(self) -> tuple[str, ...]:
@@ -298,7 +307,7 @@ def _method(
         reference = given.exported if reference is None else reference
     if reference is not None:
         reference = reference_program(reference, given.arguments(given.calls[0]), shapes, name)
-    return Method(given, subject, scheme, reference)
+    return Method(given, subject, scheme, reference, buffer_addresses=buffer_addresses(model, name))
 
 
 def _wrappers(

@@ -146,6 +146,18 @@ def open_model(model: Model, method: str = "forward") -> nn.Module | ExportedPro
     return model
 
 
+def buffer_addresses(model: Model, method: str = "forward") -> dict[str, int]:
+    """Where each buffer of the user's model is in memory, by name. A file does not say."""
+    if isinstance(model, Mapping):
+        return buffer_addresses(model[method])
+    buffers: Mapping[str, Any] = {}
+    if isinstance(model, nn.Module):
+        buffers = dict(model.named_buffers(remove_duplicate=False))
+    elif isinstance(model, ExportedProgram):
+        buffers = dict(model.named_buffers())
+    return {name: x.data_ptr() for name, x in buffers.items() if type(x) is Tensor and x.numel()}
+
+
 def reference_program(
     reference: Model,
     arguments: tuple[Sequence[Any], dict[str, Any]],

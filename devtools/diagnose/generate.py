@@ -78,9 +78,5 @@ def _prompted(
         if places and places[-1][0] == len(calls) - 1:
             tokens.append(likeliest(reference.outputs_in(values), places[-1][1]))
     against = "the float model" if method.float_model else "the model in PyTorch"
-    return replace(
-        method,
-        given=(own := method.given.with_calls(calls)),
-        subject=own if method.subject is method.given else method.subject.with_calls(calls),
-        prompt=Prompt(text, tokenizer, against, given, tuple(tokens[len(given) :]), tuple(places)),
-    )
+    prompt = Prompt(text, tokenizer, against, given, tuple(tokens[len(given) :]), tuple(places))
+    return replace(method.with_calls(calls), prompt=prompt)

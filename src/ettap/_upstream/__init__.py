@@ -18,7 +18,7 @@ import functools
 import inspect
 import json
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -109,6 +109,32 @@ def tensor_arguments(op: Any) -> list[int]:
 def example_of(size: Any) -> Any:
     """The value that a symbolic size had when the model was exported."""
     return (size.node.hint or 2) if isinstance(size, torch.SymInt) else size
+
+
+def guards_of(
+    program: torch.export.ExportedProgram, arguments: Any
+) -> Callable[[Sequence[Any]], bool]:
+    """A test of flat inputs against what export assumed of their sizes, such as being even.
+
+    `arguments` are those of any one call, as a pair of a tuple and a dict.
+    """
+    if not getattr(program, "_guards_code", None):
+        return lambda inputs: True
+    duplicate = copy.copy(program)
+    duplicate.example_inputs = arguments
+    try:
+        guards: Any = duplicate.module()._guards_fn
+    except Exception:  # An edited graph may not unlift, and then no size is known to be valid.
+        return lambda inputs: False
+
+    def hold(inputs: Sequence[Any]) -> bool:
+        try:
+            guards(*inputs)
+        except (AssertionError, ArithmeticError):
+            return False
+        return True
+
+    return hold
 
 
 def copy_without_weights(
