@@ -19,6 +19,7 @@ from ettap.devtools.diagnose.accuracy import with_float_score
 from ettap.devtools.diagnose.generate import with_prompt
 from ettap.devtools.diagnose.overlay import check_overlay, with_overlay
 from ettap.devtools.reduce.ablate import ablation, trials_of
+from ettap.devtools.reduce.added import ablated_with_added_calls
 from ettap.devtools.reduce.fallback import diagnosis_of
 from ettap.devtools.reduce.methods import each_diagnosed, joined
 from ettap.devtools.reduce.parts import Cutter
@@ -183,6 +184,9 @@ def ablate(
             journal=journal or True,
         ) as schedule:
             found = ablation(schedule, method.all_doubts)
+        found = ablated_with_added_calls(
+            job, found, schedule.trials.edge, executor=executor, workers=workers
+        )
     if why := schedule.trials.lowered_here:
         warnings.warn(
             f"The trials were lowered in this process, one at a time ({why}).",

@@ -1,6 +1,7 @@
 """Lowering and running a job, as often as a diagnosis needs."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Generator, Hashable, Iterator, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -72,10 +73,17 @@ class Builder:
         self._edges: dict[str, Snapshot] = {}
         self._twins: dict[Hashable, str] = {}
         self._aside: Aside | None = None
+        self._first: dict[str, Build] = {}
         shelf = Shelf.of_the_user() if job.options.get("cache", True) else None
         self._may_overlap = is_worth_it(self._programs)
         is_needed = shelf or self._may_overlap
         self._reuse = Reuse.of(job.lowering, self._programs, shelf) if is_needed else None
+
+    def for_other_calls(self, job: Job) -> "Builder":
+        """A builder that has this one's first builds. `job` has some of the same methods."""
+        other = copy.copy(self)
+        other.job, other.builds, other.notices, other._aside = job, 0, [], None
+        return other
 
     @contextlib.contextmanager
     def expecting_untapped(self) -> Iterator[None]:
@@ -110,6 +118,8 @@ class Builder:
 
         If the backend has made one output of several taps, it is lowered again without them.
         """
+        if self._first and only is None and taps is self.job.taps:
+            return {name: self._first[name] for name in self.job.methods}
         while True:
             builds, known = self._tapped(taps, only, spared), len(self._twins)
             for build in builds.values():
@@ -117,6 +127,7 @@ class Builder:
                 nodes = (node for node in build.snapshot.graph.nodes if node.name in merged)
                 self._twins |= {twin_key(node): merged[node.name] for node in nodes}
             if len(self._twins) == known:
+                self._first = self._first or builds
                 return builds
             self.job.progress("Lowering without the taps that have become one")
 

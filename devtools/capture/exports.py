@@ -11,6 +11,7 @@ from torch.fx import GraphModule
 
 from ettap._upstream import pytree
 from ettap.backends import Backend
+from ettap.devtools.build.model import buffer_addresses
 from ettap.devtools.build.schemes import ByGraph, ByWeights, Scheme
 from ettap.devtools.capture.hooks import Hook
 from ettap.devtools.capture.recording import Export, Origin, Pt2e, kept_module, kept_program
@@ -44,7 +45,9 @@ class Exports:
         }
 
     def behind(self, program: ExportedProgram) -> Export:
-        return self._known(program) or Export(kept_program(program))
+        return self._known(program) or Export(
+            kept_program(program), buffer_addresses=buffer_addresses(program)
+        )
 
     def _known(self, program: ExportedProgram) -> Export | None:
         """A program hands its example inputs on to those that passes make of it."""
@@ -67,7 +70,7 @@ class Exports:
         own = None if isinstance(module, GraphModule) else kept_module(module)
         origin, program = self._origin(module), call()
         settings = {name: arguments[name] for name in ("dynamic_shapes", "strict")}
-        export = Export(kept_program(program), own, origin, settings)
+        export = Export(kept_program(program), own, origin, settings, buffer_addresses(module))
         self._seen.append((program.example_inputs, export))
         return program
 

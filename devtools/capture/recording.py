@@ -49,6 +49,8 @@ class Export:
     origin: Origin | None = None
     settings: Mapping[str, Any] = field(default_factory=dict)
     """The other arguments of `torch.export.export`."""
+    buffer_addresses: Mapping[str, int] = field(default_factory=dict)
+    """Those of the user's own buffers, of which `program` has copies."""
 
 
 @dataclass(frozen=True)

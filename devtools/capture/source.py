@@ -21,7 +21,6 @@ from ettap.devtools.build.model import (
     private_copy,
     reference_program,
 )
-from ettap.devtools.capture.examples import as_examples
 from ettap.devtools.capture.exports import scheme_of
 from ettap.devtools.capture.recording import Export, Recording, checksum_of
 from ettap.devtools.capture.replay import Replay, replayable, replayed
@@ -145,7 +144,7 @@ class Captured(Source):
                 first = "first " * (len(calls) > MOST_CALLS)
                 notes += [f"The inputs are the command's {first}{len(subject.calls)} call(s)."]
         else:
-            subject = as_examples(prepare_subject(_with_examples_that_fit(program), None))
+            subject = prepare_subject(_with_examples_that_fit(program), None)
             if not subject.made_up and not options.get("prompt"):
                 notes += [
                     "The inputs are the export's examples. If they are not real, give --inputs."
@@ -163,6 +162,7 @@ class Captured(Source):
             context=constants.get("get_max_context_len") or constants.get("get_max_seq_len"),
             doubts=() if is_exported else (_OTHER_INTERFACE,),
             notes=tuple(notes),
+            buffer_addresses=export.buffer_addresses,
         )
 
     def _calls(self, own: Recording, method: str, program: ExportedProgram) -> list[Any]:

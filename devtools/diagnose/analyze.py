@@ -13,6 +13,7 @@ from ettap._upstream import pytree
 from ettap.devtools.build.criteria import Criteria
 from ettap.devtools.build.job import checked_precision
 from ettap.devtools.build.model import Model, reference_program
+from ettap.devtools.calls.blind_spots import blind_spots
 from ettap.devtools.diagnose.conclude import with_criteria
 from ettap.devtools.diagnose.overlay import check_overlay, with_overlay
 from ettap.devtools.eager.metrics import same_bits
@@ -94,6 +95,7 @@ def analyze(
             comparisons=(state, *(Comparison("layout", state.sqnr, cause=c) for c in causes)),
             varies_in=None if has_state else first_difference(record, repeats),
             calls=len(record.calls),
+            doubts=tuple(blind_spots(measured.graph, [call.inputs for call in trace.calls])),
             notes=(*_advice(measured), *[f"It ran on {trace.device}."] * bool(trace.device)),
         )
         arguments = pytree.tree_unflatten(first.inputs, record.reference.call_spec.in_spec)

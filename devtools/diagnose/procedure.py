@@ -1,8 +1,8 @@
 """The steps of a diagnosis: build, run, measure, look closer, and judge."""
 
 import contextlib
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 
 from executorch.exir import ExecutorchProgramManager
 
@@ -11,6 +11,7 @@ from ettap.backends import Backend
 from ettap.devtools.build.builder import Build, Builder
 from ettap.devtools.build.job import Job, Method
 from ettap.devtools.build.planning import overlaps_live_values
+from ettap.devtools.calls.additions import Additions
 from ettap.devtools.diagnose.accuracy import on_the_target, scorer_of
 from ettap.devtools.diagnose.conclude import with_criteria
 from ettap.devtools.diagnose.control_flow import with_branches
@@ -49,6 +50,10 @@ class Diagnosis:
     measured: dict[str, Measured]
     """By method. There are none if the program did not run."""
     untapped: ExecutorchProgramManager | None = None
+    builder: Builder | None = None
+    """With its builds, for `examine_again`."""
+    added: Mapping[str, tuple[Additions, Measured | None]] = field(default_factory=dict)
+    """By method: the calls that ettap added, and their run."""
 
 
 def examine(job: Job) -> Diagnosis:
@@ -56,6 +61,12 @@ def examine(job: Job) -> Diagnosis:
     builder, is_checked = Builder(job), job.options.get("check_fidelity", True)
     with builder.expecting_untapped() if is_checked else contextlib.nullcontext():
         return _examined(builder)
+
+
+def examine_again(earlier: Diagnosis, job: Job) -> Diagnosis:
+    """On the builds of `earlier`. `job` has other calls, for some of the same methods."""
+    assert earlier.builder is not None
+    return _examined(earlier.builder.for_other_calls(job))
 
 
 def _examined(builder: Builder) -> Diagnosis:
@@ -74,7 +85,8 @@ def _examined(builder: Builder) -> Diagnosis:
     report = replace(
         report, builds=builder.builds, notes=builder.notices + report.notes + job.notes
     )
-    return Diagnosis(report, measured, None if report.fidelity == "unchecked" else builder.untapped)
+    untapped = None if report.fidelity == "unchecked" else builder.untapped
+    return Diagnosis(report, measured, untapped, builder)
 
 
 def _on_own_data(prober: Prober, build: Build, measured: Measured) -> float:

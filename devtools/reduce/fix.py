@@ -11,6 +11,7 @@ from ettap.devtools.build.job import Job
 from ettap.devtools.build.mending import classes_of, digest_of_graph
 from ettap.devtools.diagnose.procedure import Diagnosis
 from ettap.devtools.eager.interpreter import Interpreter
+from ettap.devtools.measure.evidence import Run
 from ettap.devtools.record.plans import plan_of
 from ettap.devtools.reduce.ablate import delegable_units, trials_of
 from ettap.devtools.reduce.methods import diagnosed
@@ -37,12 +38,14 @@ class _Attempt:
     program: ExecutorchProgramManager | None = None
     """Untapped."""
     graph: Interpreter | None = None
+    run: Run | None = None
 
     @staticmethod
     def of(job: Job, method: str, diagnosis: Diagnosis) -> "_Attempt":
-        graph = diagnosis.measured[method].graph if diagnosis.measured else None
+        measured = diagnosis.measured.get(method)
+        graph, run = (measured.graph, measured.run) if measured else (None, None)
         return _Attempt(
-            diagnosis.report, cost_of(job, method, diagnosis), diagnosis.untapped, graph
+            diagnosis.report, cost_of(job, method, diagnosis), diagnosis.untapped, graph, run
         )
 
 
@@ -53,6 +56,7 @@ class Mended:
     fix: Fix
     graph: Interpreter | None
     """Its edge graph, if it ran."""
+    run: Run | None = None
 
 
 def fix_of_the_backend(job: Job, diagnosis: Diagnosis) -> Mended:
@@ -99,7 +103,7 @@ def fix_of_the_backend(job: Job, diagnosis: Diagnosis) -> Mended:
         program=after.program if verified or after.report.verdict != "faulty" else None,
         _file=FixFile(verified, job.source.number(job.options) if job.source else 1, stored),
     )
-    return Mended(plan.applied_to(job), fix, after.graph)
+    return Mended(plan.applied_to(job), fix, after.graph, after.run)
 
 
 class _Search:

@@ -3,8 +3,10 @@
 from dataclasses import replace
 
 from ettap.devtools.build.job import Job
+from ettap.devtools.diagnose.in_turn import with_methods_in_turn
 from ettap.devtools.diagnose.procedure import Diagnosis
 from ettap.devtools.judge.verdict import combined
+from ettap.devtools.reduce.added import with_added_calls
 from ettap.devtools.reduce.fallback import diagnosis_of
 from ettap.devtools.reduce.origin import with_origins
 from ettap.devtools.report.report import Report
@@ -18,7 +20,7 @@ _NOT_AGAIN = (
 
 
 def diagnosed(job: Job) -> Diagnosis:
-    return with_origins(job, diagnosis_of(job))
+    return with_added_calls(job, with_origins(job, diagnosis_of(job)))
 
 
 def each_diagnosed(job: Job) -> list[tuple[Job, Diagnosis]]:
@@ -28,6 +30,9 @@ def each_diagnosed(job: Job) -> list[tuple[Job, Diagnosis]]:
 def joined(job: Job, parts: list[tuple[Job, Diagnosis]]) -> Diagnosis:
     report = joined_report([(part, diagnosis.report) for part, diagnosis in parts])
     measured = {name: each for _, one in parts for name, each in one.measured.items()}
+    edges = {name: each.graph.program for name, each in measured.items()}
+    runs = {name: each.run for name, each in measured.items()}
+    report = with_methods_in_turn(job, report, edges, runs, parts[0][1].untapped)
     return Diagnosis(with_own_failure(job, report), measured)
 
 

@@ -36,10 +36,13 @@ class Cutter:
     @staticmethod
     def of(job: Job, diagnosis: Diagnosis, method: str, call: int) -> "Cutter":
         """The values are the runtime's; PyTorch's only if the program did not run."""
-        calls = job.methods[method].subject.calls
+        calls, measured = job.methods[method].subject.calls, diagnosis.measured.get(method)
+        if call >= len(calls) and method in diagnosis.added:
+            additions, measured = diagnosis.added[method]
+            calls, call = additions.run, call - additions.first
         if not 0 <= call < len(calls):
             raise EttapError(f"There is no call {call}: `inputs` has {len(calls)}.")
-        if measured := diagnosis.measured.get(method):
+        if measured:
             return Cutter(measured.graph, measured.meters[call].call.value)
         graph = Interpreter(trials_of(job, method).edge)
         *_, values = graph.run(calls[: call + 1], keep=set(graph.operators))

@@ -6,6 +6,7 @@ from typing import Any
 from executorch.exir import ExecutorchProgramManager
 
 from ettap.devtools.build.job import Job
+from ettap.devtools.diagnose.in_turn import with_methods_in_turn
 from ettap.devtools.measure.outputs import same_results
 from ettap.devtools.reduce.fix import Mended
 from ettap.devtools.reduce.methods import joined_report, with_own_failure
@@ -29,6 +30,23 @@ _GATHERED = (
 
 
 def whole_fix(job: Job, mended: list[Mended]) -> Fix:
+    fix = _with_one_program(job, mended)
+    if len(mended) == 1 or fix.program is None:
+        return fix
+    each = {next(iter(one.job.methods)): one for one in mended}
+    job = replace(job, methods={name: one.job.methods[name] for name, one in each.items()})
+    edges = {name: one.graph.program for name, one in each.items() if one.graph}
+    runs = {name: one.run for name, one in each.items() if one.run}
+    after = with_methods_in_turn(job, fix.after, edges, runs, fix.program)
+    if not (fix._file.methods or fix._file.mixes):
+        fix = replace(fix, before=after)
+    if after.verdict == fix.after.verdict:
+        return replace(fix, after=after)
+    spoiled = _spoiled(fix, after)
+    return spoiled if after.verdict == "faulty" else replace(spoiled, program=fix.program)
+
+
+def _with_one_program(job: Job, mended: list[Mended]) -> Fix:
     parts = [(each.job, each.fix) for each in mended]
     fix = parts[0][1] if len(parts) == 1 else _joined(parts)
     fix = replace(fix, before=with_own_failure(job, fix.before))

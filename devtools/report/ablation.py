@@ -29,6 +29,7 @@ class Ablation:
     resumed: int
     """How many of the trials came from a journal."""
     simulated: bool = False
+    notes: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         reasons = [*map(headline, self.culprits), *self.doubts]
@@ -39,6 +40,7 @@ class Ablation:
             f"{self.verdict.upper()}: {qualified(first, self.simulated)}",
             *(f"  also: {reason}" for reason in rest),
             *(f"  | {line}" for line in self.message.splitlines()),
+            *self.notes,
             f"Trials: {self.trials}{resumed}.",
             "",
             f"{'operator':{width}}  count  delegated",

@@ -25,6 +25,8 @@ class Request:
     timeout: float | None = None
     variables: Mapping[str, str] = field(default_factory=dict)
     """The environment that its backends need while they are loaded."""
+    turns: Sequence[str] = ()
+    """The method of each call, if they are not all `method`."""
 
 
 @contextlib.contextmanager
@@ -63,13 +65,14 @@ def execute(
     )
     with environment(job.variables):
         method = program.load_method(job.method)
+        methods = list(map(program.load_method, job.turns)) or [method] * len(job.calls)
     (folder / "stage").write_bytes(b"execute")
     # executorch 1.5.1 always copies the outputs.
     can_lend = "clone_outputs" in inspect.signature(method.execute).parameters
     options = {"clone_outputs": False} if can_lend else {}
     results = []
     with values.open("wb") as file:
-        for call in job.calls:
+        for method, call in zip(methods, job.calls, strict=True):
             start = time.perf_counter()
             outputs = method.execute(call, **options)
             seconds = time.perf_counter() - start

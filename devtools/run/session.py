@@ -104,6 +104,14 @@ class Session:
             results = self._visit.run(calls, debug_buffer_size)
         return list(map(self._sorted_out, results, calls))
 
+    def call_in_turn(self, turns: Sequence[tuple[str, Call]]) -> list[list[Any]]:
+        """Calls of any of the program's methods, in order. On this machine's runtime only."""
+        names, calls = [name for name, _ in turns], [call for _, call in turns]
+        plans = (plan_of(emitted(self._program), name) for name in set(names))
+        variables = variables_for({each.id for plan in plans for each in plan.delegates})
+        job = replace(self._job, method=names[0], calls=calls, turns=names, variables=variables)
+        return [[read() for read in result.values] for result in run_job(job, self._folder)]
+
     def kept_loaded(self) -> Callable[[list[Call]], list[list[Any]]]:
         """For a caller that needs each output before it knows the next input. In this process."""
         from executorch.runtime import Runtime

@@ -142,22 +142,25 @@ def test_the_users_passes_are_checked_before_and_after_partitioning():
 
 
 @pytest.mark.parametrize(
-    "example, verdict",
+    "example, is_dummy",
     [
-        (torch.zeros(1, 4, dtype=torch.long), "inconclusive"),
-        (torch.tensor([[20, 21, 22, 23]]), "inconclusive"),
-        (torch.tensor([[1, 5, 2, 0]]), "inconclusive"),
-        (torch.tensor([[1, 45, 7, 30]]), "healthy"),
+        (torch.zeros(1, 4, dtype=torch.long), True),
+        (torch.tensor([[20, 21, 22, 23]]), True),
+        (torch.tensor([[1, 5, 2, 0]]), True),
+        (torch.tensor([[1, 45, 7, 30]]), False),
     ],
 )
-def test_dummy_tokens_prove_nothing(example, verdict):
+def test_dummy_tokens_get_a_call_with_random_ones(example, is_dummy):
     with ettap.capture() as captured:
         lower(nn.Sequential(nn.Embedding(50, 4), nn.Linear(4, 4)).eval(), (example,))
 
-    assert ettap.diagnose(captured).verdict == verdict
+    report = ettap.diagnose(captured)
+
+    assert report.verdict == "healthy"
+    assert any("with random values" in note for note in report.notes) == is_dummy
 
 
-def test_zeros_prove_nothing_and_hide_no_fault():
+def test_zeros_get_a_random_call_and_hide_no_fault():
     model, (x,) = mlp()
     with ettap.capture() as healthy:
         lower(model, (torch.zeros_like(x),))
@@ -168,7 +171,7 @@ def test_zeros_prove_nothing_and_hide_no_fault():
 
     report = ettap.diagnose(healthy)
 
-    assert (report.verdict, "is all 0" in report.doubts[0]) == ("inconclusive", True)
+    assert (report.verdict, "is all 0" in report.notes[-1]) == ("healthy", True)
     assert ettap.diagnose(healthy, (x,)).verdict == "healthy"
 
 
