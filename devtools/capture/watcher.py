@@ -22,7 +22,7 @@ from torch import Tensor
 from ettap import _upstream
 from ettap._upstream import pytree
 from ettap.devtools.build.aside import Aside
-from ettap.devtools.build.lowering import does_not_lower
+from ettap.devtools.build.lowering import does_not_lower, fresh_config
 from ettap.devtools.capture.edits import interface_of, name_the_outputs, outline_of
 from ettap.devtools.capture.exports import Call, Exports
 from ettap.devtools.capture.hooks import Hook, intercepted, intercepted_method
@@ -342,10 +342,3 @@ def _with_graphs_of(edge: EdgeProgramManager, recording: Recording) -> Recording
         has_gradients=torch.is_grad_enabled(),
         constant_methods=_upstream.constant_methods_of(edge),
     )
-
-
-def fresh_config(config: Any) -> Any:
-    """A memory planner keeps what it has seen of a program."""
-    if config is None:
-        return None
-    return replace(config, memory_planning_pass=copy.deepcopy(config.memory_planning_pass))
