@@ -15,7 +15,7 @@ from ettap.devtools.record.inputs import Call
 from ettap.devtools.run.results import Outputs
 from ettap.devtools.run.session import Session
 from ettap.devtools.run.trace import Trace
-from ettap.passes.selectors import Selector
+from ettap.passes.selectors import Predicate, Selector
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Prober:
     def job(self) -> Job:
         return self.builder.job
 
-    def tapped(self, taps: Selector | None, spared: Set[str] = frozenset()) -> Build:
+    def tapped(self, taps: Selector | Predicate | None, spared: Set[str] = frozenset()) -> Build:
         return self.builder.tapped(taps, self.method, spared)[self.method]
 
     def probe(self, build: Build, trace: Trace | None = None) -> Probe:

@@ -196,7 +196,7 @@ def _is_in_range(item: Measurement, agrees: bool, in_range: Set[str], run: Run) 
     """Whether it hands on no harmful overflow, which saturating hardware holds as a number."""
     if (item.harm is not None and item.harm >= run.harmless_db) or (agrees and not item.overflows):
         return True
-    return (agrees or not item.overflows) and in_range.issuperset(item.reads)
+    return (agrees or not item.overflows) and set(item.reads) <= in_range
 
 
 def _is_source(
@@ -213,7 +213,7 @@ def _is_source(
         and status_of(bypass, run) == "wrong"
         and not bypass.ignores_skipped
     )
-    return (is_wrong_anyway or not doubtful) and in_range.issuperset(item.reads)
+    return (is_wrong_anyway or not doubtful) and set(item.reads) <= in_range
 
 
 def _witness(

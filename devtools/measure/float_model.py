@@ -89,8 +89,8 @@ def measure_losses(measured: Measured, reference: ExportedProgram) -> Losses:
             unmatched.append(Unmatched(node.name, module_of(node), reason))
 
     def as_reference(call: ForcedCall, node: Node) -> Tensor:
-        value: Tensor = call.value(links[node].as_float)
-        return in_the_shape_of(node, value).to(node.meta["val"].dtype)
+        value: Tensor = in_the_shape_of(node, call.value(links[node].as_float))
+        return value.to(node.meta["val"].dtype)
 
     observed = [LazyTensors({n: partial(as_reference, call, n) for n in links}) for call in own]
     calls = forced_calls(graph, inputs, observed)

@@ -38,9 +38,9 @@ class _Attempt:
     program: ExecutorchProgramManager | None = None
     """Untapped."""
     graph: Interpreter | None = None
+    run: Run | None = None
     is_blocked: bool = False
     """Whether ettap could not diagnose it, so that nothing speaks for its remedies."""
-    run: Run | None = None
 
     @staticmethod
     def of(job: Job, method: str, diagnosis: Diagnosis) -> "_Attempt":

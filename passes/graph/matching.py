@@ -53,7 +53,7 @@ def match(
             other = user
         candidates = list(_back_through_moves(node, ours))
         found = (_pairs_of_one_shape(candidate, other) for candidate in candidates)
-        pairs |= next(filter(None, found), None) or _flattened(candidates[-1], other)
+        pairs |= next((each for each in found if each), {}) or _flattened(candidates[-1], other)
     return pairs
 
 

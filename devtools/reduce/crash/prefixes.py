@@ -64,8 +64,8 @@ def first_failing(
             if tried(work, replace(trials, lowering=plain)).kind != failed.stage:
                 kind, advice = "pass", ""
                 problem += ", but only with your passes and configuration"
-        details = {"advice": advice, "witness": witness, "effect": Outcome(failed.stage).effect}
-        return replace(culprit_of(Stretch.of([layer]), kind, problem), **details)
+        culprit = culprit_of(Stretch.of([layer]), kind, problem)
+        return replace(culprit, advice=advice, witness=witness, effect=Outcome(failed.stage).effect)
 
     layer = _named(layers, failed)
     # Cut out of its quantized group, a layer may fail as no backend takes what is left.
