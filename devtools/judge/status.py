@@ -104,11 +104,11 @@ def status_of(item: Measurement, run: Run) -> Status:
             return "unjudged" if item.reads_unverified_input else "victim"
         is_allowed = item.overflows or run.is_rewrite
         return "imprecise" if is_allowed and _is_harmless(item, run) else "wrong"
-    if item.coarse in ("thinned", "fused"):
+    if item.hides_small_faults:
         return "unjudged"
     if item.is_lossy:
-        is_known = (item.is_float or item.rounds_scales) and not item.reads_unverified_input
-        return "imprecise" if is_known else "unjudged"
+        is_known = item.is_float or item.rounds_scales or item.overflows
+        return "imprecise" if is_known and not item.reads_unverified_input else "unjudged"
     return "suspect" if item.is_disputed else "ok"
 
 
@@ -126,6 +126,8 @@ def _is_harmless(item: Measurement, run: Run) -> bool:
 def _vouches(item: Measurement, run: Run) -> bool:
     """An error that is large, or undefined, must have been shown to do little harm."""
     status = status_of(item, run)
+    if item.hides_small_faults:
+        return False
     if status == "imprecise" and not item.is_disputed and _is_harmless(item, run):
         return True
     if status in ("suspect", "imprecise"):
@@ -146,6 +148,7 @@ def _prove_call(call: CallEvidence, run: Run) -> Proof:
     # A reader had the right value, so these taps do not show what the program computes.
     ignored = {name for item in right.values() if item.ignores_skipped for name in item.skips}
     ignored -= set(call.ends)
+    followed = {name for item in bypasses.values() for name in item.follows}
     agreeing = {name for name, item in direct.items() if not item.is_doubtful}
 
     findings: dict[str, Finding] = {}
@@ -159,7 +162,7 @@ def _prove_call(call: CallEvidence, run: Run) -> Proof:
         ways = [own] * _vouches(own, run) + ([right[name]] if name in right else [])
         if any(proved.issuperset(way.reads) for way in ways):
             proved.add(name)
-        if name not in proved and name not in ignored:
+        if name not in proved and (name not in ignored or name in followed):
             gaps.append(name)
         is_cleared = ways or name in agreeing or name in ignored or own.fed_garbage
         has_no_suspect &= bool(is_cleared or own.holds == "output")

@@ -191,7 +191,7 @@ def _gap(finding: Finding | None) -> str:
             "{} is off, but the run does not say which inputs it had, and they may not be the "
             "record's. Run it again with `ettap run`, which records them."
         )
-    if finding.status == "unjudged" and item.coarse == "thinned":
+    if finding.status in ("unjudged", "imprecise") and item.coarse == "thinned":
         return (
             "Several layers share the tap on {}, and below fp32 their rounding can hide a small "
             "fault. Raise tap_budget, or choose more taps with taps=."

@@ -93,6 +93,11 @@ class Measurement:
         return not self.excess <= 1 or self.is_disputed
 
     @property
+    def hides_small_faults(self) -> bool:
+        """Whether its bound is that of several layers, none of which was measured alone."""
+        return self.coarse in ("thinned", "fused")
+
+    @property
     def is_lossy(self) -> bool:
         """Whether it is off by more than rounding is allowed to excuse."""
         is_narrow = self.is_float or self.rounds_scales

@@ -31,7 +31,7 @@ def test_json_is_strict_and_comes_back_whole(report, tmp_path):
     report.to_json(tmp_path / "r.json")
 
     data = json.loads((tmp_path / "r.json").read_text(), parse_constant=pytest.fail)
-    assert (data["version"], data["verdict"]) == (3, report.verdict)
+    assert (data["version"], data["verdict"]) == (4, report.verdict)
     assert report.rows[-1].local_sqnr == math.inf
     assert ettap.Report.load(tmp_path / "r.json") == report
 
@@ -42,7 +42,7 @@ def test_json_is_strict_and_comes_back_whole(report, tmp_path):
         ("", "not a whole ettap report"),
         ("[1]", "another kind"),
         ('{"format": "ettap-report", "version": 1}', "not a whole ettap report"),
-        ('{"format": "ettap-report", "version": 4}', "Upgrade ettap"),
+        ('{"format": "ettap-report", "version": 5}', "Upgrade ettap"),
     ],
 )
 def test_a_file_that_is_no_report_is_refused(text, message, tmp_path):
@@ -105,10 +105,7 @@ def test_repeated_blocks_read_as_one():
 
     lines = str(made_up_report(rows)).splitlines()
 
-    assert lines[:2] == [
-        "FAULTY: layers.{0-29}.norm is wrong.",
-        "  also: layers.17.mlp.2 is wrong.",
-    ]
+    assert lines[0] == "FAULTY: layers.{0-29}.norm is wrong. The same goes for layers.17.mlp.2."
     assert [(line.split()[0], line.split()[3]) for line in lines[-5:-1]] == [
         ("layers.{0-29}.norm", "20.0"),
         ("layers.{0-29}.mlp.0", "101.0"),
