@@ -267,3 +267,42 @@ def test_some_of_coremltools_own_operator_tests():
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
 
     assert done.stdout.splitlines()[-1:] == ["outcomes passed"], done.stderr[-2000:]
+
+
+def compressing():
+    from executorch.backends.apple.coreml.compiler import CoreMLBackend
+
+    int8 = {"mode": "linear_symmetric", "dtype": "int8", "granularity": "per_channel"}
+    return partitioner(specs=[CoreMLBackend.generate_op_linear_quantizer_config_compile_spec(int8)])
+
+
+def attention(lowest):
+    """Its bias is so large a constant that it is compressed. `lowest` masks the future."""
+    steps = torch.arange(64)
+    bias = ((steps[:, None] - steps).abs() / -2).masked_fill(steps[:, None] < steps, lowest)
+    model = nn.Sequential()
+    model.stem = nn.Linear(64, 64)
+    model.attend = Function(
+        lambda self, x: (x @ x.mT / 64 + self.bias).softmax(-1) @ x, bias=nn.Buffer(bias)
+    )
+    model.head = nn.Linear(64, 64)
+    return model.eval(), (torch.randn(1, 64, 64),)
+
+
+def test_compressed_weights_are_a_loss_to_quantization():
+    options = {"partitioner": compressing(), "simulate": True}
+    target = {"metric": ettap.metrics.sqnr, "min_score": 20}
+
+    assert_healthy(ettap.diagnose(*attention(-30), **options))
+    unjudged = ettap.diagnose(*attention(-1e4), **options)
+    judged = ettap.diagnose(*attention(-1e4), **options, **target)
+
+    assert (unjudged.verdict, unjudged.quantization[0].module) == ("inconclusive", "attend")
+    assert named(judged) == [("attend", "quantization")]
+
+
+def test_compression_hides_no_fault_of_the_converter():
+    with planted(Fault("head", "weight", 0.03), backend="coreml"):
+        report = ettap.diagnose(*attention(-30), partitioner=compressing(), simulate=True)
+
+    assert named(report) == [("head", "backend")]

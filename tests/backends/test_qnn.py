@@ -13,7 +13,7 @@ from benchmarks.models import SMALL
 from ettap.backends.qnn import QNN, htp_version
 from tests.support import lossy, wrong_cases
 from tests.support.backends import available
-from tests.support.nets import Function
+from tests.support.nets import Function, mlp
 from tests.support.reports import assert_healthy, named
 
 pytestmark = pytest.mark.backends
@@ -155,3 +155,58 @@ def test_4_bit_layers_get_8_bits_before_they_are_left_in_float():
 @pytest.mark.parametrize("model", SMALL)
 def test_16a8w_is_healthy(model):
     assert_healthy(ettap.diagnose(*SMALL[model](), backend="qnn", quantize="16a8w"))
+
+
+def masked_softmax(self, scores, keep):
+    return (scores + torch.where(keep > 0, 0.0, torch.finfo(torch.float32).min)).softmax(-1)
+
+
+def test_a_mask_that_saturates_before_a_softmax_is_no_fault():
+    inputs = torch.randn(1, 8, 8), torch.tensor([[[1.0] * 5 + [0.0] * 3]])
+
+    report = ettap.diagnose(Function(masked_softmax), inputs, backend="qnn", repeat=1)
+
+    assert_healthy(report)
+    assert any("do the outputs no harm" in note for note in report.notes)
+
+
+@pytest.mark.parametrize("is_gated_inside", [True, False])
+def test_a_gate_that_a_pass_drops_is_put_down_to_its_norm(is_gated_inside):
+    def forward(self, x):
+        unit = x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)
+        if is_gated_inside:
+            return self.weight * (unit * x.sigmoid())
+        return self.weight * unit * x.sigmoid()
+
+    norm = Function(forward, weight=nn.Parameter(torch.rand(16) + 0.5))
+
+    report = ettap.diagnose(*mlp(norm=norm, mix=nn.Linear(16, 16)), backend="qnn", repeat=1)
+
+    assert named(report) == [("norm", "pass")] * is_gated_inside
+    assert report.verdict == ("faulty" if is_gated_inside else "healthy")
+
+
+def with_the_second_layer_in_blocks():
+    from executorch.backends.qualcomm.quantizer import quantizer as qualcomm
+
+    types, quantizer = qualcomm.QuantDtype, qualcomm.QnnQuantizer()
+    quantizer.set_default_quant_config(types.use_16a8w, is_linear_per_channel=True)
+    in_blocks = qualcomm.ModuleQConfig(types.use_16a4w_block, is_linear_per_channel=True)
+    quantizer.set_submodule_qconfig_list([(lambda node: node.name == "linear_1", in_blocks)])
+    quantizer.set_block_size_map({"linear_1": (1, 32)})
+    return quantizer
+
+
+@pytest.mark.parametrize(("spread", "culprits"), [(1, []), (64, [("1", "precision")])])
+def test_block_scales_that_the_format_rounds_are_a_fault_only_if_that_does_harm(spread, culprits):
+    model = nn.Sequential(nn.Linear(16, 128), nn.Linear(128, 128, bias=False), nn.Linear(128, 8))
+    with torch.no_grad():  # The function stays the same.
+        model[1].weight[:, :32] *= spread
+        model[0].weight[:32] /= spread
+        model[0].bias[:32] /= spread
+    options = {"backend": "qnn", "quantize": with_the_second_layer_in_blocks(), "repeat": 1}
+
+    report = ettap.diagnose(model.eval(), (torch.randn(1, 8, 16),), **options)
+
+    assert (report.verdict, named(report)) == ("faulty" if culprits else "healthy", culprits)
+    assert report.quantization[0].module == "1"
