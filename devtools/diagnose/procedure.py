@@ -129,6 +129,10 @@ def _of_the_program(
         *(prober.probe(build, t) if at else first for t, at in zip(repeats, varies, strict=True)),
     ]
     probe = next((probe for probe in probes if probe.at_fault), first)
+    if any(item.unset_buffer for each in probes for item in each.measured.measurements):
+        # What it starts with is chance. Each run is judged, so only their outputs have to agree.
+        agree = (same_results(each.measured.outputs, first.measured.outputs) for each in probes[1:])
+        varies = [None if same else at for same, at in zip(agree, varies, strict=True)]
 
     found, notes, untapped = [], list[str](), list[Results]()
     doubts = list(method.all_doubts)

@@ -102,7 +102,7 @@ def status_of(item: Measurement, run: Run) -> Status:
     if item.excess > 1 or (item.is_disputed and _harms(item, run.harmless_db)):
         if item.reads_unverified_input or item.fed_garbage:
             return "unjudged" if item.reads_unverified_input else "victim"
-        is_allowed = item.overflows or run.is_rewrite
+        is_allowed = item.overflows or item.unset_buffer or run.is_rewrite
         return "imprecise" if is_allowed and _is_harmless(item, run) else "wrong"
     if item.hides_small_faults:
         return "unjudged"
@@ -152,7 +152,7 @@ def _prove_call(call: CallEvidence, run: Run) -> Proof:
     agreeing = {name for name, item in direct.items() if not item.is_doubtful}
 
     findings: dict[str, Finding] = {}
-    proved, in_range, gaps = set[str](), set[str](), list[str]()
+    proved, in_range, sound, gaps = set[str](), set[str](), set[str](), list[str]()
     has_no_suspect = True
     for name in dict.fromkeys((*call.taps, *call.ends)):
         if (own := direct.get(name)) is None:
@@ -170,7 +170,9 @@ def _prove_call(call: CallEvidence, run: Run) -> Proof:
         item = own if status_of(own, run) == "ok" else right.get(name, own)
         status, witness = status_of(item, run), None
         if status == "wrong":
-            if _is_source(item, bypasses.get(name), agreeing, in_range, run):
+            # A fault may be what has made the numbers too large.
+            clean = sound if item.overflows else in_range
+            if _is_source(item, bypasses.get(name), agreeing, clean, run):
                 witness = _witness(item, call, direct, bypasses, run)
                 status = "wrong" if witness else "unconfirmed"
             else:
@@ -184,6 +186,9 @@ def _prove_call(call: CallEvidence, run: Run) -> Proof:
         findings[name] = Finding(item, status, witness)
         if _is_in_range(own, name in agreeing, in_range, run):
             in_range.add(name)
+            is_right = (name in agreeing or name in ignored) and sound.issuperset(own.reads)
+            if is_right or _is_harmless(own, run) or name in proved:
+                sound.add(name)
     return Proof(list(findings.values()), {n: findings.get(n) for n in gaps}, has_no_suspect)
 
 
@@ -203,7 +208,7 @@ def _is_in_range(item: Measurement, agrees: bool, in_range: Set[str], run: Run) 
 
 
 def _is_source(
-    item: Measurement, bypass: Measurement | None, agreeing: Set[str], in_range: Set[str], run: Run
+    item: Measurement, bypass: Measurement | None, agreeing: Set[str], clean: Set[str], run: Run
 ) -> bool:
     """Whether a wrong value is known to be wrong for what its stretch has really read.
 
@@ -216,13 +221,15 @@ def _is_source(
         and status_of(bypass, run) == "wrong"
         and not bypass.ignores_skipped
     )
-    return (is_wrong_anyway or not doubtful) and set(item.reads) <= in_range
+    return (is_wrong_anyway or not doubtful) and set(item.reads) <= clean
 
 
 def _witness(
     item: Measurement, call: CallEvidence, direct: _ByName, bypasses: _ByName, run: Run
 ) -> Witness | None:
-    if item.overflows:  # The number format explains it, so only harm makes it a fault.
+    if (
+        item.overflows and not item.unset_buffer
+    ):  # The number format explains it, so only harm makes it a fault.
         suffer = run.outputs.sqnr < run.harmless_db and _harms(item, run.harmless_db)
         return Witness("outputs") if suffer else None
     if run.is_rewrite and not _is_in_the_outputs(item, run):

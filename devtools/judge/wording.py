@@ -30,6 +30,7 @@ _COARSE_SCALES = (
     "Its blocks differ too much in size for that format. Even them out, or quantize this layer per "
     f"channel with more bits, {_AGAIN}"
 )
+_UNSET = f"Write to the buffer before you read it, or mask what is unwritten. Or {_KEEP_OFF}."
 _A_TARGET = "--metric top1 --min-score 0.9, for example, or evaluate= with max_drop="
 _STAGES: dict[Check, str] = {
     "passes": "Between the exported graph and the edge graph: ",
@@ -89,6 +90,12 @@ def blamed(finding: Finding, run: Run) -> tuple[Culprit, ...]:
         name = item.name.removeprefix("buffer ")
         problem = f"has a buffer, {name}, that {what} what {writer} wrote"
         return (replace(suspect, problem=problem, call=call),)
+    if item.unset_buffer and _is_right_in_later_calls(item, run):
+        problem = (
+            f"reads the buffer {item.unset_buffer!r}, which does not start with its initial value "
+            f"in {suspect.computed_by}"
+        )
+        return (replace(suspect, problem=problem, advice=_UNSET),)
     if witness.kind == "stretch" and witness.reader:
         modules = dict.fromkeys((*suspect.modules, *witness.reader.suspect.modules))
         suspect = replace(suspect, modules=tuple(modules))
@@ -98,6 +105,11 @@ def blamed(finding: Finding, run: Run) -> tuple[Culprit, ...]:
     if item.unseen_buffer:
         problem += f", or else the buffer {item.unseen_buffer!r} lost what the call before wrote"
     return (replace(suspect, problem=problem),)
+
+
+def _is_right_in_later_calls(item: Measurement, run: Run) -> bool:
+    later = [m for call in run.calls[1:] for m in call.measurements if m.name == item.name]
+    return bool(later) and not any(m.is_doubtful for m in later if not m.skips)
 
 
 def _with_its_problem(suspect: Culprit, finding: Finding) -> Culprit:
@@ -277,13 +289,22 @@ def notes(run: Run, proof: Proof) -> Iterator[str]:
                 f"The tap on {_place(item)} shows another value than the next layers used; "
                 "it was checked through them."
             )
+        elif finding.status == "imprecise" and item.unset_buffer:
+            yield (
+                f"The buffer {item.unset_buffer!r} does not start with its initial value, but no "
+                "output of these calls hangs on that."
+            )
         elif finding.status == "imprecise" and not finding.is_culprit and not item.overflows:
             yield (
                 f"{_place(item)} loses {_share(item)} to rounding, but is not the main source of "
                 "an error that the outputs suffer from."
             )
     imprecise = (f.measurement for f in proof.findings if f.status == "imprecise")
-    if saturated := list(dict.fromkeys(_place(item) for item in imprecise if item.overflows)):
+    if saturated := list(
+        dict.fromkeys(
+            _place(item) for item in imprecise if item.overflows and not item.unset_buffer
+        )
+    ):
         more = f" and {len(saturated) - 1} more" * (len(saturated) > 1)
         yield f"Values in {saturated[0]}{more} are past fp16's range, but do the outputs no harm."
     if split := [item for item in found if item.coarse == "split"]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from ettap.devtools.eager.interpreter import evaluate
 from ettap.devtools.eager.metrics import compare, same_bits, unequal
 from ettap.devtools.measure.evidence import CallEvidence, Measurement, refuted
 from ettap.devtools.measure.footprint import Footprint
@@ -93,7 +94,31 @@ def _measured(
         reads_unverified_input=not unverified.isdisjoint(stretch.inputs),
         unseen_buffer=next(assumed, None) if meter.index else None,
     )
+    if item.is_doubtful and not meter.index and reference is not None:
+        item = replace(item, unset_buffer=_unset_buffer(meter, stretch, reference, actual))
     return item, reference
+
+
+def _unset_buffer(meter: Meter, stretch: Stretch, reference: Tensor, actual: Tensor) -> str | None:
+    """A delegate's buffer, if the value is wrong only where it hangs on what that starts with."""
+    mutable = meter.authors.graph.mutable
+    held = {mutable[n][0]: n for n in meter.authors.held if mutable[n][0] in stretch.inputs}
+    if not held or reference.shape != actual.shape:
+        return None
+    random = torch.Generator().manual_seed(0)
+
+    def with_other_contents(node: Node, values: Mapping[Node, Any]) -> Any:
+        given = {source: values[source] for source in node.all_input_nodes}
+        for buffer in held.keys() & given.keys():
+            noise = torch.randint(1, 100, given[buffer].shape, generator=random)
+            given[buffer] = (given[buffer] + noise).to(given[buffer].dtype)
+        return evaluate(node, given)
+
+    usual, other = (meter.call.run(stretch.nodes, step) for step in (evaluate, with_other_contents))
+    if usual is None or other is None or usual[stretch.end].shape != other[stretch.end].shape:
+        return None
+    rest = reference.where(unequal(usual[stretch.end], other[stretch.end]), actual)
+    return None if meter.measure(stretch, rest)[0].is_doubtful else min(held.values())
 
 
 def _copied(

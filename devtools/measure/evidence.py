@@ -84,6 +84,8 @@ class Measurement:
     is_stale: bool = False
     unseen_buffer: str | None = None
     """A buffer that it reads, which was only assumed to hold what the call before wrote."""
+    unset_buffer: str | None = None
+    """A delegate's buffer that would explain its error by starting with other contents."""
     inside: tuple[Culprit, ...] = ()
     """For control flow: what a look into the branch has found."""
 

@@ -26,6 +26,8 @@ class Influence:
     graph: Interpreter
     calls: Sequence[ForcedCall]
     expected: Results
+    counts_state: bool = True
+    """Whether the buffers after the last call count as outputs."""
 
     def harm(self, nodes: Collection[Node], *, is_gross: bool = False) -> float:
         """The SQNR of the outputs, and of the buffers at the end, with these nodes' local errors.
@@ -64,7 +66,8 @@ class Influence:
             for got, wanted in zip(ours, theirs, strict=True):
                 if isinstance(got, Tensor) and not is_finite(got) and got.shape == wanted.shape:
                     got[got.isinf() & wanted.isnan()] = math.nan  # Neither is a result.
-        return worst_sqnr(reference=self._without_errors, actual=results)
+        counted = slice(None if self.counts_state else -1)
+        return worst_sqnr(reference=self._without_errors[counted], actual=results[counted])
 
     @cached_property
     def _without_errors(self) -> Results:

@@ -184,7 +184,7 @@ def _with_the_outputs(
         return measured
     found, bad_taps = measured.measurements, refuted(measured.measurements)
     wrong = [m for m in found if m.excess > 1 and not m.skips and m.name not in bad_taps]
-    has_fault = any(not item.overflows for item in wrong)
+    has_fault = any(not (item.overflows or item.unset_buffer) for item in wrong)
     outputs = expected.compare_measured(actual, has_fault=has_fault)
     near_db = constants.USELESS_DB if is_quantized else expected.format.near_db
     near_db = -math.inf if measured.is_compressed else near_db  # That is a loss to quantization.
@@ -221,6 +221,8 @@ def _with_harms(measured: Measured, bad_taps: Set[str]) -> Measured:
     def is_large(item: Measurement) -> bool:
         return item.is_doubtful or (item.is_lossy and (item.is_float or item.rounds_scales))
 
+    unset = nodes(lambda m: m.unset_buffer is not None)
+    layers = [item for item in layers if item.unset_buffer is None]
     wrong = nodes(lambda m: m.excess > 1 and not (m.overflows or m.fed_garbage))
     overflowing = nodes(lambda m: m.is_doubtful and m.overflows and not m.fed_garbage)
     others = nodes(lambda m: is_large(m) and m.excess <= 1 and not m.overflows)
@@ -231,6 +233,11 @@ def _with_harms(measured: Measured, bad_taps: Set[str]) -> Measured:
     unseen = [n for n in unseen if n in wrong or harms.get(n.name, harmless) < harmless]
     tried = list(dict.fromkeys([*unseen, *wrong]))[: constants.MOST_EFFECTS_TRIED]
     effects = {node.name: influence.effect(node, measured.outputs) for node in tried}
+    # What a buffer starts with stays in it until it is written, and matters only once it is used.
+    on_outputs = replace(influence, counts_state=False)
+    harms |= on_outputs.harms(unset, harmless)
+    used = [node for node in unset if harms.get(node.name, harmless) < harmless]
+    effects |= {node.name: on_outputs.effect(node, measured.outputs) for node in used}
 
     def with_harm(item: Measurement) -> Measurement:
         if item.skips or not is_large(item):

@@ -210,3 +210,26 @@ def test_block_scales_that_the_format_rounds_are_a_fault_only_if_that_does_harm(
 
     assert (report.verdict, named(report)) == ("faulty" if culprits else "healthy", culprits)
     assert report.quantization[0].module == "1"
+
+
+def decoding(is_masked):
+    """Each call writes one row of a buffer that QNN takes over, and sums the rows."""
+
+    def forward(self, x, position):
+        self.rows.index_copy_(1, position, x)
+        rows = torch.where(self.steps <= position, self.rows, 0.0) if is_masked else self.rows
+        return rows.sum(1)
+
+    buffers = {"rows": torch.ones(1, 4, 32), "steps": torch.arange(4).view(1, 4, 1)}
+    cache = Function(forward, **{name: nn.Buffer(value) for name, value in buffers.items()})
+    layers = {"stem": nn.Linear(16, 32), "cache": cache, "head": nn.Linear(32, 8)}
+    model = Function(lambda self, x, at: self.head(self.cache(self.stem(x), at)), **layers)
+    return model, [(torch.randn(1, 1, 16), torch.tensor([at])) for at in range(3)]
+
+
+def test_what_a_buffer_starts_with_is_a_fault_only_if_it_is_used():
+    masked, summed = (ettap.diagnose(*decoding(each), backend="qnn") for each in (True, False))
+
+    assert_healthy(masked)
+    assert summed.verdict == "faulty"
+    assert {culprit.module for culprit in summed.culprits} == {"cache"}

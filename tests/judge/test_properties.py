@@ -72,6 +72,7 @@ def measurements(draw, name, earlier, **fields):
         shows_in_outputs=draw(st.booleans()),
         rounds_scales=draw(rarely(False, True)),
         cancels=draw(rarely(False, True)),
+        unset_buffer=draw(rarely(None, "cache")),
         **fields,
     )
 
@@ -251,6 +252,16 @@ def test_every_piece_of_a_proof_is_needed():
         ([value("b", "a", excess=9, overflows=True, harm=30.0)], "faulty", [("b", "precision")]),
         ([value("b", "a", excess=9, overflows=True, harm=90.0)], "healthy", []),
         ([value("b", "a", excess=9, overflows=True)], "inconclusive", []),
+        # A fault may be what makes the numbers too large.
+        (
+            [
+                value("a", excess=9, harm=30.0, shows_in_outputs=True),
+                value("c", "b", excess=9, overflows=True, harm=30.0),
+            ],
+            "faulty",
+            [("a", "backend")],
+        ),
+        ([value("b", "a", excess=9, unset_buffer="cache", harm=90.0)], "healthy", []),
         ([value("out", "c", excess=math.inf, holds="output")], "faulty", []),
         # Rounding explains 3%, and the outputs are at 30 dB.
         ([value("b", "a", loss=0.03, harm=31.0)], "faulty", [("b", "precision")]),

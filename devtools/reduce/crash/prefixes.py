@@ -129,7 +129,9 @@ def _layers(program: ExportedProgram) -> list[Node]:
         if is_getitem(node) or is_quantization(node) or is_weight:
             plumbing.add(node)
     for node in reversed(program.graph.nodes):  # Such as the parts of a tensor subclass.
-        is_read_so = node.users and all(user in plumbing and user in constants for user in node.users)
+        is_read_so = node.users and all(
+            user in plumbing and user in constants for user in node.users
+        )
         if node in constants and is_read_so and not has_several_outputs(node):
             plumbing.add(node)
     nodes = (node for node in program.graph.nodes if is_call(node) and node not in plumbing)
