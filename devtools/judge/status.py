@@ -53,6 +53,8 @@ class Proof:
     """Where the proof breaks off; None for a value that has no measurement."""
     has_no_suspect: bool = False
     """Whether every layer was measured, and none may be computed wrongly."""
+    is_sound: bool = False
+    """Of one call: whether no error that may do harm has reached an output or a buffer."""
 
     @property
     def culprits(self) -> list[Finding]:
@@ -84,8 +86,10 @@ def prove(run: Run) -> Proof:
         )
         return finding.is_culprit, _SEVERITY.index(finding.status), bool(item.makes), -size
 
-    proofs = [_prove_call(call, run) for call in run.calls]
-    for proof in proofs:
+    proofs = list[Proof]()
+    for call in run.calls:
+        is_state_sound = not run.has_state or all(proof.is_sound for proof in proofs)
+        proofs.append(proof := _prove_call(call, run, is_state_sound))
         gaps = {**proof.gaps, **gaps}
         for finding in proof.findings:
             name = finding.measurement.name
@@ -141,7 +145,7 @@ def _is_main_source(item: Measurement, run: Run, bar: float) -> bool:
     return run.outputs.sqnr < bar and item.harm is not None and item.harm <= most
 
 
-def _prove_call(call: CallEvidence, run: Run) -> Proof:
+def _prove_call(call: CallEvidence, run: Run, is_state_sound: bool) -> Proof:
     direct = {item.name: item for item in call.measurements if not item.skips}
     bypasses = {item.name: item for item in call.measurements if item.skips}
     right = {name: item for name, item in bypasses.items() if status_of(item, run) == "ok"}
@@ -171,8 +175,9 @@ def _prove_call(call: CallEvidence, run: Run) -> Proof:
         status, witness = status_of(item, run), None
         if status == "wrong":
             # A fault may be what has made the numbers too large.
-            clean = sound if item.overflows else in_range
-            if _is_source(item, bypasses.get(name), agreeing, clean, run):
+            is_clean = set(item.reads) <= (sound if item.overflows else in_range)
+            is_clean &= is_state_sound or not item.overflows
+            if is_clean and _is_source(item, bypasses.get(name), agreeing, run):
                 witness = _witness(item, call, direct, bypasses, run)
                 status = "wrong" if witness else "unconfirmed"
             else:
@@ -189,7 +194,8 @@ def _prove_call(call: CallEvidence, run: Run) -> Proof:
             is_right = (name in agreeing or name in ignored) and sound.issuperset(own.reads)
             if is_right or _is_harmless(own, run) or name in proved:
                 sound.add(name)
-    return Proof(list(findings.values()), {n: findings.get(n) for n in gaps}, has_no_suspect)
+    missing = {name: findings.get(name) for name in gaps}
+    return Proof(list(findings.values()), missing, has_no_suspect, sound.issuperset(call.ends))
 
 
 def _is_a_harmful_rounding(item: Measurement, run: Run, is_proved: bool) -> bool:
@@ -207,9 +213,7 @@ def _is_in_range(item: Measurement, agrees: bool, in_range: Set[str], run: Run) 
     return (agrees or not item.overflows) and set(item.reads) <= in_range
 
 
-def _is_source(
-    item: Measurement, bypass: Measurement | None, agreeing: Set[str], clean: Set[str], run: Run
-) -> bool:
+def _is_source(item: Measurement, bypass: Measurement | None, agreeing: Set[str], run: Run) -> bool:
     """Whether a wrong value is known to be wrong for what its stretch has really read.
 
     A doubtful tap may not show that. Then the value must be wrong from before that tap too.
@@ -221,7 +225,7 @@ def _is_source(
         and status_of(bypass, run) == "wrong"
         and not bypass.ignores_skipped
     )
-    return (is_wrong_anyway or not doubtful) and set(item.reads) <= clean
+    return is_wrong_anyway or not doubtful
 
 
 def _witness(
