@@ -136,10 +136,10 @@ class Converter:
     with_passes: Callable[[CompileSpecs, Sequence[str]], CompileSpecs]
     narrowing_pass: str
     """The pass that brings in fp16. What it spoils is a matter of precision."""
-    uncompressed: Callable[[CompileSpecs], CompileSpecs]
-    """Without the quantization of weights that the specs ask for."""
     in_fp32: Callable[[CompileSpecs], CompileSpecs]
     cpu_only: Callable[[CompileSpecs], CompileSpecs]
+    uncompressed: Callable[[CompileSpecs], CompileSpecs] = list
+    """Without the quantization of weights that the specs ask for."""
 
 
 def standard_lowering(
