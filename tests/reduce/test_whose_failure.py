@@ -158,3 +158,25 @@ def test_quantization_that_does_not_lower_is_of_the_layer_that_reads_it():
     report = ettap.diagnose(model, (torch.randn(2, 32),))
 
     assert [(c.module, c.ops) for c in report.culprits] == [("2", ("linear",))]
+
+
+@pytest.mark.backends
+def test_a_right_program_for_cortex_m_asks_for_its_kernels():
+    from executorch.backends.cortex_m.edge_compile_config import cortex_m_edge_compile_config
+    from executorch.backends.cortex_m.passes.cortex_m_pass_manager import CortexMPassManager
+    from executorch.backends.cortex_m.quantizer.quantizer import CortexMQuantizer
+    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+    model, inputs = nn.Sequential(nn.Linear(8, 4), nn.ReLU()).eval(), (torch.randn(2, 8),)
+    with ettap.capture() as captured:
+        graph = torch.export.export(model, inputs).module(check_guards=False)
+        prepared = prepare_pt2e(graph, CortexMQuantizer())
+        prepared(*inputs)
+        to_edge_transform_and_lower(
+            torch.export.export(convert_pt2e(prepared), inputs),
+            compile_config=cortex_m_edge_compile_config(),
+            transform_passes=CortexMPassManager(),
+        ).to_executorch()
+
+    with pytest.raises(SetUpError, match="kernel library for cortex_m"):
+        ettap.diagnose(captured)
