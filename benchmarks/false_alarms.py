@@ -3,8 +3,10 @@
 Each architecture is lowered to XNNPACK, QNN and Core ML, in precisions that take turns. The truth
 is a stock lowering, without taps or ettap's judge, against the graph that was lowered as PyTorch
 runs it: the quantized one, or the float one where Core ML compresses the weights. It is right if
-its SQNR reaches the setting's bar. The bars were chosen before any run. Core ML runs only in
-ettap's own simulator, so its truth shares the simulator's mistakes; QNN runs in its SDK's emulator.
+its SQNR reaches the setting's bar, which was chosen before any run. A quantized one is also right
+if it is about as near the float model as its graph is: where a step is large, as beside a mask, one
+rounding that falls otherwise costs more than any bar allows. Core ML runs only in ettap's own
+simulator, so its truth shares the simulator's mistakes; QNN runs in its SDK's emulator.
 
 Where a plain lowering bears out a `faulty`, more plain lowerings try each culprit: see `_standing`.
 
@@ -45,6 +47,8 @@ from ettap.passes.selectors import Selector
 
 HALVES = ("tuning", "held-out")
 _RUN_TIMEOUT = 120.0
+_USELESS = 10.0
+"""In dB against the float model."""
 _CLEARLY_BETTER = 3.0
 """In dB: half the error's power."""
 
@@ -268,8 +272,16 @@ def _standing(trial: Entry | None) -> str:
     return "innocent" if is_told else "unchecked"
 
 
+def _is_as_good_as_its_graph(entry: Entry) -> bool:
+    """That says nothing of a graph that is useless itself."""
+    graph = entry["graph_against_float"]
+    return bool(graph > _USELESS and entry["program_against_float"] > graph - _CLEARLY_BETTER)
+
+
 def _truth(entry: Entry) -> str:
     """A lowering that a signal kills has crashed. A timeout or our own exception tells nothing."""
+    if entry.get("truth") == "wrong" and _is_as_good_as_its_graph(entry):
+        return "right"
     return entry.get("truth") or ("crash" if entry["died"].startswith("SIG") else "unknown")
 
 

@@ -7,6 +7,7 @@ from torch.fx import Node
 
 from ettap.passes.graph.fusion import Groups
 from ettap.passes.graph.nodes import has_several_outputs, is_quantization, is_tensor, module_of
+from ettap.passes.graph.stretches import calculates
 from ettap.passes.selectors import Selection
 
 _MOST_NAMED = 6
@@ -27,11 +28,14 @@ def default_placement(nodes: Iterable[Node], groups: Groups) -> Placement:
 
 def selected_placement(nodes: Iterable[Node], groups: Groups, selection: Selection) -> Placement:
     """A tap on each selected node, or at the end of its group unless it is forced."""
-    places = {
-        node: groups.places(node, force=node in selection.forced)
-        for node in nodes
-        if node in selection.nodes
-    }
+
+    def places_of(node: Node) -> list[Node]:
+        is_forced = node in selection.forced
+        if is_forced and node in groups.constants and calculates(node):
+            return values_of(node)
+        return groups.places(node, force=is_forced)
+
+    places = {node: places_of(node) for node in nodes if node in selection.nodes}
     taps = _unique(end for ends in places.values() for end in ends)
     # A tap that lands on another selected node loses a row too, so the user hears of each one.
     moved = [

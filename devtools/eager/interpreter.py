@@ -22,7 +22,13 @@ from torch.fx import Node, map_arg
 from ettap import _upstream
 from ettap.devtools.record.inputs import Call
 from ettap.errors import EttapError
-from ettap.passes.graph.nodes import all_operators, constant_nodes, is_call, module_of
+from ettap.passes.graph.nodes import (
+    all_operators,
+    constant_nodes,
+    is_call,
+    is_quantization,
+    module_of,
+)
 from ettap.passes.graph.stretches import is_product
 
 Values = dict[Node, Any]
@@ -31,6 +37,10 @@ Step = Callable[[Node, Mapping[Node, Any]], Any]
 Visit = Callable[[int, Node, Mapping[Node, Any]], Any]
 """A step that is told the number of the call too."""
 
+_IF_QUANTIZED = (
+    " If it does in float, quantization has spoiled an index or a size: keep the layers that "
+    "compute it in float, as ettap.ExcludingQuantizer does."
+)
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 
@@ -147,9 +157,12 @@ class Interpreter:
             except EttapError:
                 raise
             except Exception as error:
+                is_quantized = any(map(is_quantization, self.operators))
                 raise EttapError(
                     f"PyTorch cannot run {node.name} in module {module_of(node)!r} on these "
                     f"inputs: {error}. Check that the model itself runs on them."
+                    + _IF_QUANTIZED
+                    * is_quantized
                 ) from error
             for spent in self._last_readers.get(node, ()):
                 if spent not in keep:

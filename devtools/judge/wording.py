@@ -7,7 +7,7 @@ from dataclasses import replace
 from ettap.devtools.judge.status import Finding, Proof, Witness
 from ettap.devtools.measure.evidence import Check, Comparison, Measurement, Run
 from ettap.devtools.report.types import Culprit, Loss
-from ettap.devtools.report.words import MOST_LISTED, OR_ANOTHER, decibels_or_why
+from ettap.devtools.report.words import MOST_LISTED, OR_ANOTHER, decibels_or_why, full_name
 
 _KEEP_OFF = "`ettap fix MODEL` keeps it off the delegate and checks the result"
 _AGAIN = "and run `ettap diagnose MODEL` again."
@@ -146,7 +146,7 @@ def _witness(item: Measurement, witness: Witness) -> str:
         if item.overflows:
             return "in PyTorch it needs more range than fp16 has, and the outputs are off"
         return "the outputs show the error that it would cause"
-    reader = witness.reader.name if witness.reader.row is None else _layer(witness.reader)
+    reader = witness.reader.name if witness.reader.row is None else _place(witness.reader)
     if witness.kind == "stretch":
         return f"{reader}, which reads it, is wrong too when the two are measured together"
     return f"its error shows in {reader}" + ", which reads it" * bool(witness.reader.row)
@@ -282,14 +282,15 @@ def notes(run: Run, proof: Proof) -> Iterator[str]:
             "Nothing was delegated, so only portable kernels were checked. Make sure that the "
             "partitioner supports this model's operators and dtypes."
         )
+    if bad := [_place(f.measurement) for f in proof.findings if f.status == "unreliable"]:
+        more = f" and {len(bad) - 1} more" * (len(bad) > 1)
+        yield (
+            f"The tap on {bad[0]}{more} shows another value than the next layers used; "
+            "it was checked through them."
+        )
     for finding in proof.findings:
         item = finding.measurement
-        if finding.status == "unreliable":
-            yield (
-                f"The tap on {_place(item)} shows another value than the next layers used; "
-                "it was checked through them."
-            )
-        elif finding.status == "imprecise" and item.unset_buffer:
+        if finding.status == "imprecise" and item.unset_buffer:
             yield (
                 f"The buffer {item.unset_buffer!r} does not start with its initial value, but no "
                 "output of these calls hangs on that."
@@ -323,12 +324,9 @@ def notes(run: Run, proof: Proof) -> Iterator[str]:
 
 
 def _place(item: Measurement) -> str:
-    return item.suspect.module or item.main or item.name
-
-
-def _layer(item: Measurement) -> str:
-    """With its operator, since it may be in the culprit's own module."""
-    return f"{item.main} in {item.suspect.module}" if item.suspect.module else item.main
+    """With its operator and line, where its module's path is not enough."""
+    suspect = item.suspect
+    return full_name(suspect) if suspect.operator else suspect.module or item.main or item.name
 
 
 def _share(item: Measurement) -> str:

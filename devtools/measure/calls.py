@@ -186,7 +186,8 @@ def _bypass(
         is_void = any(doubtful[name].loss >= constants.VOID_TAP_LOSS for name in names)
         needs_them = (direct.excess <= 1 < item.excess) or (item.is_disputed and agrees)
         is_handed_on = agrees and all(meter.authors.are_apart(n, value.node) for n in skipped)
-        if seen.is_absent and item.excess <= 1:
+        # PyTorch may refuse the tap's value, as an index out of range. Then it was not read.
+        if (seen.is_absent or with_taps is None) and item.excess <= 1:
             return replace(item, ignores_skipped=True)
         if needs_them or is_handed_on or seen.is_present:
             return replace(item, follows=tuple(names))

@@ -115,7 +115,7 @@ def measure_losses(measured: Measured, reference: ExportedProgram) -> Losses:
     victims, losses = _victims(measured), dict[Node, Culprit]()
     for node, link in links.items():
         if link.observed.name in victims:
-            reason = "a fault before it has spoiled its inputs, so its loss says nothing"
+            reason = "a fault has spoiled it or its inputs, so its loss says nothing"
             unmatched.append(Unmatched(link.observed.name, module_of(node), reason))
         else:
             losses[node] = loss(node)
@@ -131,7 +131,7 @@ def measure_losses(measured: Measured, reference: ExportedProgram) -> Losses:
 
 
 def _victims(measured: Measured) -> set[str]:
-    """The values that read garbage from a fault. Their ranges were never meant for that."""
+    """The values that a fault has made garbage, and those whose ranges were not meant for that."""
     spoiled, victims = set[str](), set[str]()
     bad_taps = refuted(measured.measurements)
     for item in measured.measurements:
@@ -139,9 +139,12 @@ def _victims(measured: Measured) -> set[str]:
             continue
         if not spoiled.isdisjoint(item.reads):
             victims.add(item.name)
-        is_at_fault = (item.excess > 1 and not item.overflows) or item.rounds_scales
-        if (is_at_fault or item.name in victims) and item.row.accumulated_sqnr < USELESS_DB:
+        is_wrong = item.excess > 1 and not (item.overflows or item.unset_buffer)
+        is_garbage = item.row.accumulated_sqnr < USELESS_DB
+        if is_garbage and (is_wrong or item.rounds_scales or item.name in victims):
             spoiled.add(item.name)
+        if is_wrong and item.is_lossy:
+            victims.add(item.name)
     return victims
 
 
@@ -200,11 +203,11 @@ def _as_float(node: Node) -> Node | None:
 
 def _range(limits: tuple[float, float], tensors: Sequence[Tensor]) -> Any:
     values = torch.cat([tensor.float().flatten() for tensor in tensors])
-    if not values.numel():
+    if not (values := values[values.isfinite()]).numel():
         return None
     # A value within half a step of the range is rounded, not clipped.
     slack = (limits[1] - limits[0]) / 510
     clipped = (values < limits[0] - slack) | (values > limits[1] + slack)
-    counts = tuple(map(int, torch.histc(values, _BINS))) if is_finite(values) else ()
+    counts = tuple(map(int, torch.histc(values, _BINS)))
     needed = float(values.min()), float(values.max())
     return Range(limits, needed, float(clipped.float().mean()), counts)

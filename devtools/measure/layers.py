@@ -31,7 +31,7 @@ from ettap.passes.graph.nodes import (
     op_name,
     source_of,
 )
-from ettap.passes.graph.stretches import Stretch, computes, is_move, main_operator
+from ettap.passes.graph.stretches import Stretch, calculates, computes, is_move, main_operator
 from ettap.passes.restore_quantization import edge_name
 from ettap.passes.snapshot import BRANCH_TAG
 
@@ -76,6 +76,13 @@ class Authors:
             for node in self.graph.operators
             if node not in self.instructions
             and (is_move(node) or not (is_tensor(node) or has_several_outputs(node)))
+        }
+
+    @cached_property
+    def tables(self) -> Set[Node]:
+        """The constants that the runtime calculates, such as the cosines of fixed positions."""
+        return {
+            node for node in self.instructions.keys() & self.graph.constants if calculates(node)
         }
 
     @property

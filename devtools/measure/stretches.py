@@ -77,7 +77,8 @@ class Meter:
         return self.aliases.get(node, node.name)
 
     def stretch(self, end: Node, skipped: Set[Node] = frozenset()) -> Stretch:
-        return Stretch.of(self.call.stretch(end, skipped), self.authors.ignored)
+        nodes = self.call.stretch(end, skipped)
+        return Stretch.of(nodes, self.authors.ignored, self.authors.tables)
 
     def fused(self, stretch: Stretch, actual: Tensor) -> FusedStretch | None:
         """None if PyTorch cannot run the stretch on the runtime's values."""

@@ -27,7 +27,7 @@ from ettap.devtools.noise.perturb import Perturbation
 from ettap.devtools.noise.rounding import Rounding
 from ettap.passes.graph.nodes import first_input, is_dequantize, is_quantize, op_name
 from ettap.passes.graph.qparams import is_static
-from ettap.passes.graph.stretches import computes
+from ettap.passes.graph.stretches import calculates, computes
 
 
 class FusedStretch:
@@ -200,10 +200,10 @@ def _optional_pairs(stretch: Sequence[Node], rounding: Rounding) -> list[Node]:
 
 
 def _fixed(stretch: Sequence[Node], rounding: Rounding) -> set[Node]:
-    """The weights, but not those that the backend quantizes: it may round a tie the other way."""
+    """The weights, but not those that the backend calculates, or quantizes with ties of its own."""
     fixed, unsettled = set[Node](), set[Node]()
     for node in filter(rounding.constants.__contains__, stretch):
-        is_rounded = is_quantize(node) and rounding.of(node).quantizes_weights
+        is_rounded = rounding.of(node).quantizes_weights if is_quantize(node) else calculates(node)
         is_unsettled = is_rounded or unsettled.intersection(node.all_input_nodes)
         (unsettled if is_unsettled else fixed).add(node)
     return fixed

@@ -23,6 +23,7 @@ CONVOLUTIONS = frozenset(
 )
 PRODUCTS = CONVOLUTIONS | {"linear", "addmm", "mm", "bmm", "matmul"}
 _CLAMPS = {"relu", "relu6", "hardtanh"}
+_CASTS = {"_to_copy", "_to_dim_order_copy", "_clone_dim_order", "clone", "lift_fresh_copy"}
 _MOVES = {"view", "permute", "squeeze", "unsqueeze", "expand", "alias", "t", "transpose", "reshape"}
 
 
@@ -97,6 +98,11 @@ def computes(node: Node) -> bool:
     return role_of(node) > Role.MOVE
 
 
+def calculates(node: Node) -> bool:
+    """Whether it computes, and is neither a cast nor a source such as `full` or `arange`."""
+    return computes(node) and bool(node.all_input_nodes) and op_name(node) not in _CASTS
+
+
 def main_operator(stretch: Sequence[Node]) -> Node:
     """The operator that names a stretch: the convolution, not its activation."""
     best = max(stretch, key=role_of)
@@ -113,10 +119,13 @@ class Stretch:
     main: Node
 
     @staticmethod
-    def of(nodes: Sequence[Node], ignored: Set[Node] = frozenset()) -> "Stretch":
-        own = [node for node in nodes if node not in ignored] or nodes
-        main = main_operator(own)
-        return Stretch(nodes[-1], tuple(nodes), tuple(filter(is_layer, own)) or (main,), main)
+    def of(
+        nodes: Sequence[Node], ignored: Set[Node] = frozenset(), tables: Set[Node] = frozenset()
+    ) -> "Stretch":
+        """`tables` are layers although they are `ignored`. They are the last choice of a name."""
+        counted = [node for node in nodes if node not in ignored or node in tables] or nodes
+        main = main_operator([node for node in counted if node not in ignored] or counted)
+        return Stretch(nodes[-1], tuple(nodes), tuple(filter(is_layer, counted)) or (main,), main)
 
     @cached_property
     def inputs(self) -> list[Node]:

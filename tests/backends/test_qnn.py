@@ -233,3 +233,25 @@ def test_what_a_buffer_starts_with_is_a_fault_only_if_it_is_used():
     assert_healthy(masked)
     assert summed.verdict == "faulty"
     assert {culprit.module for culprit in summed.culprits} == {"cache"}
+
+
+def test_a_table_that_the_delegate_calculates_is_rounded_too():
+    def forward(self, x):
+        return x * (torch.arange(12.0)[:, None] * self.frequencies).cos()
+
+    model = Function(forward, frequencies=nn.Buffer(0.6 ** torch.arange(16.0)))
+
+    assert_healthy(ettap.diagnose(model, (torch.randn(2, 12, 16),), backend="qnn", repeat=1))
+
+
+def test_a_fault_in_such_a_table_is_not_put_down_to_its_reader():
+    table = Function(
+        lambda self: nn.functional.pad(self.values.sin(), (-1, 1)),
+        values=nn.Buffer(torch.randn(1, 3, 4, 8)),
+    )
+    scale = Function(lambda self, x, by: x * by)
+    model = Function(lambda self, x: self.scale(x, self.table()), table=table, scale=scale)
+
+    report = ettap.diagnose(model, (torch.randn(1, 3, 4, 8),), backend="qnn", repeat=1)
+
+    assert named(report) == [("table", "backend")]
