@@ -134,12 +134,15 @@ def _victims(measured: Measured) -> set[str]:
     """The values that a fault has made garbage, and those whose ranges were not meant for that."""
     spoiled, victims = set[str](), set[str]()
     bad_taps = refuted(measured.measurements)
+    right = {m.name for m in measured.measurements if m.skips and not m.is_doubtful}
     for item in measured.measurements:
         if item.skips or item.row is None or item.name in bad_taps:
             continue
         if not spoiled.isdisjoint(item.reads):
             victims.add(item.name)
-        is_wrong = item.excess > 1 and not (item.overflows or item.unset_buffer)
+        is_wrong = item.excess > 1 and not (
+            item.overflows or item.unset_buffer or item.name in right
+        )
         is_garbage = item.row.accumulated_sqnr < USELESS_DB
         if is_garbage and (is_wrong or item.rounds_scales or item.name in victims):
             spoiled.add(item.name)

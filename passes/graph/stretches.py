@@ -23,6 +23,7 @@ CONVOLUTIONS = frozenset(
 )
 PRODUCTS = CONVOLUTIONS | {"linear", "addmm", "mm", "bmm", "matmul"}
 _CLAMPS = {"relu", "relu6", "hardtanh"}
+_PICKS = {"select", "slice", "split", "split_with_sizes", "unbind", "chunk"}
 _CASTS = {"_to_copy", "_to_dim_order_copy", "_clone_dim_order", "clone", "lift_fresh_copy"}
 _MOVES = {"view", "permute", "squeeze", "unsqueeze", "expand", "alias", "t", "transpose", "reshape"}
 
@@ -103,9 +104,13 @@ def calculates(node: Node) -> bool:
     return computes(node) and bool(node.all_input_nodes) and op_name(node) not in _CASTS
 
 
+def _picks(node: Node) -> bool:
+    return op_name(node).removesuffix("_copy") in _PICKS
+
+
 def main_operator(stretch: Sequence[Node]) -> Node:
     """The operator that names a stretch: the convolution, not its activation."""
-    best = max(stretch, key=role_of)
+    best = max(stretch, key=lambda node: (role_of(node), not _picks(node)))
     return best if is_layer(best) else stretch[-1]
 
 
