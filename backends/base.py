@@ -215,6 +215,8 @@ class Backend:
     """False if its runtime runs another model when it is asked to log tensors."""
     finer: str | None = None
     """The one of `quantizers` that a layer gets before it is left in float."""
+    annotates_slowly: bool = False
+    """Whether its quantizers take minutes to annotate a graph, so that checks do without that."""
     lost_state_hint: str | None = None
     """If the buffers that it takes over start as zeros: how to keep their initial values."""
     for_chip: Callable[[str], "Backend"] | None = None

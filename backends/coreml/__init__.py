@@ -72,6 +72,7 @@ CORE_ML = Backend(
         "partitioner = CoreMLPartitioner(compile_specs=specs)",
     ),
     quantizers={"int8": _quantizer},
+    annotates_slowly=True,
     arithmetic=settings.arithmetic,
     read_payload=read_payload,
     simulator=_simulator,

@@ -67,6 +67,10 @@ class Subject:
         module = private_copy(self.module)
         if prepare:
             prepare(module)
+        return self.outputs_of(module)
+
+    def outputs_of(self, module: nn.Module) -> list[list[Any]]:
+        """The flat outputs of each call. It may change the module's state."""
         results = []
         for args, kwargs in map(self.arguments, self.calls):
             try:

@@ -10,6 +10,7 @@ from ettap._processes import Waiters, cores, result_of
 from ettap.backends import Backend
 from ettap.devtools.build.builder import Build, Builder
 from ettap.devtools.build.job import Job, Method
+from ettap.devtools.build.model import Subject
 from ettap.devtools.build.planning import overlaps_live_values
 from ettap.devtools.build.schemes import ByGraph
 from ettap.devtools.calls.additions import Additions
@@ -319,9 +320,7 @@ def _with_the_graphs(
         )
         evidence = replace(evidence.with_(state), passes=passes, unmatched_by_passes=unmatched)
         if isinstance(method.scheme, ByGraph):
-            planned = {**evidence.planned, "quantizer": 1}
-            quantizer = measure_quantizer(method.scheme, subject)
-            evidence = replace(evidence, planned=planned, quantizer=quantizer)
+            evidence = _with_the_quantizer(evidence, method.scheme, subject)
         if given.module is not None:
             own = expected if given is subject else Interpreter(given.exported).results(given.calls)
             export, eager = measure_export(given, own)
@@ -333,3 +332,12 @@ def _with_the_graphs(
     return with_criteria(
         evidence, measured, job.criteria, method.float_model, (against, expected), actual, score
     )
+
+
+def _with_the_quantizer(evidence: Evidence, scheme: ByGraph, subject: Subject) -> Evidence:
+    evidence = replace(evidence, planned={**evidence.planned, "quantizer": 1})
+    try:
+        return replace(evidence, quantizer=measure_quantizer(scheme, subject))
+    except Exception as error:  # The user's quantizer may not bear a second use.
+        note = f"The quantizer could not prepare the model again ({first_line(error)})."
+        return replace(evidence, notes=(*evidence.notes, note))

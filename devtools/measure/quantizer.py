@@ -3,8 +3,6 @@
 No number of bits cures that, so it is a fault of a pass and no loss to quantization.
 """
 
-from dataclasses import replace
-
 from torch import nn
 from torch.fx import GraphModule
 from torchao.quantization.pt2e import FakeQuantizeBase, ObserverBase
@@ -16,20 +14,34 @@ from ettap.devtools.measure.evidence import CallEvidence, Comparison, Run
 from ettap.devtools.measure.outputs import Expected, worst_sqnr
 from ettap.devtools.measure.passes import measure_passes
 from ettap.devtools.noise.constants import SURELY_RIGHT_DB
+from ettap.passes.excluding_quantizer import QuantizerWrapper
 
 _WHO = "a pass of the quantizer, before anything is rounded"
 
 
 def measure_quantizer(scheme: ByGraph, subject: Subject) -> Run:
     """The prepared graph without its observers, held against the float graph."""
-    modules = scheme.graph, _without_observers(scheme.prepared(scheme.quantizer()))
-    before, after = (replace(subject, module=module).run_module() or [] for module in modules)
+
+    def in_float() -> nn.Module:
+        return private_copy(scheme.graph)
+
+    def prepared() -> nn.Module:
+        """Made anew, since what a pass leaves in `node.meta` may not bear a copy."""
+        wrap = _OnlyItsPasses if scheme.backend.annotates_slowly else QuantizerWrapper
+        return _without_observers(scheme.prepared(wrap(scheme.quantizer())))
+
+    before, after = (subject.outputs_of(make()) for make in (in_float, prepared))
     if (sqnr := worst_sqnr(reference=before, actual=after)) >= SURELY_RIGHT_DB:
         calls = (CallEvidence((), (), ()),) * len(subject.calls)
         return Run(calls, Comparison("quantizer", sqnr), SURELY_RIGHT_DB)
-    original, prepared = (Interpreter(functional(scheme.export(private_copy(m)))) for m in modules)
+    original, changed = (Interpreter(functional(scheme.export(m()))) for m in (in_float, prepared))
     expected = Expected(original, subject.calls)
-    return measure_passes(expected, prepared, prepared.results(subject.calls), "quantizer", _WHO)[0]
+    return measure_passes(expected, changed, changed.results(subject.calls), "quantizer", _WHO)[0]
+
+
+class _OnlyItsPasses(QuantizerWrapper):
+    def annotate(self, model: GraphModule) -> GraphModule:
+        return model
 
 
 def _without_observers(prepared: GraphModule) -> nn.Module:
