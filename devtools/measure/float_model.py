@@ -1,8 +1,8 @@
 """What each layer loses against the float model, or against any other reference."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -27,6 +27,7 @@ from ettap.errors import EttapError
 from ettap.passes.graph.matching import in_the_shape_of, match
 from ettap.passes.graph.nodes import (
     first_input,
+    is_call,
     is_dequantize,
     is_quantization,
     is_quantize,
@@ -35,7 +36,14 @@ from ettap.passes.graph.nodes import (
     op_name,
 )
 from ettap.passes.graph.qparams import is_static, representable
-from ettap.passes.graph.stretches import Stretch, is_move, stretch_of
+from ettap.passes.graph.stretches import (
+    Stretch,
+    computes,
+    is_move,
+    is_product,
+    main_operator,
+    stretch_of,
+)
 
 _BINS = 48
 _WIDER = "Compute it in fp32, or scale its inputs down, and run `ettap diagnose MODEL` again."
@@ -88,12 +96,19 @@ def measure_losses(measured: Measured, reference: ExportedProgram) -> Losses:
             reason = "the reference has no node with this value"
             unmatched.append(Unmatched(node.name, module_of(node), reason))
 
-    def as_reference(call: ForcedCall, node: Node) -> Tensor:
-        value: Tensor = in_the_shape_of(node, call.value(links[node].as_float))
-        return value.to(node.meta["val"].dtype)
+    def forced(links: Mapping[Node, Link]) -> list[ForcedCall]:
+        values = [{n: partial(_as_reference, call, n, links[n]) for n in links} for call in own]
+        return forced_calls(graph, inputs, list(map(LazyTensors, values)))
 
-    observed = [LazyTensors({n: partial(as_reference, call, n) for n in links}) for call in own]
-    calls = forced_calls(graph, inputs, observed)
+    calls = forced(links)
+    if guesses := list(_inputs_of_products(links, own[0], graph.constants)):
+        closer = forced(links | {node: link for _, node, link in guesses})[0]
+        links |= {
+            n: link for end, n, link in guesses if _local(closer, end) > _local(calls[0], end)
+        }
+        calls = forced(links)
+        linked = {link.observed.name for link in links.values()}
+        unmatched = [item for item in unmatched if item.name not in linked]
 
     cause = lost_to(measured)
 
@@ -107,6 +122,7 @@ def measure_losses(measured: Measured, reference: ExportedProgram) -> Losses:
         if is_static(held):
             limits = representable(held, {n: own[index].value(n) for n in held.all_input_nodes})
         stretch = Stretch.of(stretch_of(node, links), graph.constants)
+        stretch = replace(stretch, main=main_operator(stretch.layers[::-1]))  # Not its mask's cast.
         problem = OR_ANOTHER * stretch.has_several_layers()
         problem += f"does most harm with what it loses to {cause}"
         extent = limits and _range(limits, floats)
@@ -128,6 +144,53 @@ def measure_losses(measured: Measured, reference: ExportedProgram) -> Losses:
         measured,
         links,
     )
+
+
+def _as_reference(call: ForcedCall, node: Node, link: Link) -> Tensor:
+    value: Tensor = in_the_shape_of(node, call.value(link.as_float))
+    return value.to(node.meta["val"].dtype)
+
+
+def _inputs_of_products(
+    links: Mapping[Node, Link], own: ForcedCall, constants: Set[Node]
+) -> Iterator[tuple[Node, Node, Link]]:
+    """Guesses at values that no name matches, each after the end of the stretch that it would cut.
+
+    Without them, all that a decomposed attention loses is put down to the next linear layer.
+    """
+    for end, link in links.items():
+        stretches = stretch_of(end, links), own.stretch(link.observed)
+        theirs, ours = (next(filter(is_product, reversed(each)), None) for each in stretches)
+        if theirs is None or ours is None or not is_call(wanted := first_input(theirs)):
+            continue
+        if wanted in links or wanted in constants:
+            continue
+        node = first_input(ours)
+        while node not in own.observed and (is_quantization(node) or _is_reshape(node)):
+            node = first_input(node)
+        is_usable = node in own.observed and _is_of_one_size(node, wanted)
+        if (
+            is_usable
+            and any(map(computes, stretch_of(wanted, links)))
+            and (held := _as_float(node))
+        ):
+            yield end, wanted, Link(node, held)
+
+
+def _is_reshape(node: Node) -> bool:
+    return op_name(node) in ("view_copy", "squeeze_copy", "unsqueeze_copy")
+
+
+def _is_of_one_size(node: Node, wanted: Node) -> bool:
+    """Whether both are of one shape; or of one static size, with other axes merged."""
+    ours, theirs = node.meta["val"], wanted.meta["val"]
+    if ours.dim() == theirs.dim():
+        return str(ours.shape) == str(theirs.shape)
+    return isinstance(size := ours.numel(), int) and str(size) == str(theirs.numel())
+
+
+def _local(call: ForcedCall, node: Node) -> float:
+    return compare(reference=call.local(node), actual=call.observed[node]).sqnr
 
 
 def _victims(measured: Measured) -> set[str]:

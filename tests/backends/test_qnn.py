@@ -255,3 +255,19 @@ def test_a_fault_in_such_a_table_is_not_put_down_to_its_reader():
     report = ettap.diagnose(model, (torch.randn(1, 3, 4, 8),), backend="qnn", repeat=1)
 
     assert named(report) == [("table", "backend")]
+
+
+def test_what_a_decomposed_attention_loses_is_not_put_down_to_the_next_layer():
+    def attend(self, x, mask):
+        heads = x.view(1, 6, 2, 8).transpose(1, 2)
+        mixed = nn.functional.scaled_dot_product_attention(heads, heads, heads, mask)
+        return mixed.transpose(1, 2).reshape(1, 6, 16)
+
+    layers = {"attend": Function(attend), "out": nn.Linear(16, 16)}
+    model = Function(lambda self, x, mask: self.out(self.attend(x, mask)), **layers)
+    mask = torch.tensor([[0.0] * 4 + [-255.0] * 2]).expand(6, 6).contiguous()
+
+    report = ettap.diagnose(model, (torch.randn(1, 6, 16), mask), backend="qnn", quantize="8a8w")
+
+    harms = {loss.module: loss.harm.sqnr for loss in reversed(report.quantization) if loss.harm}
+    assert harms["attend"] < harms["out"] - 6
