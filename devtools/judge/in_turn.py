@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from ettap.devtools.noise.constants import MAIN_SOURCE_DB, SAME_FAULT_DB
 from ettap.devtools.report.report import Report
 from ettap.devtools.report.types import Culprit
-from ettap.devtools.report.words import decibels
+from ettap.devtools.report.words import decibels_or_why
 
 _SHARE = (
     "Pass MemoryPlanningPass(share_mutable_buffers=True) as the memory_planning_pass of "
@@ -100,7 +100,7 @@ def _blamed(turn: TurnEvidence, evidence: InTurn) -> Culprit:
         witness = f"{method}() gives the same bits whether or not {writer}() was called before it"
     else:
         problem = f"does not find in the buffer {turn.buffer!r} what it shares with {writer}()"
-        witness = f"loaded by itself, {method}() is at {decibels(turn.alone)}"
+        witness = f"loaded by itself, {method}() is at {decibels_or_why(turn.alone)}"
     advice = f"{_SHARE}, {_AGAIN}"
     if evidence.is_asked:
         advice = f"Give the buffer the same name in each method, keep it off the delegate, {_AGAIN}"
@@ -110,7 +110,7 @@ def _blamed(turn: TurnEvidence, evidence: InTurn) -> Culprit:
         problem=f"{problem}, in calls that ettap added with the methods in turn",
         advice=advice,
         witness=witness,
-        effect=f"called in turn, {method}() is at {decibels(turn.in_turn)} against PyTorch",
+        effect=f"called in turn, {method}() is at {decibels_or_why(turn.in_turn)} against PyTorch",
     )
 
 
@@ -127,7 +127,7 @@ def _doubts(evidence: InTurn, wrong: list[TurnEvidence]) -> list[str]:
     if far := [turn for turn in evidence.turns if turn.margin > MAIN_SOURCE_DB]:
         return [
             f"{shared}. Called in turn, {far[0].suspect.method}() is at "
-            f"{decibels(far[0].in_turn)}. Rounding could do that, and so could a fault."
+            f"{decibels_or_why(far[0].in_turn)}. Rounding could do that, and so could a fault."
         ]
     is_shown = any(turn.sharing < min(turn.alone, turn.close_db) for turn in evidence.turns)
     if not evidence.is_asked and (evidence.is_planned or not is_shown):

@@ -27,7 +27,7 @@ from ettap.devtools.noise.rounding import Rounding
 from ettap.devtools.record.inputs import Call
 from ettap.devtools.record.pte import Program
 from ettap.devtools.reduce.child import Outcome, in_worker, outcome_of
-from ettap.devtools.report.words import decibels
+from ettap.devtools.report.words import decibels_or_why
 from ettap.devtools.run.session import Session
 from ettap.devtools.run.target import Target
 from ettap.errors import EttapError
@@ -178,7 +178,7 @@ class Trials:
         if found.is_close and (is_known or found.sqnr >= FP32_DB):
             return Outcome("passed")
         cure = "ettap diagnose can tell" if is_known else "give precision="
-        said = f"The outputs are at {decibels(found.sqnr)}, by rounding or by a fault"
+        said = f"The outputs are at {decibels_or_why(found.sqnr)}, by rounding or by a fault"
         # A part was cut out around a culprit, so what rounding allows there is that culprit's loss.
         is_wrong = not (self.is_whole_model or found.is_close)
         return Outcome("wrong" if is_wrong else "passed", f"{said}; {cure}.")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ettap.devtools.report.types import Culprit, Failure, Verdict
-from ettap.devtools.report.words import headline, printable, qualified
+from ettap.devtools.report.words import borne_out, headline, printable, qualified
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Ablation:
     notes: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
-        reasons = [*map(headline, self.culprits), *self.doubts]
+        reasons = [*(f"{headline(c)} {borne_out(c)}".rstrip() for c in self.culprits), *self.doubts]
         first, *rest = reasons or ["With all that it can take delegated, the outputs are right."]
         resumed = f", {self.resumed} of them from the journal" if self.resumed else ""
         width = max(map(len, ["operator", *self.counts]))

@@ -11,7 +11,7 @@ from ettap.devtools.report.report import Report
 from ettap.devtools.report.types import Step
 from ettap.devtools.report.words import (
     MOST_LISTED,
-    decibels,
+    decibels_or_why,
     listed,
     name_of,
     printable,
@@ -150,7 +150,7 @@ def _state(report: Report, cost: Cost | None) -> str:
     if report.failure:
         return f"it fails at {report.failure.stage}"
     sqnr, against = report.outputs.sqnr, report.outputs.against
-    near = "equal to" if sqnr == math.inf else f"at {decibels(sqnr)} against"
+    near = "equal to" if sqnr == math.inf else f"at {decibels_or_why(sqnr)} against"
     parts = [f"outputs {near} {against}"]
     parts += [] if report.outputs.score is None else [f"metric {report.outputs.score:.6g}"]
     parts += [f"{cost.size / 2**20:.3g} MiB"] if cost and report.curve else []

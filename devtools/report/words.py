@@ -146,9 +146,14 @@ def evidence(culprit: Culprit, alike: Sequence[Culprit] = ()) -> list[str]:
             for item in culprit.mismatches
         ]
     lines += [f"the same fault: {full_name(other)}" for other in alike]
-    if borne_out := "; ".join(filter(None, (culprit.witness, culprit.effect))):
-        lines.append(f"Evidence: {borne_out}.")
-    return list(filter(None, [*lines, culprit.advice and f"Next: {culprit.advice}"]))
+    lines += [borne_out(culprit), culprit.advice and f"Next: {culprit.advice}"]
+    return list(filter(None, lines))
+
+
+def borne_out(culprit: Culprit) -> str:
+    """Its witness and its effect. A report from before version 4 has neither."""
+    said = "; ".join(filter(None, (culprit.witness, culprit.effect)))
+    return said and f"Evidence: {said}."
 
 
 def facts(report: "Report", *, in_full: bool = False) -> Iterator[str]:
