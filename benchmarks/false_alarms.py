@@ -199,6 +199,7 @@ class PlainLowering:
         return {
             "truth": "right" if found >= self.setting.bar else "wrong",
             "sqnr": found,
+            "graph_against_float": sqnr(self.in_float, expected),
             "program_against_float": sqnr(self.in_float, actual),
             "delegates": len(session.plan.delegates),
         }
@@ -249,10 +250,10 @@ def tried(program: Program, truth: Entry, culprits: Sequence[Entry]) -> Entry:
 
 
 def _is_better(one: Entry, other: Entry) -> bool:
-    if "sqnr" not in one or other["truth"] not in ("wrong", "crash"):
+    if "sqnr" not in one or _truth(other) not in ("wrong", "crash"):
         return False
     is_nearer = one["sqnr"] > other.get("sqnr", -math.inf) + _CLEARLY_BETTER
-    return one["truth"] == "right" or other["truth"] == "crash" or is_nearer
+    return _truth(one) == "right" or other["truth"] == "crash" or is_nearer
 
 
 def _standing(trial: Entry | None) -> str:
@@ -265,17 +266,19 @@ def _standing(trial: Entry | None) -> str:
     if trial is None:
         return "unchecked"
     without, with_it = trial["without"], trial["with"]
-    if _is_better(without, with_it) or trial["alone"]["truth"] == "wrong":
+    if _is_better(without, with_it) or _truth(trial["alone"]) == "wrong":
         return "guilty"
     crashes_alike = without["truth"] == "crash" and without["said"] == with_it.get("said")
-    is_told = trial["alone"]["truth"] == "right" and ("sqnr" in without or crashes_alike)
+    is_told = _truth(trial["alone"]) == "right" and ("sqnr" in without or crashes_alike)
     return "innocent" if is_told else "unchecked"
 
 
 def _is_as_good_as_its_graph(entry: Entry) -> bool:
     """That says nothing of a graph that is useless itself."""
-    graph = entry["graph_against_float"]
-    return bool(graph > _USELESS and entry["program_against_float"] > graph - _CLEARLY_BETTER)
+    graph = entry.get("graph_against_float", math.inf)
+    return bool(
+        graph > _USELESS and entry.get("program_against_float", 0) > graph - _CLEARLY_BETTER
+    )
 
 
 def _truth(entry: Entry) -> str:

@@ -58,7 +58,8 @@ def _is_int8_kernel(node: Node, rounding: Rounding) -> bool:
     """A product of two activations is not one: its correction for zero points is coarser."""
     weights = [source for source in node.all_input_nodes if source in rounding.constants]
     return (
-        (bool(weights) if is_product(node) else op_name(node) in rounding.of(node).int8_operators)
+        (is_product(node) or op_name(node) in rounding.of(node).int8_operators)
+        and bool(weights or not (is_product(node) or op_name(node) == "mul"))
         and all(map(is_dequantize, node.all_input_nodes))
         and all(_is_int8(source) for source in node.all_input_nodes if source not in weights)
         and all(map(is_quantize, node.users))

@@ -8,6 +8,7 @@ from executorch.exir.backend.compile_spec_schema import CompileSpec
 from torch import nn
 
 import ettap
+from benchmarks import architectures
 from benchmarks.faults import Fault, planted
 from benchmarks.models import SMALL
 from ettap.backends.qnn import QNN, htp_version
@@ -271,3 +272,18 @@ def test_what_a_decomposed_attention_loses_is_not_put_down_to_the_next_layer():
 
     harms = {loss.module: loss.harm.sqnr for loss in reversed(report.quantization) if loss.harm}
     assert harms["attend"] < harms["out"] - 6
+
+
+@pytest.mark.models
+@pytest.mark.parametrize(
+    ("architecture", "recipe"),
+    [
+        ("efficientnet", "8a8w"),  # Its products of two activations are a third of a step off.
+        ("roberta", "16a8w"),  # Its integer taps hold garbage, and one of them is an index.
+        ("edgenext", "16a8w"),  # The graph that the quantizer prepares cannot be copied.
+    ],
+)
+def test_a_right_program_of_others_design_is_healthy(architecture, recipe):
+    case = architectures.build(architecture)
+
+    assert_healthy(ettap.diagnose(*case, backend="qnn", quantize=recipe, repeat=1))
