@@ -62,7 +62,7 @@ def _judged(evidence: Evidence) -> Report:
     for number, stages in enumerate([runs * are_taps_true, *([stage] for stage in earlier)]):
         for stage in stages:
             culprits, wrong = faults(*stage, calls=evidence.calls)
-            problems += wrong
+            problems += (wording.of_the_stage(stage[0], problem) for problem in wrong)
             for culprit in culprits:  # Once, though it may show in every run.
                 blamed.setdefault((number, culprit.module, culprit.node), culprit)
     culprits, causes = list(blamed.values()), list(_causes(evidence, proof))
@@ -104,7 +104,7 @@ def _judged(evidence: Evidence) -> Report:
         doubts += _what_the_proof_lacks(evidence, runs + earlier, missing)
     verdict: Verdict = "faulty" if is_faulty else "inconclusive" if doubts or causes else "healthy"
     rows = ((f.measurement.row, f.status) for f in proof.findings)
-    has_pass_fault = any(culprit.kind == "pass" for culprit in culprits)
+    changed = {culprit.module for culprit in culprits if culprit.kind == "pass"}
     return Report(
         verdict=verdict,
         fidelity=_fidelity(evidence),
@@ -119,8 +119,8 @@ def _judged(evidence: Evidence) -> Report:
             for row, status in rows
             if row
         ],
-        quantization=list(evidence.losses),
-        unmatched=[*(evidence.unmatched_by_passes * has_pass_fault), *evidence.unmatched],
+        quantization=[loss for loss in evidence.losses if loss.module not in changed],
+        unmatched=[*(evidence.unmatched_by_passes * bool(changed)), *evidence.unmatched],
         shipped=tally,
         calls=len(run.calls) if run else 0,
         simulated=evidence.simulated,

@@ -30,6 +30,10 @@ _COARSE_SCALES = (
     "Its blocks differ too much in size for that format. Even them out, or quantize this layer per "
     f"channel with more bits, {_AGAIN}"
 )
+_NO_BITS_HELP = (
+    "No number of bits cures this. Write the layer otherwise, or take that pass out of the "
+    f"quantizer, {_AGAIN}"
+)
 _UNSET = f"Write to the buffer before you read it, or mask what is unwritten. Or {_KEEP_OFF}."
 _A_TARGET = "--metric top1 --min-score 0.9, for example, or evaluate= with max_drop="
 _STAGES: dict[Check, str] = {
@@ -65,6 +69,12 @@ def with_advice(culprit: Culprit) -> Culprit:
     return culprit if culprit.advice else replace(culprit, advice=advice)
 
 
+def of_the_stage(run: Run, problem: str) -> str:
+    """The report's own outputs are held against the quantized model, which has this fault too."""
+    is_early = run.outputs.check == "quantizer"
+    return f"of the graph that the quantizer prepared {problem}" if is_early else problem
+
+
 def in_narrow_floats(culprit: Culprit, who: str) -> str:
     """The problem of a layer that is right in fp32."""
     if culprit.kind == "precision":
@@ -81,6 +91,8 @@ def blamed(finding: Finding, run: Run) -> tuple[Culprit, ...]:
     if item.inside:  # Their witnesses are inside the branch too.
         return tuple(replace(culprit, effect=said["effect"]) for culprit in item.inside)
     suspect = replace(item.suspect, **said)  # type: ignore[arg-type]
+    if run.outputs.check == "quantizer":
+        suspect = replace(suspect, advice=_NO_BITS_HELP)
     if suspect.problem:
         return (suspect,)
     if item.holds == "buffer":

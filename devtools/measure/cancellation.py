@@ -38,11 +38,11 @@ def find_cancellation(
         return result
 
     def digits_lost(item: Measurement) -> float:
-        """In dB. A value that reads only the model's inputs starts from its own rounding."""
+        """In dB, beyond its own rounding."""
         before = [sqnr.get((item.suspect.call, name), -math.inf) for name in item.reads]
         own = sqnr.get((item.suspect.call, item.name), math.inf)
-        lost = min(before, default=-math.inf) - own
-        return lost if math.isfinite(own) and not item.is_doubtful else -math.inf
+        lost = min([*before, item.suspect.local_sqnr]) - own
+        return lost if before and math.isfinite(own) and not item.is_doubtful else -math.inf
 
     try:
         exact = graph.results(inputs, comparing)

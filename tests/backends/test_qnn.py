@@ -287,3 +287,11 @@ def test_a_right_program_of_others_design_is_healthy(architecture, recipe):
     case = architectures.build(architecture)
 
     assert_healthy(ettap.diagnose(*case, backend="qnn", quantize=recipe, repeat=1))
+
+
+def test_a_cancellation_is_found_behind_values_that_are_exact():
+    model, (x,) = mlp(shift=Function(lambda self, x: (x + 4000) - 4000))
+
+    report = ettap.diagnose(model, (x[None],), backend="qnn", repeat=1)
+
+    assert named(report) == [("shift", "precision")]

@@ -90,6 +90,7 @@ def test_a_quantizer_that_changes_the_float_function_is_no_loss_to_quantization(
 
     assert named(report) == [("act", "pass")]
     assert "quantizer" in report.culprits[0].problem
+    assert "act" not in [loss.module for loss in report.quantization]
 
 
 def test_a_culprit_in_a_module_of_many_operators_has_its_operator_line_witness_and_effect():
