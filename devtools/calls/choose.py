@@ -32,8 +32,8 @@ from ettap.devtools.noise.constants import FP16_MAX, NEAR_OVERFLOW
 from ettap.devtools.record.inputs import Call, fits, laid_out, slots_of_graph
 from ettap.errors import EttapError
 
-_MOST_FURTHER_CALLS = 3
-"""A delay line hands a value on by one buffer in each call."""
+_MOST_FURTHER_CALLS = 8
+"""A delay line hands a value on by one buffer or row in each call."""
 _SHARES_OF_THE_WAY = (1, 1 / 2, 1 / 4, 0.01)
 """To an extreme size. Each is tried only if PyTorch refuses the one before."""
 _MOST_STEPS_BACK = 64

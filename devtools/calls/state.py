@@ -1,7 +1,7 @@
 """State that the calls only ever find at its initial value, and the call that follows another."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,25 +9,40 @@ from torch.fx import Node
 
 from ettap.devtools.build.model import Subject
 from ettap.devtools.calls.roles import Role
-from ettap.devtools.eager.interpreter import Interpreter
+from ettap.devtools.eager.interpreter import Interpreter, interpret
 from ettap.devtools.eager.metrics import same_bits
 from ettap.devtools.record.inputs import Call
 from ettap.errors import EttapError
+from ettap.passes.graph.nodes import is_getitem
+from ettap.passes.graph.stretches import is_move, is_pick, stretch_of
 
 
 def only_at_their_start(edge: Interpreter, calls: Sequence[Call]) -> list[str]:
-    """The mutable buffers that are read, and that every call finds with their initial value."""
-    left = {name: pair for name, pair in edge.mutable.items() if pair[0].users}
+    """The mutable buffers of which a part is read that every call finds with its initial value."""
+    left = [(name, part) for name, (buffer, _) in edge.mutable.items() for part in _parts(buffer)]
     initial = edge.initial_state()
+
+    def has_moved(name: str, part: Node, values: Mapping[Node, Any]) -> bool:
+        buffer, update = edge.mutable[name]
+        before, after = {buffer: initial[buffer]}, {buffer: values[update]}
+        for each in (before, after) if part is not buffer else ():
+            interpret(stretch_of(part, ()), each)
+        return not (same_bits([before[part]], [after[part]]) and _can_change(edge, name))
+
     for values in edge.run(calls[:-1] if left else ()):
-        left = {
-            name: (buffer, update)
-            for name, (buffer, update) in left.items()
-            if same_bits([values[update]], [initial[buffer]]) and _can_change(edge, name)
-        }
-        if not left:
+        if not (left := [pair for pair in left if not has_moved(*pair, values)]):
             break
-    return list(left)
+    return list(dict.fromkeys(name for name, _ in left))
+
+
+def _parts(node: Node) -> list[Node]:
+    """The fixed pieces of a buffer that layers read, such as the oldest row of a delay line."""
+    cuts = [
+        user
+        for user in node.users
+        if user.all_input_nodes == [node] and (is_pick(user) or is_move(user) or is_getitem(user))
+    ]
+    return [node] * (len(cuts) < len(node.users)) + [part for cut in cuts for part in _parts(cut)]
 
 
 def _can_change(edge: Interpreter, name: str) -> bool:

@@ -104,13 +104,14 @@ def calculates(node: Node) -> bool:
     return computes(node) and bool(node.all_input_nodes) and op_name(node) not in _CASTS
 
 
-def _picks(node: Node) -> bool:
+def is_pick(node: Node) -> bool:
+    """Whether `node` only takes pieces of its input."""
     return op_name(node).removesuffix("_copy") in _PICKS
 
 
 def main_operator(stretch: Sequence[Node]) -> Node:
     """The operator that names a stretch: the convolution, not its activation."""
-    best = max(stretch, key=lambda node: (role_of(node), not _picks(node)))
+    best = max(stretch, key=lambda node: (role_of(node), not is_pick(node)))
     return best if is_layer(best) else stretch[-1]
 
 

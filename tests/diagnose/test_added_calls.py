@@ -250,6 +250,23 @@ def test_state_is_followed_down_a_delay_line_and_one_that_never_moves_is_a_doubt
     assert "only read at its initial value" in still.lacks[0]
 
 
+@pytest.mark.parametrize(("rows", "further", "lacks"), [(4, 4, 0), (20, 8, 1)])
+def test_state_is_followed_down_the_rows_of_one_buffer(rows, further, lacks):
+    class Delay(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("line", torch.zeros(rows, 4))
+
+        def forward(self, x):
+            y = x + self.line[0]
+            self.line.copy_(torch.cat([self.line[1:], x[None]]))
+            return y
+
+    found = added(Delay(), (torch.rand(4),))
+
+    assert (len(found.calls), len(found.lacks)) == (further, lacks)
+
+
 def test_a_second_call_shows_python_state_that_export_baked_in():
     class Steps(nn.Linear):
         step = 0
