@@ -37,6 +37,13 @@ def test_a_stored_version(version):
         assert [row.module for row in report.rows] == ["first", "act", "norm", "last"]
 
 
+def test_a_stored_report_with_witnesses():
+    stored = ettap.Report.load(Path(__file__).with_name("data") / "v5" / "report.json")
+
+    assert named(stored) == [("last", "backend")]
+    assert "the outputs are at" in stored.culprits[0].effect and stored.culprits[0].witness
+
+
 def test_a_stored_fix():
     stored = FixFile.load(Path(__file__).with_name("data") / "v1" / "fix.json")
 

@@ -69,7 +69,7 @@ def with_a_branch_and_a_class_of_outputs():
         lambda: (*net(), {"quantize": "int8"}),
         lambda: (*transformer_block(), {"quantize": "8da4w"}),
         lambda: (*mlp(views=Function(lambda self, x: x.erf().view(8, 8).erf().view(4, 16))), {}),
-        lambda: (*mlp(), {"taps": ettap.taps.modules("first"), "tap_budget": 1}),
+        lambda: (*mlp(), {"taps": ettap.taps.modules("first")}),
         lambda: (*net(), {"tap_budget": 2000}),
         pytest.param(lambda: (*mlp(), {"backend": "coreml"}), marks=pytest.mark.backends),
     ],
