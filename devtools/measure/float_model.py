@@ -1,9 +1,8 @@
 """What each layer loses against the float model, or against any other reference."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,26 +10,20 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from ettap.devtools.eager.forced import ForcedCall, forced_calls
 from ettap.devtools.eager.interpreter import Interpreter, functional
 from ettap.devtools.eager.metrics import compare, is_finite
 from ettap.devtools.measure.evidence import refuted
 from ettap.devtools.measure.influence import Influence
 from ettap.devtools.measure.layers import culprit_of
+from ettap.devtools.measure.links import Link, linked
 from ettap.devtools.measure.run import Measured
 from ettap.devtools.noise.constants import FP16_MAX, LOSSY_DB, USELESS_DB
 from ettap.devtools.record.inputs import slots_of_graph
 from ettap.devtools.report.types import Culprit, Range, Unmatched
 from ettap.devtools.report.words import OR_ANOTHER
-from ettap.devtools.run.stored import LazyTensors
 from ettap.errors import EttapError
-from ettap.passes.graph.matching import in_the_shape_of, match
 from ettap.passes.graph.nodes import (
-    first_input,
-    is_call,
-    is_dequantize,
     is_quantization,
-    is_quantize,
     is_tensor,
     module_of,
     op_name,
@@ -38,23 +31,12 @@ from ettap.passes.graph.nodes import (
 from ettap.passes.graph.qparams import is_static, representable
 from ettap.passes.graph.stretches import (
     Stretch,
-    computes,
-    is_move,
-    is_product,
     main_operator,
     stretch_of,
 )
 
 _BINS = 48
 _WIDER = "Compute it in fp32, or scale its inputs down, and run `ettap diagnose MODEL` again."
-
-
-@dataclass(frozen=True)
-class Link:
-    """An observed node, and the node that holds its value as a float."""
-
-    observed: Node
-    as_float: Node
 
 
 @dataclass(frozen=True)
@@ -81,35 +63,7 @@ def measure_losses(measured: Measured, reference: ExportedProgram) -> Losses:
         [v.to(slot.dtype) if slot.dtype else v for v, slot in zip(call.inputs, slots, strict=True)]
         for call in own
     ]
-    pairs = match(graph.operators, measured.graph.operators)
-    links: dict[Node, Link] = {}
-    unmatched, bad_taps = [], refuted(measured.measurements)
-    for node in own[0].observed:
-        layer = _layer_behind(node)
-        if measured.meters[0].name_of(node) in bad_taps:
-            reason = "its tap shows another value than the next layers used"
-            unmatched.append(Unmatched(node.name, module_of(node), reason))
-        elif layer in pairs:
-            if layer.meta["val"].is_floating_point() and (twin := _as_float(node)):
-                links[pairs[layer]] = Link(node, twin)
-        elif layer.op != "placeholder" and not (is_quantization(layer) or is_move(layer)):
-            reason = "the reference has no node with this value"
-            unmatched.append(Unmatched(node.name, module_of(node), reason))
-
-    def forced(links: Mapping[Node, Link]) -> list[ForcedCall]:
-        values = [{n: partial(_as_reference, call, n, links[n]) for n in links} for call in own]
-        return forced_calls(graph, inputs, list(map(LazyTensors, values)))
-
-    calls = forced(links)
-    if guesses := list(_inputs_of_products(links, own[0], graph.constants)):
-        closer = forced(links | {node: link for _, node, link in guesses})[0]
-        links |= {
-            n: link for end, n, link in guesses if _local(closer, end) > _local(calls[0], end)
-        }
-        calls = forced(links)
-        linked = {link.observed.name for link in links.values()}
-        unmatched = [item for item in unmatched if item.name not in linked]
-
+    links, calls, unmatched = linked(measured, graph, inputs)
     cause = lost_to(measured)
 
     def loss(node: Node) -> Culprit:
@@ -144,53 +98,6 @@ def measure_losses(measured: Measured, reference: ExportedProgram) -> Losses:
         measured,
         links,
     )
-
-
-def _as_reference(call: ForcedCall, node: Node, link: Link) -> Tensor:
-    value: Tensor = in_the_shape_of(node, call.value(link.as_float))
-    return value.to(node.meta["val"].dtype)
-
-
-def _inputs_of_products(
-    links: Mapping[Node, Link], own: ForcedCall, constants: Set[Node]
-) -> Iterator[tuple[Node, Node, Link]]:
-    """Guesses at values that no name matches, each after the end of the stretch that it would cut.
-
-    Without them, all that a decomposed attention loses is put down to the next linear layer.
-    """
-    for end, link in links.items():
-        stretches = stretch_of(end, links), own.stretch(link.observed)
-        theirs, ours = (next(filter(is_product, reversed(each)), None) for each in stretches)
-        if theirs is None or ours is None or not is_call(wanted := first_input(theirs)):
-            continue
-        if wanted in links or wanted in constants:
-            continue
-        node = first_input(ours)
-        while node not in own.observed and (is_quantization(node) or _is_reshape(node)):
-            node = first_input(node)
-        is_usable = node in own.observed and _is_of_one_size(node, wanted)
-        if (
-            is_usable
-            and any(map(computes, stretch_of(wanted, links)))
-            and (held := _as_float(node))
-        ):
-            yield end, wanted, Link(node, held)
-
-
-def _is_reshape(node: Node) -> bool:
-    return op_name(node) in ("view_copy", "squeeze_copy", "unsqueeze_copy")
-
-
-def _is_of_one_size(node: Node, wanted: Node) -> bool:
-    """Whether both are of one shape; or of one static size, with other axes merged."""
-    ours, theirs = node.meta["val"], wanted.meta["val"]
-    if ours.dim() == theirs.dim():
-        return str(ours.shape) == str(theirs.shape)
-    return isinstance(size := ours.numel(), int) and str(size) == str(theirs.numel())
-
-
-def _local(call: ForcedCall, node: Node) -> float:
-    return compare(reference=call.local(node), actual=call.observed[node]).sqnr
 
 
 def _victims(measured: Measured) -> set[str]:
@@ -255,16 +162,6 @@ def overflows(losses: Losses, sqnr: float) -> Iterator[Culprit]:
                 yield culprit_of(Stretch.of([first]), "precision", problem, harm, **facts)
             if is_new:
                 break
-
-
-def _layer_behind(node: Node) -> Node:
-    while is_quantize(node) or is_dequantize(node):
-        node = first_input(node)
-    return node
-
-
-def _as_float(node: Node) -> Node | None:
-    return next(filter(is_dequantize, node.users), None) if is_quantize(node) else node
 
 
 def _range(limits: tuple[float, float], tensors: Sequence[Tensor]) -> Any:
