@@ -184,7 +184,8 @@ def _prove_call(call: CallEvidence, run: Run, is_state_sound: bool) -> Proof:
                 status = "victim"
         elif item.fed_garbage and not agreeing.issuperset(item.reads):
             status = "victim"
-        if _is_a_harmful_rounding(own, run, name in proved) and in_range.issuperset(own.reads):
+        only_rounds = proved.issuperset(own.reads) and status_of(own, run) in ("ok", "imprecise")
+        if _is_a_harmful_rounding(own, run, only_rounds) and in_range.issuperset(own.reads):
             item, status, witness = own, "imprecise", Witness("outputs")
         if status != "ok" and name in ignored and witness is None:
             status = "unreliable"
@@ -198,10 +199,10 @@ def _prove_call(call: CallEvidence, run: Run, is_state_sound: bool) -> Proof:
     return Proof(list(findings.values()), missing, has_no_suspect, sound.issuperset(call.ends))
 
 
-def _is_a_harmful_rounding(item: Measurement, run: Run, is_proved: bool) -> bool:
+def _is_a_harmful_rounding(item: Measurement, run: Run, only_rounds: bool) -> bool:
     """Whether the target's arithmetic explains its error, and the outputs suffer from it."""
     if item.cancels:  # The errors that it magnifies have to be mere roundings.
-        return is_proved and run.distance < run.near_db and _is_main_source(item, run, math.inf)
+        return only_rounds and run.distance < run.near_db and _is_main_source(item, run, math.inf)
     is_lossy = status_of(item, run) == "imprecise" and not (item.is_doubtful or item.fed_garbage)
     return is_lossy and _is_main_source(item, run, run.lossy_db)
 

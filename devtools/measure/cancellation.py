@@ -38,15 +38,15 @@ def find_cancellation(
         return result
 
     def digits_lost(item: Measurement) -> float:
-        """In dB, beyond its own rounding."""
+        """In dB. From exact inputs a value loses only its own rounding, which is judged apart."""
         before = [sqnr.get((item.suspect.call, name), -math.inf) for name in item.reads]
         own = sqnr.get((item.suspect.call, item.name), math.inf)
-        lost = min([*before, item.suspect.local_sqnr]) - own
-        return lost if before and math.isfinite(own) and not item.is_doubtful else -math.inf
+        lost = min(before, default=math.inf) - own
+        return lost if math.isfinite(lost) and not item.is_doubtful else -math.inf
 
     try:
         exact = graph.results(inputs, comparing)
-        layers = [item for item in found if item.row and not item.skips and not item.is_lossy]
+        layers = [item for item in found if item.row and not item.skips]
         item = max(layers, key=digits_lost, default=None)
         if item is None or not digits_lost(item) >= constants.BLOWN_UP_DB:
             return None
