@@ -157,12 +157,10 @@ class Interpreter:
             except EttapError:
                 raise
             except Exception as error:
-                is_quantized = any(map(is_quantization, self.operators))
+                hint = _IF_QUANTIZED * any(map(is_quantization, self.operators))
                 raise EttapError(
                     f"PyTorch cannot run {node.name} in module {module_of(node)!r} on these "
-                    f"inputs: {error}. Check that the model itself runs on them."
-                    + _IF_QUANTIZED
-                    * is_quantized
+                    f"inputs: {error}. Check that the model itself runs on them.{hint}"
                 ) from error
             for spent in self._last_readers.get(node, ()):
                 if spent not in keep:

@@ -111,7 +111,7 @@ def status_of(item: Measurement, run: Run) -> Status:
     if item.hides_small_faults:
         return "unjudged"
     if item.is_lossy:
-        is_known = item.is_float or item.rounds_scales or item.overflows
+        is_known = item.is_float or item.rounds_scales or item.overflows or run.is_rewrite
         return "imprecise" if is_known and not item.reads_unverified_input else "unjudged"
     return "suspect" if item.is_disputed else "ok"
 
@@ -232,9 +232,10 @@ def _is_source(item: Measurement, bypass: Measurement | None, agreeing: Set[str]
 def _witness(
     item: Measurement, call: CallEvidence, direct: _ByName, bypasses: _ByName, run: Run
 ) -> Witness | None:
-    if (
-        item.overflows and not item.unset_buffer
-    ):  # The number format explains it, so only harm makes it a fault.
+    # The target explains these two, so only harm makes them a fault.
+    if item.unset_buffer and not _harms(item, run.harmless_db):
+        return None
+    if item.overflows and not item.unset_buffer:
         suffer = run.outputs.sqnr < run.harmless_db and _harms(item, run.harmless_db)
         return Witness("outputs") if suffer else None
     if run.is_rewrite and not _is_in_the_outputs(item, run):

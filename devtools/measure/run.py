@@ -29,7 +29,7 @@ from ettap.devtools.record.manifest import Record
 from ettap.devtools.run.stored import LazyTensors
 from ettap.devtools.run.trace import Trace, TracedCall
 from ettap.passes.graph.fusion import is_no_op, same_dequantizations
-from ettap.passes.graph.nodes import first_input, is_call, is_dequantize
+from ettap.passes.graph.nodes import first_input, is_call, is_dequantize, is_dynamic_quantization
 from ettap.passes.graph.stretches import Stretch
 
 
@@ -188,7 +188,9 @@ def _with_the_outputs(
     outputs = expected.compare_measured(actual, has_fault=has_fault)
     near_db = constants.USELESS_DB if is_quantized else expected.format.near_db
     near_db = -math.inf if measured.is_compressed else near_db  # That is a loss to quantization.
-    run = replace(run, outputs=outputs, near_db=near_db, distance=expected.distance(actual))
+    if (distance := expected.distance(actual)) < near_db and is_quantized:
+        distance = max(distance, _with_finer_scales(expected, meters[0].rounding).distance(actual))
+    run = replace(run, outputs=outputs, near_db=near_db, distance=distance)
     measured = _with_harms(replace(measured, run=run), bad_taps)
 
     # What is left to explain is a small error that has grown.
@@ -202,6 +204,18 @@ def _with_the_outputs(
     if outputs.problems:
         outputs = replace(outputs, suspects=influence.blown_up(found, outputs.sqnr))
     return replace(measured, run=replace(measured.run, outputs=outputs))
+
+
+def _with_finer_scales(expected: Expected, rounding: Rounding) -> Expected:
+    """A backend that gives each row its own dynamic scale may do far better than the graph."""
+
+    def visit(call: int, node: Node, values: Mapping[Node, Any]) -> Any:
+        return (rounding.evaluate if is_dynamic_quantization(node) else evaluate)(node, values)
+
+    graph, calls = expected.graph, expected.calls
+    unrounded = {first_input(node) for node in graph.operators if is_dynamic_quantization(node)}
+    results = list(map(graph.outputs_in, graph.run(calls, visit, keep=unrounded)))
+    return Expected(graph, calls, values=results)
 
 
 def _with_harms(measured: Measured, bad_taps: Set[str]) -> Measured:

@@ -10,6 +10,7 @@ from torch import nn
 import ettap
 from ettap.devtools.report.words import headline
 from tests.support import wrong_cases
+from tests.support.lowering import quantized
 from tests.support.nets import Function, mlp
 from tests.support.reports import assert_healthy, named
 
@@ -108,3 +109,14 @@ def test_a_culprit_in_a_module_of_many_operators_has_its_operator_line_witness_a
     assert "sigmoid" in culprit.witness
     assert f"the outputs are at {report.outputs.sqnr:.1f} dB" in culprit.effect
     assert f"Evidence: {culprit.witness}; {culprit.effect}." in " ".join(str(report).split())
+
+
+def test_a_backend_whose_dynamic_scales_are_finer_than_the_graphs_is_healthy():
+    """One huge row leaves the others nothing of a scale that is for the whole tensor."""
+    model = nn.Sequential(nn.Linear(16, 16, bias=False), nn.LayerNorm(16)).eval()
+    x = torch.randn(8, 16) * torch.tensor([[1e4]] + [[1.0]] * 7)
+
+    report = ettap.diagnose(quantized(model, (x,), is_dynamic=True), (x,))
+
+    assert_healthy(report)
+    assert report.outputs.sqnr < 10
