@@ -190,7 +190,12 @@ def _bypass(
         if (seen.is_absent or with_taps is None) and item.excess <= 1:
             return replace(item, ignores_skipped=True)
         if needs_them or is_handed_on or seen.is_present:
-            return replace(item, follows=tuple(names))
+            # Any garbage lacks the signal, as a void tap does. So this one may have read other.
+            return replace(
+                item,
+                follows=tuple(names),
+                ignores_skipped=is_void and not agrees and item.is_doubtful,
+            )
         return replace(item, ignores_skipped=seen.is_absent or (is_void and item.excess > 1))
 
     def with_doubtful_sources(name: str) -> frozenset[str]:
