@@ -25,7 +25,7 @@ from ettap.devtools.noise.bounds import Explanation, explain
 from ettap.devtools.noise.int8_kernels import with_int8_kernels
 from ettap.devtools.noise.perturb import Perturbation
 from ettap.devtools.noise.rounding import Rounding
-from ettap.passes.graph.nodes import first_input, is_dequantize, is_quantize, op_name
+from ettap.passes.graph.nodes import first_input, is_dequantize, is_quantize, is_tensor, op_name
 from ettap.passes.graph.qparams import is_static
 from ettap.passes.graph.stretches import calculates, computes
 
@@ -205,5 +205,8 @@ def _fixed(stretch: Sequence[Node], rounding: Rounding) -> set[Node]:
     for node in filter(rounding.constants.__contains__, stretch):
         is_rounded = rounding.of(node).quantizes_weights if is_quantize(node) else calculates(node)
         is_unsettled = is_rounded or unsettled.intersection(node.all_input_nodes)
-        (unsettled if is_unsettled else fixed).add(node)
+        # An index that follows from such a table could leave its range.
+        is_index = is_tensor(node) and node.meta["val"].dtype in (torch.int32, torch.int64)
+        is_index &= not is_quantize(node)
+        (unsettled if is_unsettled and not is_index else fixed).add(node)
     return fixed

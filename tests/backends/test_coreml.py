@@ -11,6 +11,7 @@ from torch import nn
 from typer.testing import CliRunner
 
 import ettap
+from benchmarks import architectures
 from benchmarks.faults import Fault, planted
 from ettap.backends.coreml import CORE_ML, simulator
 from ettap.devtools.build.lowering import Lowering
@@ -306,3 +307,10 @@ def test_compression_hides_no_fault_of_the_converter():
         report = ettap.diagnose(*attention(-30), partitioner=compressing(), simulate=True)
 
     assert named(report) == [("head", "backend")]
+
+
+@pytest.mark.models
+def test_an_index_that_is_calculated_from_constants_stays_in_its_range():
+    case = architectures.build("t5")  # Its buckets of relative positions go through a logarithm.
+
+    assert_healthy(ettap.diagnose(*case, partitioner=compressing(), simulate=True))
