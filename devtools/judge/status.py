@@ -103,15 +103,15 @@ def status_of(item: Measurement, run: Run) -> Status:
         return "random"
     if math.isnan(item.excess):
         return "victim"
+    is_allowed = item.overflows or item.unset_buffer or run.is_rewrite
     if item.excess > 1 or (item.is_disputed and _harms(item, run.harmless_db)):
         if item.reads_unverified_input or item.fed_garbage:
             return "unjudged" if item.reads_unverified_input else "victim"
-        is_allowed = item.overflows or item.unset_buffer or run.is_rewrite
         return "imprecise" if is_allowed and _is_harmless(item, run) else "wrong"
     if item.hides_small_faults:
         return "unjudged"
     if item.is_lossy:
-        is_known = item.is_float or item.rounds_scales or item.overflows or run.is_rewrite
+        is_known = item.is_float or item.rounds_scales or is_allowed
         return "imprecise" if is_known and not item.reads_unverified_input else "unjudged"
     return "suspect" if item.is_disputed else "ok"
 
@@ -223,10 +223,15 @@ def _is_source(item: Measurement, bypass: Measurement | None, agreeing: Set[str]
     is_wrong_anyway = (
         bypass is not None
         and doubtful.issubset(bypass.skips)
-        and status_of(bypass, run) == "wrong"
+        and _is_off(bypass, run)
         and not bypass.ignores_skipped
     )
     return is_wrong_anyway or not doubtful
+
+
+def _is_off(bypass: Measurement, run: Run) -> bool:
+    """Whether it is known to be past its bound, be that harmful or not."""
+    return bypass.excess > 1 and status_of(bypass, run) in ("wrong", "imprecise")
 
 
 def _witness(
@@ -248,8 +253,8 @@ def _witness(
     if item.shows_in_outputs:
         return Witness("outputs")
     for reader in bypasses.values():
-        is_wrong = reader.ignores_skipped and status_of(reader, run) == "wrong"
-        if is_wrong and item.name in reader.skips:
+        is_wrong = _is_off(reader, run) and not (reader.overflows or reader.unset_buffer)
+        if is_wrong and reader.ignores_skipped and item.name in reader.skips:
             return Witness("stretch", direct.get(reader.name, reader))
     return None
 
