@@ -54,6 +54,8 @@ class Arithmetic:
     """If its converter is asked to compress float weights: to how many bits."""
     interpolated: tuple[str, ...] = ()
     """Functions whose results for 16-bit integers it interpolates in a table of 513 entries."""
+    int16_sum_unit: int = 0
+    """To how many of its smallest units a weighted sum of 16-bit activations is rounded."""
 
 
 PORTABLE = Arithmetic(

@@ -46,6 +46,7 @@ _HTP = Arithmetic(
     int8_operators=("add", "mul", "relu", "hardtanh"),
     fuses_qdq_before=("add", "relu", "hardtanh"),
     group_scale_dtype="uint4",
+    int16_sum_unit=256,  # The sum loses its low byte, which shows with 4-bit weights.
 )
 _SCRIPT_SET_UP = f"""
 if not os.environ.get("QNN_SDK_ROOT"):

@@ -44,6 +44,14 @@ def test_a_stored_report_with_witnesses():
     assert "the outputs are at" in stored.culprits[0].effect and stored.culprits[0].witness
 
 
+def test_a_stored_record_of_version_5():
+    data = Path(__file__).with_name("data") / "v5"
+
+    assert named(ettap.analyze(data / "m.etrecord", outputs=data / "m.run")) == [
+        ("last", "backend")
+    ]
+
+
 def test_a_stored_fix():
     stored = FixFile.load(Path(__file__).with_name("data") / "v1" / "fix.json")
 

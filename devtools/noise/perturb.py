@@ -31,6 +31,7 @@ from ettap.devtools.noise.operators import (
 from ettap.devtools.noise.rounding import Rounding, format_of, row_steps, unit_of
 from ettap.devtools.noise.tables import interpolation_error
 from ettap.passes.graph.nodes import (
+    arguments_of,
     chooses_qparams,
     first_input,
     is_dequantize,
@@ -40,7 +41,7 @@ from ettap.passes.graph.nodes import (
     op_name,
 )
 from ettap.passes.graph.qparams import step_of
-from ettap.passes.graph.stretches import is_product
+from ettap.passes.graph.stretches import CONVOLUTIONS, is_product
 
 _POOL_PERIOD = 1_000_003  # A prime, so that it falls in step with no shape.
 _ZERO_POINT = 128
@@ -86,6 +87,8 @@ class Perturbation:
                 result = self._moved(result, periodic if is_periodic(node) else least * error)
         elif is_product(node) and result.is_floating_point():
             result = self._drifted(node, values, result, terms)
+            if arithmetic.int16_sum_unit and (unit := _unit_of_sum(node, values)) is not None:
+                result = self._moved(result, unit * arithmetic.int16_sum_unit)
         elif (axis := softmax_axis(node)) is not None and result.numel():
             result = self._moved(result, self._flushed(node, result, axis))
         elif is_dequantize(node):  # The zero point may be subtracted after the scaling.
@@ -213,6 +216,24 @@ class Perturbation:
             return moved
         largest = torch.finfo(value.dtype).max  # It must not make or unmake an infinity.
         return moved.clamp_(-largest, largest).where(value.isfinite(), value)
+
+
+def _unit_of_sum(product: Node, values: Mapping[Node, Any]) -> Tensor | float | None:
+    """The input's step times the weight's, if the first has 16 bits and both are quantized."""
+    given, weight = product.args[:2]
+    if not (isinstance(given, Node) and isinstance(weight, Node)):
+        return None
+    if not (is_dequantize(given) and is_dequantize(weight)):
+        return None
+    grid, is_known = arguments_of(given), all(n in values for n in weight.all_input_nodes)
+    if not (is_known and grid.get("quant_max") == 2**16 - 1 and isinstance(grid["scale"], float)):
+        return None
+    unit = grid["scale"] * step_of(weight, values)
+    if not isinstance(unit, Tensor):
+        return unit
+    shape = product.meta["val"].shape
+    after = len(shape) - 2 if op_name(product) in CONVOLUTIONS else 0
+    return unit.reshape(-1, *[1] * after) if unit.numel() == shape[-1 - after] else unit.max()
 
 
 def _signs(source: random.Random, like: Tensor) -> Tensor:

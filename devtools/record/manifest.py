@@ -16,7 +16,7 @@ from ettap.passes.graph.fusion import Groups
 from ettap.passes.graph.nodes import constant_nodes
 from ettap.passes.place_taps import default_placement
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 _ARITHMETIC_OF_VERSION_1 = ("dtype", "wide_products", "requantize_slack", "approximation")
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
 
+import torch
 from torch.fx import Node
 
 from ettap.passes.graph.fusion import is_no_op
@@ -100,8 +101,13 @@ def computes(node: Node) -> bool:
 
 
 def calculates(node: Node) -> bool:
-    """Whether it computes, and is neither a cast nor a source such as `full` or `arange`."""
-    return computes(node) and bool(node.all_input_nodes) and op_name(node) not in _CASTS
+    """Whether it computes from tensors, unlike `full`. A cast counts from an integer to a float."""
+    if not (computes(node) and node.all_input_nodes):
+        return False
+    if op_name(node) not in _CASTS:
+        return True
+    before, after = (n.meta["val"].dtype for n in (node.all_input_nodes[0], node))
+    return before in (torch.int32, torch.int64) and bool(after.is_floating_point)
 
 
 def is_pick(node: Node) -> bool:

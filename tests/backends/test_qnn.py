@@ -280,13 +280,16 @@ def test_what_a_decomposed_attention_loses_is_not_put_down_to_the_next_layer():
     [
         ("efficientnet", "8a8w"),  # Its products of two activations are a third of a step off.
         ("roberta", "16a8w"),  # Its integer taps hold garbage, and one of them is an index.
+        ("mobilenetv2", "16a4w"),  # Its short sums show that their low byte is dropped.
         ("edgenext", "16a8w"),  # The graph that the quantizer prepares cannot be copied.
     ],
 )
-def test_a_right_program_of_others_design_is_healthy(architecture, recipe):
+def test_a_right_program_of_others_design_is_faithful(architecture, recipe):
     case = architectures.build(architecture)
 
-    assert_healthy(ettap.diagnose(*case, backend="qnn", quantize=recipe, repeat=1))
+    report = ettap.diagnose(*case, backend="qnn", quantize=recipe, repeat=1)
+
+    assert (report.loss.is_faithful, report.culprits) == (True, []), report
 
 
 def test_a_cancellation_is_found_behind_values_that_are_exact():
