@@ -1,6 +1,7 @@
 """What is no layer's fault."""
 
 import copy
+import re
 from importlib.metadata import version
 
 import pytest
@@ -159,7 +160,7 @@ def test_little_headroom_is_shown():
     assert row.headroom == pytest.approx(
         65504 / 40000 / model[:2](x.half()).abs().max().item(), 0.01
     )
-    assert "boost is near an fp16 overflow" in str(report)
+    assert re.search(r"boost \(its mul at .*\) is near an fp16 overflow", " ".join(report.notes))
 
 
 def test_random_numbers():
