@@ -206,7 +206,7 @@ def test_the_record_is_a_stock_etrecord_with_a_version_and_the_weights_once(tmp_
 
     ettap.save_etrecord(lower_tapped(model, inputs), path, inputs)
 
-    assert parse_etrecord(str(path))._delegate_map["ettap"]["version"] == 4
+    assert parse_etrecord(str(path))._delegate_map["ettap"]["version"] == 5
     assert path.stat().st_size < 1.1 * model.weight.nbytes
 
 

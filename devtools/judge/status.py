@@ -238,9 +238,7 @@ def _witness(
     item: Measurement, call: CallEvidence, direct: _ByName, bypasses: _ByName, run: Run
 ) -> Witness | None:
     # The target explains these two, so only harm makes them a fault.
-    if item.unset_buffer and not _harms(item, run.harmless_db):
-        return None
-    if item.overflows and not item.unset_buffer:
+    if item.overflows or item.unset_buffer:
         suffer = run.outputs.sqnr < run.harmless_db and _harms(item, run.harmless_db)
         return Witness("outputs") if suffer else None
     if run.is_rewrite and not _is_in_the_outputs(item, run):

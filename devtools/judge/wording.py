@@ -155,6 +155,8 @@ def _witness(item: Measurement, witness: Witness) -> str:
             return f"the wrong value is the program's own {item.name}"
         if item.cancels:
             return "in fp64 the model is sound, and this value alone makes the outputs' error"
+        if item.unset_buffer:
+            return "what it read would spoil the outputs, and they are off"
         if item.overflows:
             return "in PyTorch it needs more range than fp16 has, and the outputs are off"
         return "the outputs show the error that it would cause"
