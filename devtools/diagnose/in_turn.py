@@ -1,6 +1,5 @@
 """Calling a program's methods in turn, where one of them writes a buffer that another reads."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
@@ -25,7 +24,7 @@ from ettap.devtools.judge.in_turn import InTurn, TurnEvidence, with_turns
 from ettap.devtools.measure.evidence import Run
 from ettap.devtools.measure.layers import culprit_of
 from ettap.devtools.measure.outputs import worst_sqnr
-from ettap.devtools.noise.constants import MOST_HARMS_TRIED, MOST_QUANTIZED_LOSS
+from ettap.devtools.noise.constants import MOST_HARMS_TRIED, QUANTIZED_LOSSY_DB
 from ettap.devtools.report.report import Report
 from ettap.devtools.run.session import Session
 from ettap.errors import EttapError, first_line
@@ -117,9 +116,7 @@ def _measured(
                 alone=sqnr(unshared[index], by_itself),
                 sharing=sqnr(shared[index], unshared[index]),
                 is_unaffected=same_bits(in_turn, by_itself),
-                close_db=-20 * math.log10(MOST_QUANTIZED_LOSS)
-                if run.is_quantized
-                else run.harmless_db,
+                close_db=QUANTIZED_LOSSY_DB if run.is_quantized else run.harmless_db,
             )
         )
     return tuple(found)

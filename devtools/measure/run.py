@@ -248,10 +248,7 @@ def _with_harms(measured: Measured, bad_taps: Set[str]) -> Measured:
     tried = list(dict.fromkeys([*unseen, *wrong]))[: constants.MOST_EFFECTS_TRIED]
     effects = {node.name: influence.effect(node, measured.outputs) for node in tried}
     # What a buffer starts with stays in it until it is written, and matters only once it is used.
-    on_outputs = replace(influence, counts_state=False)
-    harms |= on_outputs.harms(unset, harmless)
-    used = [node for node in unset if harms.get(node.name, harmless) < harmless]
-    effects |= {node.name: on_outputs.effect(node, measured.outputs) for node in used}
+    harms |= replace(influence, counts_state=False).harms(unset, harmless)
 
     def with_harm(item: Measurement) -> Measurement:
         if item.skips or not is_large(item):
