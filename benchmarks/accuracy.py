@@ -25,8 +25,8 @@ from benchmarks.models import HELD_OUT, MODELS
 from benchmarks.quiet import be_quiet
 from benchmarks.seven_bits import with_seven_bit_weights
 from ettap.backends import backend_named
-from ettap.devtools.build.model import prepare_subject
-from ettap.devtools.build.quantize import quantized, scheme_of
+from ettap.model.exported import exported_model
+from ettap.model.quantize import quantized, scheme_of
 
 PLANTED = list(
     itertools.product(("resnet18", "mobilenetv2", "minilm", "vit"), ("fp32", "fp16", "int8"))
@@ -50,7 +50,7 @@ def exported(name: str, precision: str, backend: str) -> tuple[ExportedProgram, 
     dtype = _DTYPES.get(precision, torch.float32)
     inputs = tuple(x.to(dtype) if x.is_floating_point() else x for x in inputs)
     with torch.no_grad():
-        subject = prepare_subject(model.to(dtype), inputs)
+        subject = exported_model(model.to(dtype), inputs)
         if precision not in _DTYPES:
             known = backend_named(backend)
             eight = precision.replace("int7", "int8")

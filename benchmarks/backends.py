@@ -21,9 +21,9 @@ from benchmarks.models import SMALL
 from benchmarks.quiet import be_quiet
 from benchmarks.results import Entry
 from ettap.backends import backend_named
-from ettap.devtools.build.lowering import Lowering
-from ettap.devtools.build.model import prepare_subject
-from ettap.devtools.build.quantize import quantized, scheme_of
+from ettap.lowering.lowering import Lowering
+from ettap.model.exported import exported_model
+from ettap.model.quantize import quantized, scheme_of
 
 KINDS = ("weight", "channel", "bias")
 _COLUMNS = (*OUTCOMES, "no effect")
@@ -45,7 +45,7 @@ class Setting:
     @functools.cached_property
     def exported(self) -> Any:
         with torch.no_grad():
-            subject = prepare_subject(*self.float_model)
+            subject = exported_model(*self.float_model)
             if self.recipe:
                 scheme = scheme_of(subject, self.recipe, backend_named(self.backend))
                 subject = quantized(subject, scheme)

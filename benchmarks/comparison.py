@@ -19,7 +19,7 @@ from benchmarks import peers
 from benchmarks.accuracy import exported
 from benchmarks.faults import Fault, planted
 from benchmarks.meter import Reading, lowered, measured, warm_up
-from ettap.devtools.eager.metrics import same_bits
+from ettap.eager.metrics import same_bits
 
 TOOLS: dict[str, Callable[..., peers.Answer]] = {
     "ettap, unchecked": partial(peers.by_ettap, checked=False),

@@ -22,8 +22,8 @@ from benchmarks.large_models import SETTINGS, Setting, distilgpt2
 from benchmarks.models import MODELS
 from benchmarks.quiet import be_quiet
 from ettap.backends.coreml import CORE_ML
-from ettap.devtools.build.lowering import Lowering
 from ettap.errors import first_line
+from ettap.lowering.lowering import Lowering
 
 
 @torch.no_grad()

@@ -22,7 +22,7 @@ from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPar
 import ettap
 from benchmarks.meter import Reading, lowered, measured, warm_up
 from benchmarks.models import MODELS
-from ettap.devtools.cache.shelf import LIMIT
+from ettap.lowering.cache import LIMIT
 
 _PLAIN = """
 import torch

@@ -29,7 +29,7 @@ _WITH_A_FAULT = """
 import sys
 from benchmarks.faults import Fault, planted
 from ettap.backends import backend_named
-from ettap.devtools.cli import app
+from ettap.cli import app
 backend, module, kind, *arguments = sys.argv[1:]
 backend_named(backend).set_up()
 with planted(Fault(module, kind, 0.3), backend=backend):
@@ -263,7 +263,7 @@ def tried(name: str, folder: Path, *, small: bool) -> tuple[Case, Result]:
 
 def _is_the_same(one: bytes, other: bytes, *, is_steady: bool) -> bool:
     """Where an export's bytes change from run to run, its instructions must still agree."""
-    from ettap.devtools.record.pte import emitted
+    from ettap.etrecord.pte import emitted
 
     def instructions(data: bytes) -> object:
         return [(plan.operators, plan.chains) for plan in emitted(data).execution_plan]

@@ -37,13 +37,13 @@ from benchmarks.operators import sqnr
 from benchmarks.quiet import be_quiet
 from benchmarks.results import Entry, Key
 from ettap.backends import backend_named
-from ettap.devtools.build.lowering import Lowering, lowering_stage
-from ettap.devtools.build.model import prepare_subject
-from ettap.devtools.build.quantize import quantized, scheme_of
-from ettap.devtools.run.session import Session
-from ettap.devtools.run.target import Target
 from ettap.errors import StageError
+from ettap.lowering.lowering import Lowering, lowering_stage
+from ettap.model.exported import exported_model
+from ettap.model.quantize import quantized, scheme_of
 from ettap.passes.selectors import Selector
+from ettap.targets.session import Session
+from ettap.targets.target import Target
 
 HALVES = ("tuning", "held-out")
 _RUN_TIMEOUT = 120.0
@@ -155,7 +155,7 @@ class PlainLowering:
 
     @cached_property
     def exported(self) -> ExportedProgram:
-        subject = prepare_subject(self.model, self.inputs)
+        subject = exported_model(self.model, self.inputs)
         if recipe := self.setting.quantize:
             subject = quantized(subject, scheme_of(subject, recipe, self.backend))
         return subject.exported

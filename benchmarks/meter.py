@@ -19,9 +19,9 @@ from torch import nn
 import ettap
 from benchmarks.quiet import be_quiet
 from ettap._files import scratch
-from ettap.devtools.cache.shelf import LIMIT
-from ettap.devtools.isolate.parcel import Imports
-from ettap.devtools.isolate.pool import LOWERING, isolated
+from ettap.lowering.cache import LIMIT
+from ettap.workers.pool import LOWERING, isolated
+from ettap.workers.shared_value import WorkerImports
 
 _SAMPLING = 0.05
 
@@ -67,7 +67,7 @@ def measured(work: Callable[[], Any], *, lowers_aside: bool = False) -> Reading:
         ettap.run(lowered(torch.export.export(nn.Linear(4, 4), inputs)), inputs)
         if lowers_aside:
             with scratch() as folder:
-                imports = Imports.of_this_process([XnnpackPartitioner])
+                imports = WorkerImports.of_this_process([XnnpackPartitioner])
                 isolated(os.getpid, imports, folder, None, LOWERING)
         gc.collect()
         theirs.send(None)

@@ -21,8 +21,8 @@ from torch.fx import Node
 import ettap
 from benchmarks.meter import lowered
 from ettap import _upstream
-from ettap.devtools.eager.interpreter import functional
-from ettap.devtools.eager.metrics import compare
+from ettap.eager.interpreter import functional
+from ettap.eager.metrics import compare
 from ettap.passes.graph.nodes import (
     constant_nodes,
     first_input,

@@ -20,11 +20,11 @@ from benchmarks.models import FirstOutput, photos
 from benchmarks.quiet import be_quiet
 from ettap import metrics
 from ettap.backends import backend_named
-from ettap.devtools.accuracy import mend
-from ettap.devtools.accuracy.layout import Choice
-from ettap.devtools.accuracy.search import Search
-from ettap.devtools.build.option_rules import is_calibrated
-from ettap.devtools.reduce.journal import Journal
+from ettap.fixing import procedure as mend
+from ettap.fixing.layout import PrecisionConfig
+from ettap.fixing.precision_search import PrecisionSearch
+from ettap.options import is_calibrated
+from ettap.search.journal import Journal
 
 CALIBRATION, SAMPLES, UNSEEN = 16, 120, 200
 TIMED_TRIALS = 2
@@ -113,7 +113,7 @@ def baselines(search: Any, report: ettap.Report) -> dict[str, int]:
     for loss in report.quantization:
         for module in loss.modules:
             local[module] = min(local.get(module, loss.local_sqnr), loss.local_sqnr)
-    alone = (layout.sites(Choice(frozenset(layers) - {layer})) for layer in layers)
+    alone = (layout.sites(PrecisionConfig(frozenset(layers) - {layer})) for layer in layers)
     harms = dict(zip(layers, (sum(bench.harms(sites)) for sites in alone), strict=True))
     orders = {
         "local error": sorted(layers, key=lambda layer: local.get(layout.layers[layer], 999)),
@@ -123,7 +123,7 @@ def baselines(search: Any, report: ettap.Report) -> dict[str, int]:
 
     def size(order: list[str]) -> int:
         def point(count: int) -> Any:
-            return search._point(Choice(frozenset(order[:count])))
+            return search._point(PrecisionConfig(frozenset(order[:count])))
 
         count = bisect.bisect_left(
             range(len(order)), True, key=lambda n: search._passes(point(n))[0]
@@ -169,7 +169,9 @@ def measured(task: Task) -> None:
         print(f"  {time.monotonic() - start:4.0f} s  {step}", flush=True)
 
     with mock.patch.object(
-        mend, "Search", lambda *given: searches.append(Search(*given)) or searches[-1]
+        mend,
+        "PrecisionSearch",
+        lambda *given: searches.append(PrecisionSearch(*given)) or searches[-1],
     ):
         fix = ettap.fix(
             task.model,
@@ -213,10 +215,10 @@ def measured(task: Task) -> None:
 
 
 def float_cost(task: Task, call: tuple[Tensor]) -> Any:
-    from ettap.devtools.build.builder import Builder
-    from ettap.devtools.build.job import opened_job
-    from ettap.devtools.diagnose.procedure import Diagnosis
-    from ettap.devtools.reduce.fix import cost_of
+    from ettap.diagnosis.procedure import Diagnosis
+    from ettap.fixing.backend_fix import cost_of
+    from ettap.jobs.builder import Builder
+    from ettap.jobs.job import opened_job
 
     with opened_job(task.model, call, {}) as job:
         return cost_of(

@@ -14,7 +14,7 @@ from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPar
 
 import ettap
 from benchmarks.meter import lowered, warm_up
-from ettap.devtools.eager.metrics import compare
+from ettap.eager.metrics import compare
 
 
 def main() -> None:

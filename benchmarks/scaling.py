@@ -17,7 +17,7 @@ from torch import nn
 
 import ettap
 from benchmarks.meter import measured, warm_up
-from ettap.devtools.build.lowering import Lowering
+from ettap.lowering.lowering import Lowering
 
 # The wrapper's own steps run inside the lowering, and are given back to ettap.
 _TIMED = (

@@ -9,8 +9,8 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 from typer.testing import CliRunner
 
-from ettap.devtools.cli import app
-from ettap.devtools.device.building import build_runner
+from ettap.cli import app
+from ettap.targets.build_runner import build_runner
 
 # Without this variable, ExecuTorch's Qualcomm backend would download an SDK.
 os.environ.setdefault("QNN_SDK_ROOT", "")

@@ -14,8 +14,8 @@ from benchmarks import false_alarms, results
 from benchmarks.faults import Fault, planted, unit_of
 from benchmarks.meter import lowered
 from ettap.backends import backend_named
-from ettap.devtools.build.model import prepare_subject
-from ettap.devtools.build.quantize import quantized, scheme_of
+from ettap.model.exported import exported_model
+from ettap.model.quantize import quantized, scheme_of
 
 pytestmark = pytest.mark.slow
 
@@ -56,7 +56,7 @@ def healthy(layer, precision):
     # A pool shares its input's grid, on which a mean of about 0 would be mostly rounding.
     inputs = (torch.randn(1, 8, 8, 8).to(dtype) + (2 if "pool" in layer else 0),)
     with torch.no_grad():
-        subject = prepare_subject(model, inputs)
+        subject = exported_model(model, inputs)
         if "int8" in precision:
             subject = quantized(subject, scheme_of(subject, precision, backend_named("xnnpack")))
     return model, inputs, subject.exported, ettap.run(lowered(subject.exported), inputs)[0].float()

@@ -13,9 +13,9 @@ from typer.testing import CliRunner
 import ettap
 from ettap import backends
 from ettap.backends.xnnpack import XNNPACK
-from ettap.devtools.cli import app
-from ettap.devtools.conformance import checks
-from ettap.devtools.conformance.checks import Kit, _classify
+from ettap.cli import app
+from ettap.conformance import checks
+from ettap.conformance.checks import ConformanceChecks, _classify
 from ettap.testing import BackendSuite
 from tests.support.nets import mlp
 
@@ -90,7 +90,7 @@ def negate_the_result(outputs):
     ],
 )
 def test_a_broken_backend_fails_the_right_check(edit, failing, passing):
-    kit = Kit(FLOAT_ONLY)
+    kit = ConformanceChecks(FLOAT_ONLY)
 
     with broken(edit):
         statuses = [kit.check(name).status for name in failing + passing]

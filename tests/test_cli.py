@@ -12,8 +12,8 @@ from typer.testing import CliRunner
 
 import ettap
 from benchmarks.faults import Fault, planted
-from ettap.devtools.cli import app
-from ettap.devtools.cli.loading import load_calls
+from ettap.cli import app
+from ettap.cli.loading import load_calls
 from tests.support import wrong_cases
 from tests.support.lowering import inspector, lower_tapped
 from tests.support.nets import mlp
@@ -31,7 +31,7 @@ def pt2(tmp_path_factory):
 
 
 def test_help_does_not_import_torch():
-    script = "import sys; sys.modules['torch'] = None; from ettap.devtools.cli import main; main()"
+    script = "import sys; sys.modules['torch'] = None; from ettap.cli import main; main()"
 
     done = subprocess.run([sys.executable, "-c", script, "--help"], capture_output=True, text=True)
 

@@ -25,7 +25,7 @@ from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPar
 from executorch.exir import to_edge_transform_and_lower
 
 import ettap
-from ettap.devtools.cli import app
+from ettap.cli import app
 from tests.support import wrong_cases
 from tests.support.lowering import lower_tapped
 from tests.test_cli import command
@@ -205,7 +205,7 @@ def test_every_link_leads_somewhere():
 
 
 def test_the_api_page_has_every_public_name_and_option():
-    from ettap.devtools.build.job import Options
+    from ettap.jobs.job import Options
 
     text = (ROOT / "docs" / "api.md").read_text()
 

@@ -13,7 +13,7 @@ from torch import nn
 import ettap
 from benchmarks.faults import Fault, planted
 from ettap import taps
-from ettap.devtools.record.etrecord import load_record
+from ettap.etrecord.etrecord import load_record
 from tests.support.lowering import inspector, lower, lower_tapped, quantized, rows
 from tests.support.nets import Counter, Function, mlp, net
 

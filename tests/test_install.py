@@ -53,6 +53,7 @@ def test_the_main_job_from_an_installed_copy(source, tmp_path):
         done = run(sys.executable, ROOT / "examples" / "drop_in.py", **options)
         assert len([line for line in done.stdout.splitlines() if line.endswith("]")]) == 4
     assert (site / "ettap" / "py.typed").exists()
-    for folder in ("backends", "devtools", "partitioner_wrappers", "passes"):
-        sources = (file.relative_to(ROOT) for file in (ROOT / folder).rglob("*.py"))
+    for folder in ("backends", "partitioner_wrappers", "passes", "src/ettap"):
+        top = ROOT / folder if folder.startswith("src") else ROOT
+        sources = (file.relative_to(top) for file in (ROOT / folder).rglob("*.py"))
         assert [file for file in sources if not (site / "ettap" / file).exists()] == []

@@ -13,10 +13,10 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune, weight_norm
 
 import ettap
-from ettap.devtools.build.model import prepare_subject
-from ettap.devtools.cli import importing
-from ettap.devtools.cli.loading import load_calls, load_case
-from ettap.devtools.record.etrecord import load_record
+from ettap.cli import importing
+from ettap.cli.loading import load_calls, load_case
+from ettap.etrecord.etrecord import load_record
+from ettap.model.exported import exported_model
 from tests.support import wrong_cases
 from tests.support.lowering import lower, lower_tapped
 from tests.support.nets import mlp
@@ -92,7 +92,7 @@ def test_so_do_calibration_dicts():
 
 
 def flat(calls, model):
-    return prepare_subject(model, calls).calls
+    return exported_model(model, calls).calls
 
 
 @pytest.mark.parametrize("is_exported", [False, True])

@@ -9,13 +9,12 @@ import typer
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 
 import ettap
-from ettap import metrics
-from ettap.devtools import api
-from ettap.devtools.build.job import Options
-from ettap.devtools.build.option_rules import RULES, Request, refuse_unused
-from ettap.devtools.cli import app
-from ettap.devtools.cli.loading import load_case
-from ettap.devtools.reduce import schedule
+from ettap import api, metrics
+from ettap.cli import app
+from ettap.cli.loading import load_case
+from ettap.jobs.job import Options
+from ettap.options import RULES, Request, refuse_unused
+from ettap.search import schedule
 from tests.capture.test_inputs import Encoder, tokenizer
 from tests.support.lowering import lower
 from tests.support.nets import mlp

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import ettap
 from ettap import taps
-from ettap.devtools.record.etrecord import load_record
+from ettap.etrecord.etrecord import load_record
 from ettap.passes.graph.nodes import is_call, module_of
 from tests.support.lowering import compute_operators, lower_tapped, rows, same_bits
 from tests.support.random_graphs import lower_plainly, random_graphs, random_inputs

@@ -6,8 +6,8 @@ from executorch.exir import ExecutorchBackendConfig, to_edge_transform_and_lower
 from torch import nn
 
 import ettap
-from ettap.devtools.run import session
 from ettap.errors import RunError
+from ettap.targets import session
 from tests.support.lowering import lower_tapped, same_bits, tapping
 from tests.support.nets import Counter, Function, mlp
 

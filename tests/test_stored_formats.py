@@ -10,9 +10,9 @@ from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPar
 from torch import nn
 
 import ettap
-from ettap.devtools.build.mending import mended
-from ettap.devtools.capture.apply import Mender
-from ettap.devtools.report.fix_file import FixFile
+from ettap.model.mending import mended
+from ettap.recording.apply import FixApplier
+from ettap.report.fix_file import FixFile
 from tests.support.lowering import lower
 from tests.support.nets import mlp
 from tests.support.reports import named
@@ -56,7 +56,7 @@ def test_a_stored_fix():
     stored = FixFile.load(Path(__file__).with_name("data") / "v1" / "fix.json")
 
     partitioner = mended(XnnpackPartitioner(), stored.methods["forward"].change)
-    with Mender(stored).watching():
+    with FixApplier(stored).watching():
         applied = lower(*(case := mlp()))
 
     assert str(partitioner.selector) == "modules('last')"

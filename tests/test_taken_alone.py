@@ -21,7 +21,7 @@ TAKEN = [
     "partitioner_wrappers/*.py",
     *(f"src/ettap/{name}.py" for name in ("errors", "_limits")),
     *(f"src/ettap/_upstream/{name}.py" for name in ("__init__", "deferred", "sinks")),
-    *(f"devtools/record/{name}.py" for name in ("instructions", "plans", "stock")),
+    *(f"src/ettap/etrecord/{name}.py" for name in ("instructions", "plans", "stock")),
 ]
 
 
@@ -32,7 +32,7 @@ def seen(tmp_path_factory):
         copy = folder / "ettap" / file.relative_to(ROOT).as_posix().removeprefix("src/ettap/")
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(file, copy)
-    for package in ("", "devtools", "devtools/record"):
+    for package in ("", "etrecord"):
         (folder / "ettap" / package / "__init__.py").touch()
     script = shutil.copy(ROOT / "tests" / "support" / "taken_alone.py", folder)
     environment = {**os.environ, "PYTHONPATH": ""}

@@ -120,7 +120,7 @@ def test_a_getitem_has_no_row(tmp_path, monkeypatch):
     program = lower_tapped(model, inputs)
     with_copies = gaps(inspector(program, inputs, tmp_path))
 
-    monkeypatch.setattr("ettap.devtools.record.stock._name_getitems", lambda reference: None)
+    monkeypatch.setattr("ettap.etrecord.stock._name_getitems", lambda reference: None)
 
     assert len(gaps(inspector(program, inputs, tmp_path))) < len(with_copies) == 3
 

@@ -10,14 +10,10 @@ from ettap.errors import EttapError, EttapWarning
 
 if TYPE_CHECKING:
     from ettap import metrics, taps, testing
-    from ettap.devtools.api import ablate, diagnose, extract, fix, repro
-    from ettap.devtools.capture.source import capture
-    from ettap.devtools.diagnose.analyze import analyze
-    from ettap.devtools.record.comparator import comparator
-    from ettap.devtools.record.etrecord import save_etrecord
-    from ettap.devtools.report.diff import diff
-    from ettap.devtools.report.report import Report
-    from ettap.devtools.run.api import run
+    from ettap.api import ablate, diagnose, extract, fix, repro
+    from ettap.diagnosis.analyze import analyze
+    from ettap.etrecord.comparator import comparator
+    from ettap.etrecord.etrecord import save_etrecord
     from ettap.partitioner_wrappers.configuring import configured
     from ettap.partitioner_wrappers.relowering import tap
     from ettap.partitioner_wrappers.restricting import ExcludingPartitioner, FlagBasedPartitioner
@@ -26,6 +22,10 @@ if TYPE_CHECKING:
     from ettap.passes.flag_nodes import FlagNodes
     from ettap.passes.mixed_quantizer import MixedQuantizer
     from ettap.passes.resolve_debug_handle import ResolveDebugHandle
+    from ettap.recording.recording import capture
+    from ettap.report.diff import diff
+    from ettap.report.report import Report
+    from ettap.targets.api import run
 
 __version__ = "0.1.0"
 
@@ -64,21 +64,21 @@ _HOMES = {
     "FlagBasedPartitioner": "partitioner_wrappers.restricting",
     "FlagNodes": "passes.flag_nodes",
     "MixedQuantizer": "passes.mixed_quantizer",
-    "Report": "devtools.report.report",
+    "Report": "report.report",
     "ResolveDebugHandle": "passes.resolve_debug_handle",
     "TappingPartitioner": "partitioner_wrappers.tapping",
-    "ablate": "devtools.api",
-    "analyze": "devtools.diagnose.analyze",
-    "capture": "devtools.capture.source",
-    "comparator": "devtools.record.comparator",
+    "ablate": "api",
+    "analyze": "diagnosis.analyze",
+    "capture": "recording.recording",
+    "comparator": "etrecord.comparator",
     "configured": "partitioner_wrappers.configuring",
-    "diagnose": "devtools.api",
-    "diff": "devtools.report.diff",
-    "extract": "devtools.api",
-    "fix": "devtools.api",
-    "repro": "devtools.api",
-    "run": "devtools.run.api",
-    "save_etrecord": "devtools.record.etrecord",
+    "diagnose": "api",
+    "diff": "report.diff",
+    "extract": "api",
+    "fix": "api",
+    "repro": "api",
+    "run": "targets.api",
+    "save_etrecord": "etrecord.etrecord",
     "tap": "partitioner_wrappers.relowering",
 }
 

@@ -4,6 +4,6 @@ import sys
 if sys.path[0] == os.getcwd():  # A profile.py there must not stand for the standard library's.
     sys.path.append(sys.path.pop(0))
 
-from ettap.devtools.cli import main
+from ettap.cli import main
 
 main()

@@ -7,8 +7,8 @@ from torch import nn
 import ettap
 from ettap import metrics
 from ettap._upstream import pytree
-from ettap.devtools.build.criteria import Criteria
-from ettap.devtools.measure.scoring import score_by
+from ettap.measure.scoring import score_by
+from ettap.model.criteria import Criteria
 
 LOGITS = torch.tensor([2.5, -1.5, 0.5, -3.0])
 FLIPPED = torch.tensor([1.5, 1.0, 0.7, -2.0])

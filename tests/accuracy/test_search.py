@@ -12,10 +12,10 @@ import ettap
 from benchmarks.faults import Fault, planted
 from ettap import metrics
 from ettap.backends import backend_named
-from ettap.devtools.accuracy import bench
-from ettap.devtools.build.lowering import Lowering
-from ettap.devtools.capture.apply import Mender
-from ettap.devtools.report.fix_file import FixFile
+from ettap.fixing import candidates as bench
+from ettap.lowering.lowering import Lowering
+from ettap.recording.apply import FixApplier
+from ettap.report.fix_file import FixFile
 from tests.support import lossy
 from tests.support.cluster import dask_client
 from tests.support.lowering import lower, quantized
@@ -171,7 +171,7 @@ def test_a_captured_export_is_mended_through_apply(flow, least, tmp_path):
 
     fix = ettap.fix(captured, metric=metrics.sqnr, min_score=least)
     fix.save(tmp_path / "fix.json")
-    with Mender(FixFile.load(tmp_path / "fix.json")).watching():
+    with FixApplier(FixFile.load(tmp_path / "fix.json")).watching():
         applied = export()
 
     assert fix.verified and fix.finer, fix

@@ -14,9 +14,9 @@ import ettap
 from benchmarks.faults import Fault, planted
 from ettap.backends.arm import emulation
 from ettap.backends.arm.reference_model import ReferenceModel
-from ettap.devtools.conformance.doctor import examine_backend
-from ettap.devtools.run.host import variables_for
+from ettap.conformance.doctor import examine_backend
 from ettap.errors import NoRuntimeError, NotSimulatedError, RunError
+from ettap.targets.host import variables_for
 from tests.support.backends import available, lower_twice
 from tests.support.lowering import delegates
 from tests.support.nets import Function, residual, transformer_block

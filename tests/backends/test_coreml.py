@@ -14,9 +14,9 @@ import ettap
 from benchmarks import architectures
 from benchmarks.faults import Fault, planted
 from ettap.backends.coreml import CORE_ML, simulator
-from ettap.devtools.build.lowering import Lowering
-from ettap.devtools.cli import app
-from ettap.devtools.conformance.checks import check_backend
+from ettap.cli import app
+from ettap.conformance.checks import check_backend
+from ettap.lowering.lowering import Lowering
 from tests.support.backends import lower_twice
 from tests.support.lowering import compute_operators
 from tests.support.nets import Counter, Function, mlp

@@ -6,7 +6,7 @@ from torch import nn
 
 import ettap
 from benchmarks.faults import Fault, planted
-from ettap.devtools.build.lowering import Lowering
+from ettap.lowering.lowering import Lowering
 from tests.support import lossy
 from tests.support.backends import available, has_vnni
 from tests.support.nets import residual

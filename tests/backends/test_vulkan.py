@@ -7,13 +7,13 @@ from torch import nn
 import ettap
 from benchmarks.faults import Fault, planted
 from ettap.backends import backend_named
-from ettap.devtools.build.lowering import Lowering
-from ettap.devtools.eager.interpreter import Interpreter, evaluate
-from ettap.devtools.judge.status import prove
-from ettap.devtools.measure.run import measure
-from ettap.devtools.record.describe import describe
-from ettap.devtools.run.trace import Trace, TracedCall
+from ettap.eager.interpreter import Interpreter, evaluate
+from ettap.etrecord.describe import describe
+from ettap.judge.status import prove
+from ettap.lowering.lowering import Lowering
+from ettap.measure.run import measure
 from ettap.passes.graph.nodes import first_input, is_dequantize, is_quantize, op_name
+from ettap.targets.trace import Trace, TracedCall
 from tests.support.backends import lower_twice, runs_here
 from tests.support.lowering import compute_operators
 from tests.support.nets import Function, mlp, residual

@@ -15,8 +15,8 @@ from torch import nn
 import ettap
 from ettap._files import scratch
 from ettap._processes import cores
-from ettap.devtools.isolate.parcel import Imports
-from ettap.devtools.isolate.pool import LOWERING, isolated
+from ettap.workers.pool import LOWERING, isolated
+from ettap.workers.shared_value import WorkerImports
 
 pytestmark = [pytest.mark.skipif(cores() == 1, reason="There is no second core."), pytest.mark.slow]
 
@@ -53,7 +53,9 @@ def compiled_here(monkeypatch):
 
     monkeypatch.setenv("ETTAP_CACHE_MIB", "0")
     with scratch() as folder:
-        isolated(os.getpid, Imports.of_this_process([XnnpackPartitioner]), folder, None, LOWERING)
+        isolated(
+            os.getpid, WorkerImports.of_this_process([XnnpackPartitioner]), folder, None, LOWERING
+        )
     start = module._delegate_instance_id
     return lambda: module._delegate_instance_id - start
 

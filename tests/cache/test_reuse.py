@@ -13,7 +13,7 @@ from executorch.exir.dialects._ops import ops
 from executorch.exir.pass_base import ExportPass
 
 import ettap
-from ettap.devtools import demo
+from ettap import demo
 from tests.support.nets import Function, decode_loop, mlp, net, transformer_block
 
 pytestmark = pytest.mark.slow

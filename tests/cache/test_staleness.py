@@ -23,12 +23,12 @@ from torch import nn
 
 import ettap
 from benchmarks.faults import Fault, planted
-from ettap.devtools.build.job import opened_job
-from ettap.devtools.build.reuse import Reuse
-from ettap.devtools.cache import packing
-from ettap.devtools.cache.identity import Identity, Unknown
-from ettap.devtools.cache.libraries import PACKAGES, Libraries
-from ettap.devtools.cache.shelf import Shelf
+from ettap.jobs.job import opened_job
+from ettap.lowering.cache import BuildCache
+from ettap.lowering.content_hash import ContentHash, UnhashableError
+from ettap.lowering.libraries import PACKAGES, Libraries
+from ettap.lowering.reuse import Reuse
+from ettap.workers import serializer as packing
 from tests.support.nets import Counter, Function, mlp
 
 
@@ -36,7 +36,7 @@ def key(model, inputs, **options):
     """With the libraries' state, which is compared when a build is read."""
     with opened_job(model, inputs, options, runs=False) as job:
         programs = {name: method.subject.exported for name, method in job.methods.items()}
-        reuse = Reuse.of(job.lowering, programs, Shelf.of_the_user())
+        reuse = Reuse.of(job.lowering, programs, BuildCache.of_the_user())
     if reuse is None or reuse.shelf is None:
         return None
     states = reuse.libraries.states()
@@ -188,7 +188,7 @@ def test_a_library_that_was_edited_while_this_process_ran_is_unknown(tmp_path, m
     (tmp_path / "a_backend" / "__init__.py").touch()
     monkeypatch.syspath_prepend(tmp_path)
 
-    with pytest.raises(Unknown, match="has changed"):
+    with pytest.raises(UnhashableError, match="has changed"):
         Libraries(["a_backend"]).installation()
     del sys.modules["a_backend"]
 
@@ -221,7 +221,7 @@ DATA = st.recursive(
 
 @given(st.lists(DATA, min_size=20, max_size=20))
 def test_plain_data_has_one_identity_only_with_its_equal(values):
-    identities = {(str(Identity(()).with_(value)), repr(value)) for value in values}
+    identities = {(str(ContentHash(()).with_(value)), repr(value)) for value in values}
 
     assert len(identities) == len(dict(identities)) == len({text for _, text in identities})
 
@@ -233,7 +233,7 @@ def test_tensors_are_unpacked_onto_the_readers_own_weights(rows, start, dtype):
         return [nn.Parameter(whole, requires_grad=False), whole[:, start:].T]
 
     ours, theirs, made = weights(), weights(), torch.arange(rows).to(dtype)
-    first, second = (Identity(PACKAGES).with_(each) for each in (ours, theirs))
+    first, second = (ContentHash(PACKAGES).with_(each) for each in (ours, theirs))
     packing.dump([*ours, made], file := io.BytesIO(), first.shared)
 
     *found, copied = packing.load(io.BytesIO(file.getvalue()), second.shared)

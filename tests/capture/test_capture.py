@@ -17,7 +17,7 @@ from torchao.quantization import Int8DynamicActivationIntxWeightConfig, PerGroup
 import ettap
 from benchmarks.faults import Fault, planted
 from ettap import _upstream
-from ettap.devtools.capture import exports
+from ettap.recording import exports
 from tests.support import wrong_cases
 from tests.support.lowering import lower, quantized, tapping
 from tests.support.nets import Counter, Function, mlp

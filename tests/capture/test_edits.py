@@ -13,7 +13,7 @@ from torch import nn
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 import ettap
-from ettap.devtools.run.runtime import load_kernels
+from ettap.targets.runtime import load_kernels
 from tests.support import wrong_cases
 from tests.support.nets import Function, mlp
 from tests.support.reports import named

@@ -8,7 +8,7 @@ from torch import nn
 
 import ettap
 from benchmarks.faults import Fault, planted
-from ettap.devtools.record.arguments import for_program
+from ettap.etrecord.arguments import for_program
 from tests.support.lowering import lower
 from tests.support.nets import Function, mlp
 

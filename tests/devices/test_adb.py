@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 import ettap
 from benchmarks.faults import Fault, planted
-from ettap.devtools.cli import app
+from ettap.cli import app
 from tests.support.backends import available
 from tests.support.lowering import lower_tapped, same_bits
 from tests.support.nets import decode_loop, mlp

@@ -10,9 +10,9 @@ from typer.testing import CliRunner
 
 import ettap
 from benchmarks.faults import Fault, planted
-from ettap.devtools.api import lower
-from ettap.devtools.cli import app
-from ettap.devtools.run.results import load_outputs
+from ettap.api import lower
+from ettap.cli import app
+from ettap.targets.results import load_outputs
 from tests.support.lowering import same_bits
 from tests.support.nets import Function, decode_loop, mlp
 from tests.support.reports import named

@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 import ettap
 from benchmarks.faults import Fault, planted
-from ettap.devtools.cli import app
+from ettap.cli import app
 from tests.support.lowering import lower, lower_tapped, same_bits, tapping
 from tests.support.nets import Function, decode_loop, mlp
 from tests.support.reports import named

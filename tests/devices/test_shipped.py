@@ -4,7 +4,7 @@ import pytest
 
 import ettap
 from benchmarks.faults import Fault, planted
-from ettap.devtools.report.types import Runs
+from ettap.report.types import Runs
 from tests.support.lowering import lower
 from tests.support.nets import mlp
 from tests.support.reports import named

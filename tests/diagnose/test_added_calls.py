@@ -9,11 +9,11 @@ from torch import nn
 from torch.export import Dim
 
 import ettap
-from ettap.devtools.build.job import Method
-from ettap.devtools.build.model import prepare_subject
-from ettap.devtools.calls import sizes
-from ettap.devtools.calls.choose import additions_for
-from ettap.devtools.eager.interpreter import functional
+from ettap.calls import sizes
+from ettap.calls.choose import additions_for
+from ettap.eager.interpreter import functional
+from ettap.jobs.job import Method
+from ettap.model.exported import exported_model
 from tests.support.lowering import lower, lower_tapped
 from tests.support.nets import Function, decode_loop, mlp
 from tests.support.reports import assert_healthy, named
@@ -68,7 +68,7 @@ BLIND = pytest.mark.parametrize("kind", [OnZeros, Recurrent, PastAWindow])
 
 def added(model, inputs, **options):
     """The additions, without a lowering."""
-    subject = prepare_subject(model.eval(), inputs, **options)
+    subject = exported_model(model.eval(), inputs, **options)
     with torch.no_grad():
         return additions_for(Method(subject, subject, None, None), functional(subject.exported))
 

@@ -11,7 +11,7 @@ from torch import nn
 import ettap
 from benchmarks.faults import Fault, planted
 from ettap import _limits
-from ettap.devtools.run.stored import TensorFile
+from ettap.targets.tensor_file import TensorFile
 from tests.support.lowering import lower, tapping
 from tests.support.nets import Function, mlp
 from tests.support.reports import assert_healthy, named

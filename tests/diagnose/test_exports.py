@@ -99,11 +99,11 @@ def test_weights_in_a_ptd_here_and_through_files(tmp_path):
 
 
 def test_one_channel_keeps_the_layout_that_it_was_given():
-    from ettap.devtools.build.model import prepare_subject
+    from ettap.model.exported import exported_model
 
     x = torch.randn(1, 1, 4, 5).to(memory_format=torch.channels_last)
 
-    subject = prepare_subject(nn.Conv2d(1, 2, 1).eval(), (x,))
+    subject = exported_model(nn.Conv2d(1, 2, 1).eval(), (x,))
 
     assert (
         subject.calls[0][0].stride() == subject.exported.example_inputs[0][0].stride() == x.stride()

@@ -5,9 +5,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ettap.devtools.build.criteria import Tolerance
-from ettap.devtools.eager.metrics import compare, exceeded, in_steps
-from ettap.devtools.noise.bounds import explain
+from ettap.eager.metrics import compare, exceeded, in_steps
+from ettap.model.criteria import Tolerance
+from ettap.noise.bounds import explain
 
 
 @settings(max_examples=200)

@@ -15,8 +15,8 @@ from torch.utils import _pytree as pytree
 
 import ettap
 from benchmarks.faults import Fault, planted
-from ettap.devtools.noise.bounds import explain
-from ettap.devtools.run import session
+from ettap.noise.bounds import explain
+from ettap.targets import session
 from tests.support.lowering import quantized
 from tests.support.nets import Counter, Function, mlp, net
 from tests.support.random_graphs import RandomGraph, lower_plainly, random_graphs, random_inputs

@@ -9,9 +9,9 @@ from torch import nn
 import ettap
 from benchmarks.faults import Fault, planted
 from ettap.backends import Arithmetic
-from ettap.devtools.eager.interpreter import Interpreter
-from ettap.devtools.noise.fused_qdq import FusedStretch
-from ettap.devtools.noise.rounding import Rounding
+from ettap.eager.interpreter import Interpreter
+from ettap.noise.fused_qdq import FusedStretch
+from ettap.noise.rounding import Rounding
 from tests.support.nets import Function, residual
 
 

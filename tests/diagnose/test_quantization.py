@@ -6,7 +6,7 @@ from torch import nn
 from torch.fx.traceback import NodeSource
 
 import ettap
-from ettap.devtools.eager.metrics import compare
+from ettap.eager.metrics import compare
 from ettap.passes.graph.nodes import is_call
 from tests.support.lowering import quantized
 from tests.support.nets import Function, mlp, net

@@ -3,7 +3,7 @@ import math
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ettap.devtools.diagnose.search import smallest_failing
+from ettap.search.bisection import smallest_failing
 
 ITEMS = list(range(60))
 

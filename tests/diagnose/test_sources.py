@@ -8,7 +8,7 @@ from executorch.exir.pass_base import ExportPass
 from torch import nn
 
 import ettap
-from ettap.devtools.report.words import headline
+from ettap.report.words import headline
 from tests.support import wrong_cases
 from tests.support.lowering import quantized
 from tests.support.nets import Function, mlp

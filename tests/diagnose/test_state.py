@@ -8,7 +8,7 @@ from torch.fx.passes.infra.pass_base import PassResult
 import ettap
 from benchmarks import llama
 from benchmarks.faults import Fault, planted
-from ettap.devtools.run import expose
+from ettap.targets import expose
 from tests.support.lowering import lower_tapped
 from tests.support.nets import Counter
 from tests.support.reports import assert_healthy, named

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ettap.devtools.judge.failure import QUESTIONS, FailureEvidence, judge_failure
-from ettap.devtools.report.types import Culprit, Failure
 from ettap.errors import SetUpError
+from ettap.judge.failure import QUESTIONS, FailureEvidence, judge_failure
+from ettap.report.types import Culprit, Failure
 
 FAILURE = Failure("load", "It said no.")
 CULPRIT = Culprit("backend", "fc", ("fc",), ("linear",), None, math.nan, "makes it fail")

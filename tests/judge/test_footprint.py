@@ -4,7 +4,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ettap.devtools.measure.footprint import Footprint
+from ettap.measure.footprint import Footprint
 
 seeds, sizes = st.integers(0, 2**31), st.floats(1e-4, 10)
 

@@ -11,8 +11,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ettap.devtools.judge.verdict import judge
-from ettap.devtools.measure.evidence import (
+from ettap.judge.verdict import judge
+from ettap.measure.evidence import (
     CallEvidence,
     Comparison,
     Evidence,
@@ -20,7 +20,7 @@ from ettap.devtools.measure.evidence import (
     Run,
     refuted,
 )
-from ettap.devtools.report.types import Culprit
+from ettap.report.types import Culprit
 from tests.support.reports import named
 
 pytestmark = pytest.mark.core
@@ -309,7 +309,7 @@ def test_a_verdict(changed, verdict, culprits):
 
 
 def test_the_judge_imports_no_torch():
-    code = "import sys, ettap.devtools.judge.verdict; sys.exit('torch' in sys.modules)"
+    code = "import sys, ettap.judge.verdict; sys.exit('torch' in sys.modules)"
 
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 

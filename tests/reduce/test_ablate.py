@@ -13,9 +13,9 @@ from executorch.exir import ExecutorchBackendConfig
 
 import ettap
 from benchmarks.faults import backend_details
-from ettap.devtools.isolate.parcel import Parcel
-from ettap.devtools.reduce.child import Outcome, in_worker
 from ettap.passes.graph.nodes import op_name
+from ettap.search.outcome import Outcome, in_worker
+from ettap.workers.shared_value import SharedValue
 from tests.support import wrong_cases
 from tests.support.cluster import dask_client
 from tests.support.nets import mlp
@@ -80,7 +80,7 @@ def test_a_native_crash_is_a_result():
 
 
 def test_a_hang_is_a_result():
-    outcome = in_worker(operator.call, Parcel.of(lambda: time.sleep(60), []), timeout=0.2)
+    outcome = in_worker(operator.call, SharedValue.of(lambda: time.sleep(60), []), timeout=0.2)
 
     assert outcome == Outcome("lowering", "It did not finish within 0.2 s.", 0.2)
 
@@ -92,7 +92,7 @@ def test_a_trial_whose_process_is_killed_is_made_again(tmp_path):
             os.kill(os.getpid(), signal.SIGKILL)
         return Outcome("passed")
 
-    assert in_worker(operator.call, Parcel.of(work, []), timeout=60) == Outcome("passed")
+    assert in_worker(operator.call, SharedValue.of(work, []), timeout=60) == Outcome("passed")
 
 
 def test_a_portable_kernel_that_refuses_its_input_is_named():

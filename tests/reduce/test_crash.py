@@ -13,11 +13,11 @@ from torch import nn
 import ettap
 from benchmarks.crashes import crashing
 from benchmarks.faults import backend_details
-from ettap.devtools.api import _opened
-from ettap.devtools.reduce.ablate import trials_of
-from ettap.devtools.reduce.crash.search import CrashSearch
+from ettap.api import _opened
 from ettap.errors import StageError
 from ettap.passes.graph.nodes import op_name
+from ettap.search.ablate import trials_of
+from ettap.search.crash.search import CrashSearch
 from tests.support.nets import Function, mlp
 from tests.support.reports import named
 

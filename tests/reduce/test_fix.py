@@ -5,7 +5,7 @@ from torch import nn
 
 import ettap
 from benchmarks.faults import Fault, planted
-from ettap.devtools.eager.metrics import compare
+from ettap.eager.metrics import compare
 from tests.support import wrong_cases
 from tests.support.lowering import lower
 from tests.support.nets import mlp

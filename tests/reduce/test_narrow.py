@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.peers import first_wrong
-from ettap.devtools.reduce.crash.narrow import MOST_GROUPS, failing_alone
+from ettap.search.crash.narrow import MOST_GROUPS, failing_alone
 
 
 def searched(count, breaks, suspect=None):

@@ -9,7 +9,7 @@ from torch import nn
 import ettap
 from benchmarks.faults import Fault, planted
 from ettap import taps
-from ettap.devtools.repro import folder, inline
+from ettap.reproduction import folder, inline
 from tests.support import wrong_cases
 from tests.support.lowering import quantized, same_bits
 from tests.support.nets import Function, mlp, net

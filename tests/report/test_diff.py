@@ -57,6 +57,6 @@ def test_the_exit_code_and_the_files_of_the_command(tmp_path):
     assert "now at fault" in table.read_text()
     refused = command("diff", good, bad, "--markdown", good)
     assert (refused.exit_code, ettap.Report.load(good).verdict) == (2, "healthy")
-    script = "import sys; sys.modules['torch'] = None; from ettap.devtools.cli import main; main()"
+    script = "import sys; sys.modules['torch'] = None; from ettap.cli import main; main()"
     done = subprocess.run([sys.executable, "-c", script, "diff", good, bad], capture_output=True)
     assert (done.returncode, done.stderr) == (1, b"")

@@ -4,8 +4,8 @@ import pytest
 from playwright.sync_api import expect
 
 import ettap
-from ettap.devtools import demo
-from ettap.devtools.report.types import Failure
+from ettap import demo
+from ettap.report.types import Failure
 from tests.support import lossy
 from tests.support.reports import HOSTILE, made_up_report, made_up_row
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import ettap
-from ettap.devtools.report.schema import report_schema
+from ettap.report.schema import report_schema
 from tests.support import wrong_cases
 from tests.support.nets import Function
 from tests.support.reports import HOSTILE, made_up_report, made_up_row
@@ -79,7 +79,7 @@ def test_the_published_schema_is_current_and_fits_new_and_stored_reports(report,
 
 
 def test_a_rows_detail_is_that_of_its_tensors():
-    from ettap.devtools.eager.detail import detail_of
+    from ettap.eager.detail import detail_of
 
     reference = torch.linspace(0, 1, 2 * 130 * 3).view(2, 130, 3)
     actual = reference.clone()

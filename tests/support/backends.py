@@ -7,14 +7,14 @@ import torch
 
 import ettap
 from ettap.backends import backend_named
-from ettap.devtools.build.lowering import Lowering
-from ettap.devtools.build.model import prepare_subject
-from ettap.devtools.build.quantize import quantized, scheme_of
-from ettap.devtools.record.describe import describe
-from ettap.devtools.run.host import require_runtime
 from ettap.errors import NoRuntimeError
+from ettap.etrecord.describe import describe
+from ettap.lowering.lowering import Lowering
+from ettap.model.exported import exported_model
+from ettap.model.quantize import quantized, scheme_of
 from ettap.passes.graph.nodes import op_name
 from ettap.passes.graph.stretches import Role, computes, role_of, stretch_of
+from ettap.targets.host import require_runtime
 from tests.support.lowering import compute_operators, delegates, same_bits
 
 # Words in the payloads' names for the operators that may write an edge operator's result.
@@ -63,7 +63,7 @@ def runs_here(backend):
 def lower_twice(backend, model, inputs, recipe=None):
     """Without taps and with."""
     with torch.no_grad():
-        subject = prepare_subject(model, inputs)
+        subject = exported_model(model, inputs)
         exported = (
             quantized(subject, scheme_of(subject, recipe, backend)) if recipe else subject
         ).exported

@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 
 from ettap.backends.coreml.simulator import OPERATORS
-from ettap.devtools.run.session import Session
-from ettap.devtools.run.target import Target
+from ettap.targets.session import Session
+from ettap.targets.target import Target
 
 pte, inputs, output, spoiled = sys.argv[1:]
 if right := OPERATORS.get(spoiled):

@@ -1,8 +1,8 @@
 import math
 from dataclasses import replace
 
-from ettap.devtools.report.report import Report
-from ettap.devtools.report.types import Culprit, Detail, Error, Mismatch, OutputCheck, Row
+from ettap.report.report import Report
+from ettap.report.types import Culprit, Detail, Error, Mismatch, OutputCheck, Row
 
 HOSTILE = ["<script>document.title='run'</script>", "=cmd()", "a|b`c` <img src=x> [d](e)"]
 

@@ -14,9 +14,9 @@ from executorch.runtime import Runtime
 from torch import nn
 
 import ettap
-from ettap.devtools.record.instructions import Describer
-from ettap.devtools.record.stock import stock_etrecord
 from ettap.errors import EttapError
+from ettap.etrecord.instructions import InstructionDescriber
+from ettap.etrecord.stock import stock_etrecord
 from ettap.partitioner_wrappers.restricting import ExcludingPartitioner
 from ettap.partitioner_wrappers.tapping import TappingPartitioner
 from ettap.passes.graph.fusion import Fusion, FusionRules
@@ -75,7 +75,7 @@ def layer_of(tensor):
 
 def instructions_of(program):
     snapshot = find_snapshot(program.exported_program().graph)
-    return snapshot, list(Describer(program, "forward", snapshot).instructions())
+    return snapshot, list(InstructionDescriber(program, "forward", snapshot).instructions())
 
 
 # An editable install has a finder that would supply the missing folders from the checkout.

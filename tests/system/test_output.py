@@ -14,7 +14,7 @@ import pytest
 from typer.testing import CliRunner
 
 import ettap
-from ettap.devtools.cli import app
+from ettap.cli import app
 from tests.support.nets import mlp
 from tests.support.processes import ETTAP, started
 

@@ -62,7 +62,7 @@ def test_a_signal_at_a_random_moment(seed, folder):
 
 LATE_SIGNAL = """
 import os, signal
-from ettap.devtools.cli import main
+from ettap.cli import main
 
 class Late:
     def __del__(self, kill=os.kill, process=os.getpid(), number=int(signal.SIGTERM)):
@@ -109,7 +109,7 @@ def test_a_script_that_is_killed_leaves_nothing(folder):
 
 INSIDE_EXEC = """
 import sys
-from ettap.devtools.cli.ending import exit_code_of
+from ettap.cli.ending import exit_code_of
 
 sys.exit(exit_code_of(lambda: exec("import signal; signal.raise_signal(signal.SIGINT)")))
 """

@@ -17,10 +17,10 @@ from torch import nn
 import ettap
 from ettap._files import scratch
 from ettap._processes import cause_of_death, line_of, words_of
-from ettap.devtools.api import _opened
-from ettap.devtools.isolate.parcel import Parcel, opened
-from ettap.devtools.isolate.pool import isolated
-from ettap.devtools.reduce.ablate import trials_of
+from ettap.api import _opened
+from ettap.search.ablate import trials_of
+from ettap.workers.pool import isolated
+from ettap.workers.shared_value import SharedValue, opened
 from tests.support import wrong_cases
 from tests.support.nets import mlp, residual
 from tests.support.processes import ROOT, hanging_runner, left_behind, started
@@ -119,7 +119,7 @@ def test_graphs_that_were_sent_lower_to_the_same_bytes(case, options):
     with _opened(*case(), options, "lower") as job:
         lowering, exported = job.lowering, job.methods["forward"].subject.exported
         edge = trials_of(job, "forward").edge
-        parcel = Parcel.of((exported, edge), [])
+        parcel = SharedValue.of((exported, edge), [])
         with opened(parcel.path) as (sent, sent_edge):
             for make, own, other in (
                 (lowering.program, exported, sent),
@@ -131,7 +131,7 @@ def test_graphs_that_were_sent_lower_to_the_same_bytes(case, options):
 def test_generated_classes_of_a_library_are_not_taken_for_the_users():
     pytest.importorskip("coremltools")
 
-    parcel = Parcel.of("value", [])
+    parcel = SharedValue.of("value", [])
 
     with opened(parcel.path) as value:
         assert value == "value"

@@ -1,1 +1,0 @@
-"""All that follows lowering, one folder per step."""

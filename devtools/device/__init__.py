@@ -1,1 +1,0 @@
-"""Runners: programs that run a .pte for ettap, on this machine or on a phone."""

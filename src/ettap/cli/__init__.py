@@ -1,0 +1,62 @@
+"""The `ettap` command. torch is imported only once there is work to do."""
+
+import sys
+from typing import Annotated
+
+import typer
+from typer import Option
+
+import ettap
+from ettap.cli import backends, commands, devices, diagnosing, reducing, supervisor
+from ettap.cli.ending import exit_code_of
+
+__all__ = ["app", "main"]
+
+app = typer.Typer(
+    help="The numerical debugger for ExecuTorch. Exit codes: 0 healthy, 1 faulty, "
+    "2 bad input or usage, 3 inconclusive.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+
+_WATCHING = (diagnosing.diagnose, reducing.fix, reducing.repro, reducing.ablate, devices.lower)
+
+for _command in (*_WATCHING, commands.apply):
+    app.command(cls=commands.TakesACommand)(_command)
+for _other in (
+    diagnosing.show,
+    diagnosing.diff,
+    devices.run,
+    diagnosing.analyze,
+    devices.build_runner,
+    backends.check_backend,
+    backends.doctor,
+    diagnosing.demo,
+):
+    app.command(cls=commands.Subcommand)(_other)
+
+
+def _version(wanted: bool) -> None:
+    if wanted:
+        print(f"ettap {ettap.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, Option("--version", callback=_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    own, command = commands.split_off_command(sys.argv[1:])
+    is_watched = command and own[:1] in ([each.__name__] for each in _WATCHING)
+    if is_watched and not supervisor.is_supervised():
+        sys.exit(exit_code_of(lambda: supervisor.supervise(sys.argv[1:])))
+    if own[:1] == ["apply"]:  # It ends as its command does.
+        app(prog_name="ettap")
+    sys.exit(exit_code_of(lambda: app(prog_name="ettap")))

@@ -1,0 +1,54 @@
+"""`ettap doctor`: which backends lower and run here. Each is tried, not looked up."""
+
+from dataclasses import dataclass
+
+import torch
+
+from ettap.backends import Backend
+from ettap.conformance.probes import RIGHT_DB, Siblings, probe_input
+from ettap.eager.metrics import compare
+from ettap.errors import EttapError, NoRuntimeError, first_line
+from ettap.lowering.lowering import Lowering
+from ettap.model.exported import exported_model
+from ettap.model.quantize import quantized, scheme_of
+from ettap.partitioner_wrappers.tapping import TappingPartitioner
+from ettap.targets.api import run
+
+
+@dataclass(frozen=True)
+class Health:
+    backend: str
+    lowers: bool
+    runs: bool
+    next_step: str = ""
+
+
+def examine_backend(backend: Backend) -> Health:
+    lowers = False
+    try:
+        backend.set_up()
+        if backend.partitioner is None:
+            raise EttapError("It has no default partitioner. Pass yours as partitioner=.")
+        model, inputs = Siblings().eval(), probe_input()
+        with torch.no_grad():
+            subject = exported_model(model, inputs)
+            if not backend.has_float:
+                subject = quantized(subject, scheme_of(subject, "int8", backend))
+        partitioners = [TappingPartitioner(backend.partitioner(subject.is_quantized))]
+        exported = {"forward": subject.exported}
+        program, lowers = Lowering(backend, partitioners).program(exported), True
+        (actual,) = run(program, inputs)
+        sqnr = compare(reference=subject.exported.module()(*inputs).detach(), actual=actual).sqnr
+    except EttapError as error:
+        also = " Without it, ettap simulates the converted program."
+        is_simulated = backend.simulator is not None and isinstance(error, NoRuntimeError)
+        return Health(
+            backend.name, lowers, False, " ".join(str(error).split()) + also * is_simulated
+        )
+    except Exception as error:
+        advice = f"{first_line(error)}. Check that its SDK fits this version of executorch."
+        return Health(backend.name, lowers, False, advice)
+    wrong = (
+        f"A small model comes out wrong ({sqnr:.0f} dB). Run `ettap check-backend {backend.name}`."
+    )
+    return Health(backend.name, True, True, "" if sqnr > RIGHT_DB else wrong)

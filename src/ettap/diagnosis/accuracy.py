@@ -1,0 +1,54 @@
+"""`evaluate=`, `samples=` and `max_drop=`: scores of the float model and of a lowered program."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from executorch.exir import ExecutorchProgramManager
+
+from ettap.eager.interpreter import Interpreter
+from ettap.errors import EttapError
+from ettap.etrecord.arguments import Signature
+from ettap.jobs.job import Job
+from ettap.measure.scoring import Run, Scorer, Start, in_pytorch
+from ettap.targets.session import Session
+
+
+def scorer_of(job: Job, name: str) -> Scorer:
+    method = job.methods[name]
+    reference = in_pytorch(method.float_model or method.subject.exported)
+    return Scorer(
+        job.criteria, Signature.of(method.subject.exported), method.subject.calls, reference
+    )
+
+
+def with_float_score(job: Job) -> Job:
+    criteria = job.criteria
+    if not criteria.has_own_data and criteria.max_drop is None:
+        return job
+    scorer = scorer_of(job, job.only_method("A score on your own data")[0])
+    if not criteria.evaluate:  # A model agrees with itself on any data.
+        scorer = replace(scorer, criteria=replace(criteria, samples=None))
+    job.progress("Scoring the float model")
+    own = scorer.score(scorer.reference).value
+    if criteria.max_drop is None:
+        return replace(job, criteria=replace(criteria, float_score=own))
+    if not math.isfinite(own):
+        raise EttapError(f"The float model scores {own}, so no drop can be told. Give min_score=.")
+    least = own - criteria.max_drop
+    return replace(job, criteria=replace(criteria, float_score=own, min_score=least))
+
+
+@contextlib.contextmanager
+def on_the_target(
+    job: Job, name: str, program: ExecutorchProgramManager, graph: Interpreter
+) -> Iterator[Start]:
+    """`graph` is the method's edge graph."""
+    with Session(program, name, job.target, graph=graph.program) as session:
+
+        def start() -> Run:
+            call = session.kept_loaded() if graph.mutable else session.call
+            return lambda calls: graph.own(call(calls))
+
+        yield start

@@ -1,0 +1,79 @@
+"""The last evidence of any diagnosis: the user's criteria, and the loss against the float model."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from torch.export import ExportedProgram
+
+from ettap.judge.status import prove
+from ettap.measure.evidence import Comparison, Evidence
+from ettap.measure.float_model import lost_to, measure_losses, overflows
+from ettap.measure.harm import ranked
+from ettap.measure.outputs import Results, score_of, unmet, worst_sqnr
+from ettap.measure.run import MeasuredRun
+from ettap.model.criteria import Criteria
+from ettap.noise.constants import LOSSY_DB
+from ettap.report.types import Culprit, Loss, OutputCheck
+
+
+def with_criteria(
+    evidence: Evidence,
+    measured: MeasuredRun,
+    criteria: Criteria,
+    float_model: ExportedProgram | None,
+    model: tuple[str, Results],
+    actual: Results,
+    score: float | None = None,
+) -> Evidence:
+    """`model` is a name and its outputs in PyTorch; `actual` are those of what would ship.
+
+    `score` is on the user's own data, if there is any.
+    """
+    against, expected = model
+    sqnr, wanted = worst_sqnr(reference=expected, actual=actual), expected
+    if float_model is None and measured.is_compressed:  # Its graph has the float weights.
+        float_model = measured.graph.program
+    losses = measure_losses(measured, float_model) if float_model else None
+    if losses:
+        evidence = replace(
+            evidence, losses=ranked(losses), reference_sqnr=losses.sqnr, unmatched=losses.unmatched
+        )
+    if not measured.is_random:
+        culprits = prove(measured.run).culprits
+        if losses:
+            wanted = losses.influence.expected
+            gap = worst_sqnr(reference=wanted, actual=actual)
+            loss = Loss(lost_to(measured), gap, criteria.float_score)
+            evidence = replace(evidence, loss=loss, has_criterion=criteria.min_score is not None)
+            if measured.run.is_quantized:
+                # An error that is smaller than that of the quantization itself costs nothing.
+                own = worst_sqnr(reference=wanted, actual=measured.expected.values)
+                evidence = _with_bars(evidence, lossy_db=min(own, LOSSY_DB))
+            named = {finding.measurement.suspect.module for finding in culprits}
+            if found := tuple(c for c in overflows(losses, gap) if c.module not in named):
+                problem = "are spoiled by an overflow that the float model does not have"
+                evidence = evidence.with_(Comparison("overflow", gap, (problem,), suspects=found))
+        if not criteria.has_own_data:
+            score = score_of(criteria, measured.graph, reference=wanted, actual=actual)
+        problems = tuple(unmet(criteria, score, reference=expected, actual=actual))
+        if not problems and (criteria.min_score is not None or criteria.tolerance):
+            evidence = _with_bars(evidence, near_db=-math.inf)  # The user's own target is met.
+        suspects: tuple[Culprit, ...] = ()
+        if problems and not culprits:
+            lossy = (
+                each for each in evidence.losses[:1] if each.harm and each.harm.sqnr < math.inf
+            )
+            suspects = tuple(lossy) if criteria.fails(score) else ()
+            suspects = suspects or measured.influence.blown_up(
+                measured.measurements, measured.run.outputs.sqnr
+            )
+        evidence = evidence.with_(Comparison("criteria", sqnr, problems, suspects=suspects))
+    return replace(evidence, outputs=OutputCheck(sqnr, score=score, against=against))
+
+
+def _with_bars(evidence: Evidence, **bars: Any) -> Evidence:
+    """With other figures for how near the outputs of every run have to be."""
+    runs = {id(run): replace(run, **bars) for run in evidence.runs}
+    passes = evidence.passes and replace(evidence.passes, **bars)
+    return replace(evidence, runs=tuple(runs[id(run)] for run in evidence.runs), passes=passes)

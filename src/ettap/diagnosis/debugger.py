@@ -1,0 +1,60 @@
+"""Build, run and measure one method."""
+
+from collections.abc import Set
+from dataclasses import dataclass
+from functools import cached_property
+
+from executorch.exir import ExecutorchProgramManager
+
+from ettap.etrecord.inputs import Call
+from ettap.jobs.builder import Build, Builder
+from ettap.jobs.job import Job
+from ettap.judge.status import prove
+from ettap.measure.evidence import Measurement
+from ettap.measure.run import MeasuredRun, measure
+from ettap.passes.selectors import Predicate, Selector
+from ettap.targets.results import Outputs
+from ettap.targets.session import Session
+from ettap.targets.trace import Trace
+
+
+@dataclass(frozen=True)
+class MeasuredBuild:
+    """One tapped build, measured."""
+
+    build: Build
+    measured: MeasuredRun
+
+    @cached_property
+    def at_fault(self) -> list[Measurement]:
+        """The stretches that are culprits, or may turn out to be."""
+        found = (finding.measurement for finding in prove(self.measured.run).suspects)
+        return [item for item in found if item.holds == "layer"]
+
+
+@dataclass(frozen=True)
+class MethodDebugger:
+    builder: Builder
+    method: str
+    calls: list[Call]
+
+    @property
+    def job(self) -> Job:
+        return self.builder.job
+
+    def tapped(self, taps: Selector | Predicate | None, spared: Set[str] = frozenset()) -> Build:
+        return self.builder.tapped(taps, self.method, spared)[self.method]
+
+    def probe(self, build: Build, trace: Trace | None = None) -> MeasuredBuild:
+        trace = trace or build.run(self.calls)
+        tolerance, precision = self.job.criteria.tolerance, self.job.precision
+        return MeasuredBuild(build, measure(build.record, trace, tolerance, precision))
+
+    def session(self, program: ExecutorchProgramManager, like: Build) -> Session:
+        return Session(program, self.method, self.job.target, graph=like.record.reference)
+
+    def untapped_runs(
+        self, program: ExecutorchProgramManager, like: Build, repeat: int
+    ) -> list[list[Outputs]]:
+        with self.session(program, like) as session:
+            return [session.call(self.calls) for _ in range(repeat)]

@@ -1,0 +1,53 @@
+"""One diagnosis of a job whose methods are built apart."""
+
+from dataclasses import replace
+
+from ettap.diagnosis.added_calls import with_added_calls
+from ettap.diagnosis.converter_origin import with_origins
+from ettap.diagnosis.failures import diagnosis_of
+from ettap.diagnosis.in_turn import with_methods_in_turn
+from ettap.diagnosis.procedure import Diagnosis
+from ettap.errors import StageError
+from ettap.jobs.job import Job
+from ettap.judge.failure import QUESTIONS, FailureEvidence, judge_failure
+from ettap.judge.verdict import combined
+from ettap.report.report import Report
+from ettap.report.types import Failure
+
+_NOT_AGAIN = (
+    "The command's own lowering failed, but each method lowers when ettap makes it again. Suspect "
+    "what they share, or a library of kernels that the command does not import."
+)
+
+
+def diagnosed(job: Job) -> Diagnosis:
+    return with_added_calls(job, with_origins(job, diagnosis_of(job)))
+
+
+def each_diagnosed(job: Job) -> list[tuple[Job, Diagnosis]]:
+    return [(part, diagnosed(part)) for part in job.apart()]
+
+
+def joined(job: Job, parts: list[tuple[Job, Diagnosis]]) -> Diagnosis:
+    report = joined_report([(part, diagnosis.report) for part, diagnosis in parts])
+    measured = {name: each for _, one in parts for name, each in one.measured.items()}
+    edges = {name: each.graph.program for name, each in measured.items()}
+    runs = {name: each.run for name, each in measured.items()}
+    report = with_methods_in_turn(job, report, edges, runs, parts[0][1].untapped)
+    return Diagnosis(with_own_failure(job, report), measured)
+
+
+def joined_report(parts: list[tuple[Job, Report]]) -> Report:
+    if len(parts) == 1:
+        return parts[0][1]
+    return combined({next(iter(part.methods)): report for part, report in parts})
+
+
+def with_own_failure(job: Job, report: Report) -> Report:
+    """A lowering that was seen to fail is faulty, whatever ettap's own builds do."""
+    if isinstance(own := job.lowering.own_build, StageError) and report.failure is None:
+        # Each method has lowered, so nothing is missing, and the failure is the command's own.
+        passed = dict.fromkeys(QUESTIONS, "")
+        evidence = FailureEvidence(Failure(own.stage, own.said), passed, doubts=(_NOT_AGAIN,))
+        return replace(judge_failure(evidence), builds=report.builds)
+    return report

@@ -1,0 +1,209 @@
+"""Keep the fewest nodes off the delegate, and measure that this is enough."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from executorch.exir import ExecutorchProgramManager
+from torch.fx import Node
+
+from ettap.diagnosis.methods import diagnosed
+from ettap.diagnosis.procedure import Diagnosis
+from ettap.diagnosis.subgraphs import smallest_failing_part
+from ettap.eager.interpreter import Interpreter
+from ettap.errors import EttapError
+from ettap.etrecord.plans import plan_of
+from ettap.fixing.remedies import Plan, Remedy, is_delegated, narrower, remedies_for
+from ettap.jobs.job import Job
+from ettap.judge.failure import FailureEvidence, judge_failure
+from ettap.measure.evidence import Run
+from ettap.model.mending import classes_of, digest_of_graph
+from ettap.partitioner_wrappers.configuring import converter_of
+from ettap.passes.graph.nodes import all_operators, module_of
+from ettap.passes.graph.units import Unit
+from ettap.report.fix import Cost, Fix
+from ettap.report.fix_file import Change, FixFile, MethodFix
+from ettap.report.report import Report
+from ettap.search.ablate import delegable_units, trials_of
+from ettap.targets.session import Session
+
+_MOST_ROUNDS = 8
+_TIMED_CALLS = 10
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    report: Report
+    cost: Cost | None
+    program: ExecutorchProgramManager | None = None
+    """Untapped."""
+    graph: Interpreter | None = None
+    run: Run | None = None
+    is_blocked: bool = False
+    """Whether ettap could not diagnose it, so that nothing speaks for its remedies."""
+
+    @staticmethod
+    def of(job: Job, method: str, diagnosis: Diagnosis) -> "_Attempt":
+        measured = diagnosis.measured.get(method)
+        graph, run = (measured.graph, measured.run) if measured else (None, None)
+        return _Attempt(
+            diagnosis.report, cost_of(job, method, diagnosis), diagnosis.untapped, graph, run
+        )
+
+
+@dataclass(frozen=True)
+class MendedMethod:
+    job: Job
+    """With the fix."""
+    fix: Fix
+    graph: Interpreter | None
+    """Its edge graph, if it ran."""
+    run: Run | None = None
+
+
+def not_built(how: str, error: EttapError) -> Report:
+    """The report on a mended program that ettap could not make or run."""
+    reason = f"ettap could not build and run the program {how}. {error}"
+    return judge_failure(FailureEvidence(None, {"replay": reason}))
+
+
+def fix_of_the_backend(job: Job, diagnosis: Diagnosis) -> MendedMethod:
+    name = job.only_method("fix")[0]
+    search = _Search(job, name, _Attempt.of(job, name, diagnosis))
+    chosen = search.pared_down(search.enough())
+    before, after, plan = search.attempt([]), search.attempt(chosen), search.plan(chosen)
+
+    kept_off = tuple(dict.fromkeys(map(module_of, plan.nodes)))
+    needs: list[str] = []
+    for culprit in (r.culprit for r in chosen if r.culprit in diagnosis.report.culprits):
+        if search.has_settings:  # The search of the converter has found them.
+            needs += culprit.needs * bool(kept_off)
+            continue
+        if is_delegated(culprit) and diagnosis.report.failure is None:
+            part = smallest_failing_part(job, diagnosis, culprit)
+            needs += part.modules if part else ()
+        needs += culprit.needs
+    partitioners = plan.partitioners(job)
+    verified = search.is_met(after.report) or after.report.verdict == "healthy"
+    stored = {}
+    if plan.change != Change():
+        classes = classes_of(job.lowering.partitioners)
+        stored[name] = MethodFix(
+            digest_of_graph(search.trials.edge.graph_module), classes, plan.change
+        )
+    fix = Fix(
+        verified=verified,
+        partitioner=partitioners[0] if len(partitioners) == 1 else partitioners,
+        quantizer=None,
+        nodes=tuple(node.name for node in plan.nodes),
+        modules=kept_off,
+        in_float=(),
+        needs=tuple(module for module in dict.fromkeys(needs) if module not in kept_off),
+        ranking=tuple(search.ranking),
+        code=plan.code(job),
+        before=before.report,
+        after=after.report,
+        cost_before=before.cost,
+        cost_after=after.cost,
+        in_fp32=tuple(dict.fromkeys(map(module_of, plan.in_fp32))),
+        without_passes=plan.change.without_passes,
+        cpu_only=plan.change.cpu_only,
+        program=after.program if verified or after.report.verdict != "faulty" else None,
+        _file=FixFile(verified, job.source.number(job.options) if job.source else 1, stored),
+    )
+    return MendedMethod(plan.applied_to(job), fix, after.graph, after.run)
+
+
+class _Search:
+    """Each attempt is a whole diagnosis of the model as the remedies leave it."""
+
+    def __init__(self, job: Job, method: str, first: _Attempt) -> None:
+        self.ranking: list[tuple[str, float]] = []
+        self._job, self._method, self.trials = job, method, trials_of(job, method)
+        self.has_settings = any(map(converter_of, job.lowering.partitioners))
+        self._attempts = {frozenset[Remedy](): first}
+
+    @cached_property
+    def _graph(self) -> tuple[list[Node], list[Unit]]:
+        return all_operators(self.trials.edge.graph_module), delegable_units(self.trials)
+
+    def plan(self, remedies: list[Remedy]) -> Plan:
+        needs_graph = any(remedy.is_by_node for remedy in remedies)
+        return Plan.of(remedies, *(self._graph if needs_graph else ([], [])))
+
+    def attempt(self, remedies: list[Remedy]) -> _Attempt:
+        if (key := frozenset(remedies)) not in self._attempts:
+            job = self.plan(remedies).applied_to(self._job)
+            try:
+                found = _Attempt.of(job, self._method, diagnosed(job))
+            except EttapError as error:  # Portable kernels may lack what was kept off.
+                found = _Attempt(not_built("with this change", error), None, is_blocked=True)
+            self._attempts[key] = found
+        return self._attempts[key]
+
+    def is_met(self, report: Report) -> bool:
+        """Whether the user has said what is good enough, and this is."""
+        score, criteria = report.outputs.score, self._job.criteria
+        return criteria.min_score is not None and score is not None and not criteria.fails(score)
+
+    def _is_enough(self, remedies: list[Remedy]) -> bool:
+        attempt = self.attempt(remedies)
+        is_sound = attempt.report.verdict != "faulty" and not attempt.is_blocked
+        return self.is_met(attempt.report) or is_sound
+
+    def _score(self, remedies: list[Remedy]) -> float:
+        score = self.attempt(remedies).report.outputs.score
+        return -math.inf if score is None or math.isnan(score) else score
+
+    def enough(self) -> list[Remedy]:
+        """One fault can hide another, so what is left is diagnosed again."""
+        chosen: list[Remedy] = []
+        for _ in range(_MOST_ROUNDS):
+            report = self.attempt(chosen).report
+            if not self._is_enough(chosen) and (dearer := self._dearer(chosen, report)) != chosen:
+                chosen = dearer
+                continue
+            found = remedies_for(report, has_settings=self.has_settings)
+            new = [remedy for remedy in found if remedy not in chosen]
+            if self._is_enough(chosen) or not new:
+                break
+            if report.outputs.score is None:
+                chosen += new
+                continue
+            scores = {remedy: self._score([*chosen, remedy]) for remedy in new}
+            new.sort(key=scores.__getitem__, reverse=True)
+            if not self.ranking:
+                self.ranking = [(remedy.culprit.module, scores[remedy]) for remedy in new]
+            while new and not self._is_enough(chosen):
+                chosen.append(new.pop(0))
+        return chosen
+
+    def _dearer(self, chosen: list[Remedy], report: Report) -> list[Remedy]:
+        """A remedy gives way to its fallback if its layer is still at fault, or nothing runs."""
+        wrong = {module for culprit in report.culprits for module in culprit.modules}
+        fails = (report.failure or self.attempt(chosen).is_blocked) and not report.culprits
+        stays = (not (fails or remedy.culprit.module in wrong) for remedy in chosen)
+        pairs = zip(chosen, stays, strict=True)
+        return list(dict.fromkeys(r if kept else r.fallback or r for r, kept in pairs))
+
+    def pared_down(self, chosen: list[Remedy]) -> list[Remedy]:
+        if not self._is_enough(chosen):
+            return chosen
+        for remedy in list(chosen):
+            others = [other for other in chosen if other is not remedy]
+            units = self._graph[1] if remedy.is_by_node else []
+            tries = [others] * bool(self.ranking) + [[*others, r] for r in narrower(remedy, units)]
+            chosen = next(filter(self._is_enough, tries), chosen)
+        return chosen
+
+
+def cost_of(job: Job, method: str, diagnosis: Diagnosis) -> Cost | None:
+    """Of the untapped program. A runner's time would be mostly that of starting it."""
+    if (program := diagnosis.untapped) is None:
+        return None
+    delegates = len(plan_of(program.executorch_program, method).delegates)
+    if job.target.runner or job.is_simulated:
+        return Cost(delegates, None, len(program.buffer))
+    with Session(program, method, job.target) as session:
+        runs = session.call(job.methods[method].subject.calls[:1] * _TIMED_CALLS)
+    return Cost(delegates, min(run.seconds or 0.0 for run in runs), len(program.buffer))

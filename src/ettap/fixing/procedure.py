@@ -1,0 +1,222 @@
+"""`fix`: first the quantization, by a search in PyTorch, and then the backend's own faults."""
+
+import contextlib
+import hashlib
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
+
+from ettap._files import StrPath
+from ettap.diagnosis.accuracy import on_the_target, scorer_of
+from ettap.diagnosis.methods import diagnosed
+from ettap.diagnosis.procedure import Diagnosis
+from ettap.etrecord.inputs import Call
+from ettap.fixing.all_methods import whole_fix
+from ettap.fixing.backend_fix import MendedMethod, cost_of, fix_of_the_backend
+from ettap.fixing.candidates import CandidateEvaluator, rounders_of
+from ettap.fixing.layout import PrecisionConfig, QuantizationLayout, WeightLayout
+from ettap.fixing.pasted_code import lines_for
+from ettap.fixing.precision_search import PrecisionSearch
+from ettap.fixing.pt2e_layout import Pt2eLayout
+from ettap.jobs.job import Job
+from ettap.measure.scoring import Part, Run, Scorer
+from ettap.model.quantize import quantized
+from ettap.model.schemes import Pt2eScheme, with_mix
+from ettap.report.fix import Fix
+from ettap.search.journal import SearchDigests
+from ettap.search.schedule import checked_executor, kept_journal
+from ettap.targets.raw import digest_of
+
+_ENOUGH_TO_HOLD_BACK = 30
+"""Calls."""
+_PROBE_ROWS = 8
+_MOST_LOWERINGS = 3
+
+
+@dataclass(frozen=True)
+class SearchOptions:
+    executor: Any = None
+    workers: int | None = None
+    journal: StrPath | None = None
+
+
+def fixed(job: Job, means: SearchOptions) -> Fix:
+    checked_executor(means.executor, means.workers)
+    return whole_fix(job, [_of_one_method(part, means) for part in job.apart()])
+
+
+def _of_one_method(job: Job, means: SearchOptions) -> MendedMethod:
+    name, method = job.only_method("fix")
+    first = diagnosed(job)
+    if not (method.scheme and first.measured and job.criteria.fails(first.report.outputs.score)):
+        return fix_of_the_backend(job, first)
+    scorer = scorer_of(job, name)
+    part, said = _split(scorer, has_state=bool(first.measured[name].graph.mutable))
+    with _bench(job, scorer, part, means) as bench:
+        search = PrecisionSearch(bench, part, job.progress)
+        choice, mended, lowerings = search.best(), None, 0
+        if choice == PrecisionConfig() and first.report.loss and first.report.loss.is_faithful:
+            choice = search.best(below=choice)  # It passes in PyTorch, but only just.
+        while choice is not None:
+            mended, lowerings = _lowered(job, first, bench.layout, choice), lowerings + 1
+            if part == "search":
+                mended = _on_held_back_data(mended, scorer, lowerings)
+            after = mended.fix.after
+            is_loss = (
+                after.verdict == "faulty" and after.loss and after.loss.is_faithful is not False
+            )
+            goes_on = is_loss and not mended.fix.verified and lowerings < _MOST_LOWERINGS
+            choice = search.best(below=choice) if goes_on else None
+    mended = mended or fix_of_the_backend(job, first)
+    curve, fix = tuple(search.curve), mended.fix
+    fix = replace(
+        fix,
+        curve=curve,
+        held_back=fix.held_back or said,
+        before=replace(first.report, curve=curve),
+        after=replace(fix.after, curve=curve),
+        cost_before=cost_of(job, name, first),
+    )
+    return replace(mended, fix=fix)
+
+
+def _split(scorer: Scorer, *, has_state: bool) -> tuple[Part, str]:
+    """Which data the search may see; and if that is all of it, why."""
+    if len(loops := scorer.criteria.evaluate) == 1:
+        return "all", (
+            "No data was held back: evaluate= both guided the search and checked it. Pass a pair, "
+            "whose second scores other data."
+        )
+    count = (
+        0 if loops else sum(1 for _ in itertools.islice(scorer.pieces("all"), _ENOUGH_TO_HOLD_BACK))
+    )
+    if loops or (count == _ENOUGH_TO_HOLD_BACK and not has_state):
+        return "search", ""
+    why = f"that takes {_ENOUGH_TO_HOLD_BACK} calls, and there are {count}"
+    why = "the calls are one sequence" if has_state else why
+    return "all", f"No data was held back: {why}. The score may be lower on other data."
+
+
+def _probe(scorer: Scorer, part: Part) -> list[Call]:
+    """The first few calls of the data that counts."""
+    calls: list[Call] = []
+
+    def is_enough() -> bool:
+        firsts = (
+            next((x for x in call if isinstance(x, Tensor) and x.dim()), [0]) for call in calls
+        )
+        return sum(map(len, firsts)) >= _PROBE_ROWS
+
+    def spying() -> Run:
+        run = scorer.reference()
+
+        def spy(given: list[Call]) -> Any:
+            for call in given:
+                calls.append(call)
+                if is_enough():
+                    raise _Enough
+            return run(given)
+
+        return spy
+
+    with contextlib.suppress(_Enough):
+        scorer.score(spying, part)
+    return calls or scorer.calls[:_PROBE_ROWS]
+
+
+class _Enough(BaseException):
+    """No `except Exception` in the user's loop catches it."""
+
+
+@contextlib.contextmanager
+def _bench(
+    job: Job, scorer: Scorer, part: Part, means: SearchOptions
+) -> Iterator[CandidateEvaluator]:
+    method, probe = job.only_method("fix")[1], _probe(scorer, part)
+    is_its_own = job.options.get("reference") is None
+    assert method.scheme is not None
+    if isinstance(method.scheme, Pt2eScheme):
+        layout: QuantizationLayout = Pt2eLayout(method.scheme, probe)
+    else:
+        known = method.float_model if is_its_own else None
+        layout = WeightLayout(method.scheme, known or method.scheme.export(method.scheme.module))
+    if is_its_own:  # The same model, quicker, and fit to be sent.
+        scorer = replace(scorer, reference=layout.network.start)
+    # The user's loop cannot be looked into, so it is known by what it says of the first candidate.
+    sites = layout.sites(PrecisionConfig())
+    own = scorer.score(lambda: layout.network.start(rounders_of(sites)), part)
+    tensors = [x for x in layout.network.attributes if isinstance(x, Tensor)]
+    facts = (
+        own,
+        job.criteria.float_score,
+        sorted(layout.layers),
+        *map(digest_of, (tensors, *probe)),
+    )
+    search = SearchDigests(hashlib.sha256(repr(facts).encode()).hexdigest())
+    executor, width = checked_executor(means.executor, means.workers)
+    place = means.journal or job.options.get("cache", True)
+    with kept_journal(place, search, math.inf) as journal:
+        bench = CandidateEvaluator(
+            layout, scorer, probe, journal, executor, width if executor else 1
+        )
+        bench.keep({part}, own)
+        yield bench
+
+
+def _lowered(
+    job: Job, first: Diagnosis, layout: QuantizationLayout, choice: PrecisionConfig
+) -> MendedMethod:
+    if choice == PrecisionConfig():
+        return fix_of_the_backend(job, first)
+    (name, method), mix = job.only_method("fix"), layout.mix(choice)
+    scheme = method.scheme
+    assert scheme is not None
+    job.progress("Quantizing with the chosen mix")
+    subject = quantized(method.subject, scheme, mix)
+    given = subject if method.given is method.subject else method.given
+    lowering = job.lowering.for_another(subject.exported)
+    job = replace(
+        job, methods={name: replace(method, given=given, subject=subject)}, lowering=lowering
+    )
+    mended = fix_of_the_backend(job, diagnosed(job))
+
+    def modules(layers: frozenset[str]) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(m for layer, m in layout.layers.items() if layer in layers))
+
+    fix = replace(
+        mended.fix,
+        quantizer=with_mix(scheme.quantizer(), mix, scheme.backend)
+        if isinstance(scheme, Pt2eScheme)
+        else None,
+        in_float=modules(choice.in_float),
+        finer=modules(choice.finer),
+        ranges=mix.ranges,
+        code=lines_for(scheme, mix, mended.fix.code),
+        _file=replace(mended.fix._file, mixes=(scheme.stored(mix),)),
+    )
+    return replace(mended, fix=fix)
+
+
+def _on_held_back_data(mended: MendedMethod, scorer: Scorer, lowerings: int) -> MendedMethod:
+    job, fix, criteria = mended.job, mended.fix, mended.job.criteria
+    if fix.program is None or mended.graph is None:
+        return mended
+    job.progress("Scoring the lowered program on the data that was held back")
+    if criteria.evaluate and criteria.max_drop is not None:
+        own = scorer.score(scorer.reference, "held back").value
+        criteria = replace(criteria, min_score=own - criteria.max_drop)
+    with on_the_target(job, job.only_method("fix")[0], fix.program, mended.graph) as start:
+        score = scorer.score(start, "held back")
+    data = f"{score.calls} calls" if score.calls else "data"
+    said = (
+        f"On {data} that the search has not seen, the lowered program scores {score.value:.4g}; "
+        f"{criteria.min_score:.4g} passes."
+    ) + f" It is try {lowerings} on that data." * (lowerings > 1)
+    if criteria.fails(score.value):
+        after = replace(fix.after, verdict="faulty", doubts=[said, *fix.after.doubts])
+        fix = replace(fix, verified=False, after=after, program=None)
+    return replace(mended, fix=replace(fix, held_back=said))

@@ -1,0 +1,149 @@
+"""What can be done about a culprit, and how to write that in a lowering script."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from executorch.exir.backend.partitioner import Partitioner
+from torch.fx import Node
+
+from ettap.jobs.job import Job
+from ettap.model.mending import mended, selector_of, settings_of
+from ettap.partitioner_wrappers.configuring import converter_of
+from ettap.passes.graph.nodes import module_of, op_name
+from ettap.passes.graph.stretches import is_product, role_of
+from ettap.passes.graph.units import Unit, layers_in, units_with
+from ettap.report.fix_file import Change, Place
+from ettap.report.report import Report
+from ettap.report.types import Culprit
+
+How = Literal["off", "fp32", "pass", "cpu"]
+
+
+@dataclass(frozen=True)
+class Remedy:
+    """Nodes to keep off the delegate or in fp32, or a setting."""
+
+    how: How
+    names: tuple[str, ...]
+    """Nodes of the edge graph, or passes of the converter."""
+    culprit: Culprit = field(compare=False)
+    fallback: "Remedy | None" = field(default=None, compare=False)
+    """The next cheapest."""
+
+    @property
+    def is_by_node(self) -> bool:
+        return self.how in ("off", "fp32")
+
+
+def is_delegated(culprit: Culprit) -> bool:
+    is_portable = culprit.computed_by.startswith(("the portable", "a graph pass", "the model"))
+    return culprit.kind == "backend" or (culprit.kind == "precision" and not is_portable)
+
+
+def remedies_for(report: Report, *, has_settings: bool) -> list[Remedy]:
+    found = [_cheapest(c, has_settings) for c in report.culprits if is_delegated(c) and c.nodes]
+    return list(dict.fromkeys(found))
+
+
+def _cheapest(culprit: Culprit, has_settings: bool) -> Remedy:
+    """What leaves most on the accelerator comes first. To use only the CPU leaves nothing there."""
+    ways: list[tuple[How, tuple[str, ...]]] = [("off", culprit.nodes)]
+    if has_settings and (culprit.kind == "precision" or culprit.introduced_in == "runtime"):
+        ways.insert(0, ("fp32", culprit.nodes))
+    if has_settings and culprit.introduced_by:
+        ways.insert(0, ("pass", (culprit.introduced_by, *culprit.also_introduced_by)))
+    if has_settings and culprit.introduced_in == "runtime":
+        ways.append(("cpu", ()))
+    remedy = Remedy(*ways.pop(), culprit)
+    while ways:
+        remedy = Remedy(*ways.pop(), culprit, remedy)
+    return remedy
+
+
+def narrower(remedy: Remedy, units: Sequence[Unit]) -> Iterator[Remedy]:
+    """Each of its units alone. The last is where a fused group went wrong; products cost most."""
+    own = [u for u in units if remedy.is_by_node and any(n.name in remedy.names for n in u)]
+    if len(own) > 1:
+        for unit in sorted(own, key=lambda unit: not any(map(is_product, unit)))[::-1]:
+            yield replace(remedy, names=tuple(node.name for node in layers_in(unit)))
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Remedies as a change to the partitioners."""
+
+    change: Change
+    nodes: tuple[Node, ...]
+    """The layers that it takes from the delegate."""
+    in_fp32: tuple[Node, ...]
+
+    @staticmethod
+    def of(
+        remedies: Collection[Remedy], operators: Sequence[Node], units: Sequence[Unit]
+    ) -> "Plan":
+        def names(how: How) -> list[str]:
+            return sorted({name for r in remedies if r.how == how for name in r.names})
+
+        def chosen(how: How) -> list[Unit]:
+            wanted = set(names(how))
+            return units_with(units, {node for node in operators if node.name in wanted})
+
+        off = chosen("off")
+        wide = [unit for unit in chosen("fp32") if unit not in off]
+        change = Change(
+            _plainest(off, operators, units),
+            _plainest(wide, operators, units),
+            tuple(names("pass")),
+            any(remedy.how == "cpu" for remedy in remedies),
+        )
+        return Plan(
+            change,
+            tuple(node for unit in off for node in layers_in(unit)),
+            tuple(node for unit in wide for node in layers_in(unit)),
+        )
+
+    def applied_to(self, job: Job) -> Job:
+        if self.change == Change():
+            return job
+        return replace(job, lowering=replace(job.lowering, partitioners=self.partitioners(job)))
+
+    def partitioners(self, job: Job) -> list[Partitioner]:
+        return [mended(partitioner, self.change) for partitioner in job.lowering.partitioners]
+
+    def code(self, job: Job) -> str:
+        """The lines to paste."""
+        lines, off = list[str](), self.change.off and selector_of(*self.change.off)
+        if settings := ", ".join(f"{k}={v!r}" for k, v in settings_of(self.change).items()):
+            own = job.lowering.partitioners
+            places = [f"partitioners[{i}]" for i, each in enumerate(own) if converter_of(each)]
+            for name in places if len(own) > 1 else ["partitioner"]:
+                lines += [f"{name} = ettap.configured({name}, {settings})"]
+        if off and len(job.lowering.partitioners) > 1:
+            lines += [
+                f"partitioners = [ettap.ExcludingPartitioner(p, {off}) for p in partitioners]"
+            ]
+        elif off:
+            lines += [f"partitioner = ettap.ExcludingPartitioner(partitioner, {off})"]
+        used = [name for name in ("modules", "nodes", "ops") if f"{name}(" in "".join(lines)]
+        imports = [f"from ettap.taps import {', '.join(used)}"] if used else []
+        imports = ["import ettap", *imports, ""] if used or settings else []
+        return "\n".join(imports + lines)
+
+
+def _plainest(
+    off: Sequence[Unit], operators: Sequence[Node], units: Sequence[Unit]
+) -> tuple[Place, ...]:
+    """By module where that is exact, since the names of nodes change with the model."""
+    wanted, places = {unit[0] for unit in off}, dict[Place, None]()
+    for unit in off:
+        main = max(unit, key=role_of)
+        ways = [Place(node=main.name)]
+        if module := module_of(main):
+            ways[:0] = [Place(module), Place(module, op_name(main))]
+        for way in ways:
+            taken = {u[0] for u in units_with(units, selector_of(way).select(operators).nodes)}
+            if unit[0] in taken and taken <= wanted:
+                break
+        places[way] = None
+    return tuple(places)

@@ -1,0 +1,1 @@
+"""A question about a recording, checked and made ready; and the builds that it needs."""

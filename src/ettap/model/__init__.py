@@ -1,0 +1,1 @@
+"""The user's model before lowering: exported, quantized, and with its inputs."""

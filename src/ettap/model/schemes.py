@@ -1,0 +1,146 @@
+"""How a model is quantized, in a form that can do it again with exceptions."""
+
+import copy
+import hashlib
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+
+from ettap.backends import Backend
+from ettap.etrecord.arguments import Arguments
+from ettap.model.exported import private_copy
+from ettap.model.mending import digest_of_graph, selector_of
+from ettap.passes.excluding_quantizer import ExcludingQuantizer, QuantizerWrapper
+from ettap.passes.mixed_quantizer import MixedQuantizer, frozen, has_a_range, value_of
+from ettap.report.fix_file import Mix, MixFix, Place
+
+Export = Callable[[nn.Module], ExportedProgram]
+GroupKey = tuple[frozenset[str], str]
+"""The values that share an observer, and its kind."""
+
+
+def with_mix(quantizer: Any, mix: Mix, backend: Backend) -> Any:
+    if mix.finer or mix.ranges:
+        finer = backend.quantizers[backend.finer]() if mix.finer and backend.finer else None
+        layers = selector_of(*mix.finer) if mix.finer else None
+        quantizer = MixedQuantizer(quantizer, finer=finer, layers=layers, ranges=mix.ranges)
+    return ExcludingQuantizer(quantizer, selector_of(*mix.in_float)) if mix.in_float else quantizer
+
+
+def key_of(values: Iterable[str], observer: Any) -> GroupKey:
+    kind = (type(observer).__name__, observer.dtype, observer.quant_min, observer.quant_max)
+    return frozenset(values), repr(kind)
+
+
+@dataclass(frozen=True)
+class Pt2eScheme:
+    """With a PT2E quantizer."""
+
+    graph: GraphModule
+    """In float. It is only ever copied."""
+    quantizer: Callable[[], Any]
+    calibration: Callable[[], Iterable[Arguments]]
+    fold_quantize: bool
+    backend: Backend
+    export: Export
+    calibrated: dict[GroupKey, Any] = field(default_factory=dict)
+    """Observers change no value, so what one has found holds in every mix."""
+
+    def prepared(self, quantizer: Any) -> GraphModule:
+        from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e
+
+        prepared: GraphModule = prepare_pt2e(copy.deepcopy(self.graph), quantizer)
+        return prepared
+
+    def calibrate(self, mix: Mix) -> GraphModule:
+        reusing = _Reusing(with_mix(self.quantizer(), mix, self.backend), self.calibrated)
+        prepared, buffers = self.prepared(reusing), dict(self.graph.named_buffers())
+        for args, kwargs in self.calibration():
+            prepared(*args, **kwargs)
+        for name, buffer in prepared.named_buffers():
+            if name in buffers:
+                buffer.copy_(buffers[name])
+        self.calibrated.update({key: frozen(observer) for key, observer in reusing.new.items()})
+        return prepared
+
+    def program(self, mix: Mix) -> ExportedProgram:
+        from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
+
+        return self.export(convert_pt2e(self.calibrate(mix), fold_quantize=self.fold_quantize))
+
+    def stored(self, mix: Mix) -> MixFix:
+        return MixFix(digest_of_graph(self.graph), self.backend.name, mix)
+
+
+class _Reusing(QuantizerWrapper):
+    def __init__(self, inner: Any, known: Mapping[GroupKey, Any]) -> None:
+        super().__init__(inner)
+        self._known, self.new = known, dict[GroupKey, Any]()
+
+    def prepare_obs_or_fq_callback(self, model: GraphModule, observers: dict[Any, Any]) -> None:
+        super().prepare_obs_or_fq_callback(model, observers)
+        groups: dict[int, list[Any]] = {}
+        for place, observer in observers.items():
+            is_plain = not hasattr(observer, "activation_post_process")  # That one does round.
+            if is_plain and has_a_range(observer) and "forward" not in vars(observer):
+                groups.setdefault(id(observer), []).append(place)
+        for places in groups.values():
+            key = key_of((value_of(place).name for place in places), observers[places[0]])
+            if key in self._known:  # A copy, since the graph goes by the identity of observers.
+                observers.update(dict.fromkeys(places, copy.copy(self._known[key])))
+            else:
+                self.new[key] = observers[places[0]]
+
+
+@dataclass(frozen=True)
+class WeightScheme:
+    """With torchao's `quantize_`, which gives layers other weights."""
+
+    module: nn.Module
+    """In float."""
+    weights: Mapping[str, Any]
+    """The quantized ones, by layer."""
+    backend: Backend
+    export: Export
+    names: Mapping[str, str] = field(default_factory=dict)
+    """What `quantize_` called each layer, if it was given only a part of the module."""
+
+    def program(self, mix: Mix) -> ExportedProgram:
+        module = private_copy(self.module)  # torchao replaces weights, and never writes to them.
+        for name, weight in self.weights.items():
+            if any(place.module == name for place in mix.finer):
+                in_8_bits(module.get_submodule(name))
+            elif all(place.module != name for place in mix.in_float):
+                module.get_submodule(name).weight = weight
+        return self.export(module)
+
+    def stored(self, mix: Mix) -> MixFix:
+        def renamed(places: tuple[Place, ...]) -> tuple[Place, ...]:
+            return tuple(Place(self.names.get(str(p.module), p.module)) for p in places)
+
+        own = Mix(renamed(mix.in_float), renamed(mix.finer))
+        return MixFix(digest_of_layers(self.module, mix), self.backend.name, own)
+
+
+Scheme = Pt2eScheme | WeightScheme
+
+
+def in_8_bits(layer: nn.Module) -> nn.Module:
+    from torchao.quantization import Int8DynamicActivationIntxWeightConfig, PerAxis, quantize_
+
+    quantize_(layer, Int8DynamicActivationIntxWeightConfig(torch.int8, PerAxis(0)))
+    return layer
+
+
+def digest_of_layers(module: nn.Module, mix: Mix) -> str:
+    layers = dict(module.named_modules())
+    weights = (
+        getattr(layers.get(str(p.module)), "weight", None) for p in (*mix.in_float, *mix.finer)
+    )
+    shapes = [None if weight is None else list(weight.shape) for weight in weights]
+    return hashlib.sha256(repr(shapes).encode()).hexdigest()[:32]

@@ -1,0 +1,116 @@
+"""`ettap apply`: the one watcher that does change a lowering."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from executorch.exir.backend.partitioner import Partitioner
+
+from ettap.backends import backend_named
+from ettap.errors import EttapError
+from ettap.lowering.recorded import RecordedLowering
+from ettap.model.mending import classes_of, digest_of_graph, mended
+from ettap.model.schemes import digest_of_layers, in_8_bits, with_mix
+from ettap.partitioner_wrappers.relowering import WholeModule
+from ettap.recording.exports import Call, Exports
+from ettap.recording.watcher import Watcher
+from ettap.report.fix_file import FixFile, MixFix, Place
+from ettap.targets.runtime import load_kernels
+
+_AGAIN = "Run `ettap fix --save` on this command again."
+
+
+class Refusal(BaseException):
+    """Stops the command before it writes a program. No `except Exception` of its own catches it."""
+
+
+class _Mixer(Exports):
+    def __init__(self, mixes: Sequence[MixFix]) -> None:
+        super().__init__()
+        self.unused, self._done = list(mixes), set[Place]()
+
+    def prepare(self, call: Call, arguments: dict[str, Any]) -> None:
+        digest = digest_of_graph(arguments["model"])
+        if own := next((each for each in self.unused if each.model == digest), None):
+            backend = backend_named(own.backend)
+            arguments["quantizer"] = with_mix(arguments["quantizer"], own.mix, backend)
+            self.unused.remove(own)
+
+    def quantize(self, call: Call, arguments: dict[str, Any]) -> None:
+        """The layers of the fix get their float weights back. It may take several calls."""
+        model = arguments["model"]
+        meant = [each for each in self.unused if each.model == digest_of_layers(model, each.mix)]
+        places = [(each, p) for each in meant for p in (*each.mix.in_float, *each.mix.finer)]
+        layers = [model.get_submodule(place.module) for _, place in places]
+        before = [layer.weight for layer in layers]
+        call()
+        for (each, place), layer, weight in zip(places, layers, before, strict=True):
+            if layer.weight is not weight:
+                layer.weight = weight
+                vars(layer).pop("extra_repr", None)
+                if place in each.mix.finer:
+                    in_8_bits(layer)
+                self._done.add(place)
+        for each in meant:
+            if self._done >= {*each.mix.in_float, *each.mix.finer}:
+                self.unused.remove(each)
+
+
+class FixApplier(Watcher):
+    def __init__(self, fix: FixFile) -> None:
+        self._mixer = _Mixer(fix.mixes)
+        super().__init__(exports=self._mixer)
+        self._fix, self._refusal = fix, ""
+
+    def partitioner_for(self, number: int, method: str, given: Partitioner) -> Partitioner:
+        if number != self._fix.lowering or (own := self._fix.methods.get(method)) is None:
+            return given
+        if own.change.off:
+            load_kernels()
+        return mended(given, own.change)
+
+    def shown(self, recording: RecordedLowering) -> None:
+        if self._is_meant(recording) and self._mixer.unused:
+            self._refuse("The model that is quantized has changed since the fix was made.")
+        for name, own in self._fix.methods.items() if self._is_meant(recording) else ():
+            if name not in recording.edges:
+                self._refuse(f"The fix is for a method {name!r}, which this model does not have.")
+            if digest_of_graph(recording.edges[name].graph_module) != own.graph:
+                self._refuse(f"The graph of {name} has changed since the fix was made.")
+
+    def emitting(self, recording: RecordedLowering) -> None:
+        for name, own in self._fix.methods.items() if self._is_meant(recording) else ():
+            if any(isinstance(each, WholeModule) for each in recording.partitioners(name)):
+                self._refuse(
+                    "The command lowers its whole module with to_backend, so no layer can be kept "
+                    "off the delegate. Lower it with a partitioner."
+                )
+            used = classes_of(recording.partitioners(name))
+            if used[: len(own.partitioners)] != own.partitioners:
+                self._refuse(
+                    f"The fix is for {' and '.join(own.partitioners)}, and {name} is lowered with "
+                    f"{' and '.join(used) or 'no partitioner'}."
+                )
+        if self.trouble:
+            self._refuse(f"The fix cannot be applied ({self.trouble}).")
+
+    def check(self, status: int) -> None:
+        """After the command, which has ended with this exit code."""
+        if self._refusal:
+            raise EttapError(f"{self._refusal} The command was stopped. {_AGAIN}")
+        made = [each for each in self.finished if self._is_meant(each)]
+        if status == 0 and (self._fix.methods or self._fix.mixes) and not made:
+            raise EttapError(
+                f"The fix is for lowering {self._fix.lowering}, and the command made no such "
+                f"program, so nothing that it wrote is mended. {_AGAIN}"
+            )
+        if status == 0 and any(isinstance(each.outcome, Exception) for each in made):
+            raise EttapError(
+                f"The mended lowering failed, and the command went on without it. {_AGAIN}"
+            )
+
+    def _is_meant(self, recording: RecordedLowering) -> bool:
+        return recording.number == self._fix.lowering
+
+    def _refuse(self, reason: str) -> None:
+        self._refusal = reason
+        raise Refusal(reason)

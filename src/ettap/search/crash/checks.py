@@ -1,0 +1,160 @@
+"""The checks that tell a program's failure from one of ettap's own, or of the set-up.
+
+Each returns the other explanation that it found, or "". `judge.failure` draws the conclusion.
+"""
+
+from dataclasses import replace
+from functools import partial
+
+import torch
+from executorch.exir import ExecutorchProgramManager
+from torch import Tensor, nn
+
+from ettap.backends import backend_for, backend_of
+from ettap.etrecord.inputs import slots_of_graph, slots_of_plan
+from ettap.etrecord.plans import plan_of
+from ettap.judge.failure import FailureEvidence
+from ettap.lowering.lowering import Lowering
+from ettap.partitioner_wrappers.wrapper import unwrapped
+from ettap.report.types import Failure
+from ettap.search.crash.missing import without_kernel
+from ettap.search.outcome import Outcome, outcome_of
+from ettap.search.trial import Trials
+from ettap.targets.host import LIBRARIES
+from ettap.targets.session import Session
+
+RUNNING = ("load", "execute")
+_NOT_INSTALLED = ("ModuleNotFoundError:", "ImportError:")
+_IN_EVERY_RUNTIME = {"aten", "dim_order_ops", "executorch_prim"}
+_ALSO_ON_THE_HOST = {"quantized_decomposed"}
+
+
+def before_any_build(trials: Trials) -> FailureEvidence:
+    """What the user's own program shows. Raises `NoRuntimeError` if it needs another runtime."""
+    own = trials.lowering.own_build
+    if not isinstance(own, ExecutorchProgramManager):
+        return FailureEvidence(None, {"inputs": ""})
+    for delegate in plan_of(own.executorch_program, trials.method).delegates:
+        trials.target.require(backend_for(delegate.id))
+    return FailureEvidence(None, {"inputs": _other_interface(trials, own)})
+
+
+def _other_interface(trials: Trials, own: ExecutorchProgramManager) -> str:
+    """A pass of `to_executorch` may retype inputs and outputs, as Qualcomm's BuildQuantIo does."""
+    plan, graph = plan_of(own.executorch_program, trials.method), trials.exported
+    count = len(graph.graph_signature.user_outputs)
+    returned = graph.graph.output_node().args[0]
+    values = [getattr(node, "meta", {}).get("val") for node in returned[len(returned) - count :]]
+    put_out = slots_of_plan(plan, of_outputs=True)
+    sides = {
+        "input": ([slot.dtype for slot in slots_of_graph(graph)], slots_of_plan(plan)),
+        "output": ([getattr(x, "dtype", None) for x in values], put_out[len(put_out) - count :]),
+    }
+    for side, (dtypes, slots) in sides.items():
+        for index, (dtype, slot) in enumerate(zip(dtypes, slots, strict=False)):
+            if dtype and slot.dtype and dtype != slot.dtype:
+                return (
+                    f"The command made its program, but ettap cannot judge it: {side} {index} is "
+                    f"{slot.dtype} there and {dtype} in its graph, since a pass of to_executorch "
+                    "changed it. Diagnose an export that keeps its inputs and outputs as they are."
+                )
+    return ""
+
+
+def of_the_set_up(trials: Trials, failure: Failure) -> FailureEvidence:
+    """The checks that need no build of the model. Raises if PyTorch refuses the inputs too."""
+    evidence = replace(before_any_build(trials), failure=failure)
+    evidence = evidence.with_checks({"installed": _not_installed(trials, failure)})
+    if evidence.is_explained_away:
+        return evidence
+    if failure.stage == "execute":
+        trials.expected.values  # noqa: B018
+    return evidence.with_checks({"control": _fails_on_anything(trials, failure)})
+
+
+def _not_installed(trials: Trials, failure: Failure) -> str:
+    if failure.stage == "lowering":
+        if not failure.message.startswith(_NOT_INSTALLED):
+            return ""
+        return f"Lowering needs a package that does not import. Install it.\n{failure.message}"
+    known = _IN_EVERY_RUNTIME | (set() if trials.target.runner else _ALSO_ON_THE_HOST)
+    spaces = {name: name.partition("::")[0] for name in without_kernel(failure.message)}
+    if not (lacking := [name for name, space in spaces.items() if space not in known]):
+        return ""
+    libraries = " and ".join(sorted({spaces[name] for name in lacking}))
+    who = "The runner" if trials.target.runner else "The installed runtime"
+    return (
+        f"{who} does not have the kernel library for {libraries}, so it cannot load this program "
+        f"({', '.join(lacking)}). Pass a runner that is linked with that library, or list a build "
+        f"of the library for this machine in {LIBRARIES}."
+    )
+
+
+class _Sum(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return x + x
+
+
+def _fails_on_anything(trials: Trials, failure: Failure) -> str:
+    """The control. It has two graphs, since the operator of one may be the model's own fault."""
+
+    def tried(model: type[nn.Module], *, delegated: bool = True) -> Outcome:
+        return trials.uncounted(partial(_control, model=model, delegated=delegated))
+
+    def fails(outcome: Outcome) -> bool:
+        if failure.stage == "lowering":
+            names = {said.partition(":")[0] for said in (outcome.message, failure.message)}
+            return outcome.kind == "lowering" and (outcome.is_fatal or len(names) == 1)
+        return outcome.kind in (RUNNING if trials.target.runner else (failure.stage,))
+
+    if not fails(tried(_Sum)):
+        return ""
+    where = "the runner" if trials.target.runner else "the installed runtime"
+    if failure.stage != "lowering" and fails(tried(_Sum, delegated=False)):
+        return f"{failure.message}\nA single sum fails with nothing delegated too. Check {where}."
+    if tried(nn.ReLU) == Outcome("passed"):
+        return ""
+    titles = list(dict.fromkeys(backend_of(each).title for each in trials.lowering.partitioners))
+    backends = " and ".join(titles)
+    if failure.stage == "lowering":
+        together = ", and that these partitioners can follow one another" * (len(titles) > 1)
+        return (
+            f"Even a single sum does not lower to {backends} here, so no layer is at fault. Check "
+            f"its toolchain and the partitioner's settings{together}.\n{failure.message}"
+        )
+    return (
+        f"{failure.message}\nA single delegated sum fails too. Check that {where} has {backends}, "
+        f"and that the program is for this chip and driver. {trials.target.device}".rstrip()
+    )
+
+
+def _control(trials: Trials, model: type[nn.Module], *, delegated: bool) -> Outcome:
+    x, own = torch.ones(1, 4, 4, 4), trials.lowering
+    lowering = Lowering(own.backend, list(map(unwrapped, own.partitioners)))
+    if not delegated:
+        lowering = Lowering(backend_of(None), [])
+    program = lowering.program({"forward": torch.export.export(model(), (x,))})
+    with Session(program, "forward", trials.target) as session:
+        session.call([[x]])
+        return Outcome("passed", "" if session.plan.delegates else "Nothing was delegated.")
+
+
+def own_outcome(trials: Trials) -> Outcome | None:
+    """Of the program that the user's command made. None if ettap has none."""
+    own = trials.lowering.own_build
+    if not isinstance(own, ExecutorchProgramManager):
+        return None
+    return outcome_of(lambda: trials.judged(trials.run(own)))
+
+
+def unlike_the_command(trials: Trials, replay: Outcome, own: Outcome | None) -> str:
+    """Whether ettap's untapped build fails where the command's own program does not."""
+    is_ours = trials.lowering.has_lowered and replay.kind == "lowering"
+    if not (is_ours or (own and replay.kind in RUNNING and own.kind != replay.kind)):
+        return ""
+    said = replay.message.strip().split("\n")[0 if replay.kind == "lowering" else -1]
+    return (
+        f"The command lowered its model, but ettap's own replay of that fails at {replay.kind} "
+        f"({said}), so no layer was judged. This is no fault of the program. A pass or a "
+        "partitioner that works only once, or only on the command's own objects, can cause it."
+    ) + (f" {own.message}" if own and own.kind == "wrong" else "")
