@@ -63,7 +63,7 @@ $(VENV)/bin/uv:
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/python -m pip install --quiet $$(grep '^uv==' constraints.txt)
 
-$(VENV)/.ready: pyproject.toml constraints.txt | $(VENV)/bin/uv
+$(VENV)/.ready: pyproject.toml setup.py constraints.txt | $(VENV)/bin/uv
 	$(VENV)/bin/uv pip install --quiet --python $(VENV) -c constraints.txt -e '.[dev]'
 	touch $@
 
@@ -86,13 +86,13 @@ $(VENV)/vulkan/.ready: | $(VENV)/bin/uv
 		mesa-lavapipe=26.2.3 libvulkan-loader=1.4.341.0
 	touch $@
 
-$(OLDEST)/.ready: pyproject.toml constraints-oldest.txt | $(VENV)/bin/uv
+$(OLDEST)/.ready: pyproject.toml setup.py constraints-oldest.txt | $(VENV)/bin/uv
 	$(PYTHON) -m venv --without-pip $(OLDEST)
 	$(VENV)/bin/uv pip install --quiet --python $(OLDEST) -c constraints-oldest.txt -e '.[test]'
 	touch $@
 
 # optimum-executorch pins an older transformers. Ultralytics comes without its platform's client.
-$(EXPORTERS)/.ready: pyproject.toml constraints.txt | $(VENV)/bin/uv
+$(EXPORTERS)/.ready: pyproject.toml setup.py constraints.txt | $(VENV)/bin/uv
 	$(PYTHON) -m venv --without-pip $(EXPORTERS)
 	grep -Ev '^(transformers|huggingface.hub|tokenizers)==' constraints.txt > $(EXPORTERS)/pins.txt
 	$(VENV)/bin/uv pip install --quiet --python $(EXPORTERS) -c $(EXPORTERS)/pins.txt -e '.[test]' \

@@ -232,6 +232,8 @@ class Backend:
     runtime_variables: Callable[[], Mapping[str, str]] = dict
     """The environment in which the installed runtime can run it. Only its own runs get that.
     It may load libraries with `torch.ops.load_library`, or raise a `NoRuntimeError`."""
+    has_steady_payload: bool = True
+    """False if two lowerings of one graph give other bytes, as with a random identifier."""
     lowered_by: Sequence[str] | None = None
-    """The packages that hold all that lowers for it, its partitioner's first. Only then
-    are its builds cached, or made beside another. None if it calls an SDK or reads other files."""
+    """The packages that hold all that lowers for it, its partitioner's first. Only then are
+    its builds made beside another, or cached without a recording. None if it calls an SDK."""

@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, Phase, settings
 from typer.testing import CliRunner
 
 from ettap.cli import app
-from ettap.targets.build_runner import build_runner
+from ettap.targets.build_runner import compile_runner
 
 # Without this variable, ExecuTorch's Qualcomm backend would download an SDK.
 os.environ.setdefault("QNN_SDK_ROOT", "")
@@ -61,7 +61,7 @@ def own(tmp_path_factory):
 @pytest.fixture(scope="session")
 def runners(own, tmp_path_factory):
     folder = tmp_path_factory.mktemp("stock")
-    build_runner(folder / "both", Path(__file__).parent / "support" / "stock_runner.cpp")
+    compile_runner(folder / "both", Path(__file__).parent / "support" / "stock_runner.cpp")
     found = {"own": own}
     for name in ("executor_runner", "qnn_executor_runner"):
         built = os.environ.get(f"ETTAP_TEST_{name.upper()}", folder / "both")

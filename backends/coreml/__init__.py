@@ -79,6 +79,7 @@ CORE_ML = Backend(
     converter=settings.CONVERTER,
     merges_outputs=True,
     has_etdump=False,
+    has_steady_payload=False,
     lowered_by=("executorch.backends.apple.coreml", "coremltools.converters.mil"),
     lost_state_hint="Core ML starts its states as zeros. "
     "Pass take_over_mutable_buffer=False to its partitioner.",

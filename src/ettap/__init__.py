@@ -11,6 +11,7 @@ from ettap.errors import EttapError, EttapWarning
 if TYPE_CHECKING:
     from ettap import metrics, taps, testing
     from ettap.api import ablate, diagnose, extract, fix, repro
+    from ettap.comparing import diff
     from ettap.diagnosis.analyze import analyze
     from ettap.etrecord.comparator import comparator
     from ettap.etrecord.etrecord import save_etrecord
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
     from ettap.passes.mixed_quantizer import MixedQuantizer
     from ettap.passes.resolve_debug_handle import ResolveDebugHandle
     from ettap.recording.recording import capture
-    from ettap.report.diff import diff
     from ettap.report.report import Report
     from ettap.targets.api import run
 
@@ -73,7 +73,7 @@ _HOMES = {
     "comparator": "etrecord.comparator",
     "configured": "partitioner_wrappers.configuring",
     "diagnose": "api",
-    "diff": "report.diff",
+    "diff": "comparing",
     "extract": "api",
     "fix": "api",
     "repro": "api",

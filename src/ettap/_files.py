@@ -107,15 +107,6 @@ def scratch() -> Iterator[Path]:
         yield folder
 
 
-def cache_folder(*inside: str) -> Path | None:
-    """None if the user has no place for one."""
-    with suppress(OSError, RuntimeError):
-        home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-        (folder := Path(home, "ettap", *inside)).mkdir(0o700, parents=True, exist_ok=True)
-        return folder
-    return None
-
-
 @contextmanager
 def space_checked() -> Iterator[None]:
     """A full disk makes others' code fail in many ways, none of which is the model's fault."""

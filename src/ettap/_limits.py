@@ -10,6 +10,8 @@ GIB = 2**30
 
 @dataclass(frozen=True)
 class Limit:
+    """The most that ettap takes of something, and what to do about more."""
+
     most: int
     unit: str
     way_out: str
@@ -31,6 +33,7 @@ TAPS = Limit(50_000, "taps", "Choose fewer with taps=.")
 CALLS = Limit(10_000, "calls", "Give fewer inputs.")
 LARGE_FILE = Limit(64 * GIB, "bytes", "Check that it is the right file.")
 """A model, a program, a record, a debug buffer or a run."""
+RECORDING = Limit(64 * GIB, "bytes", "Record a part of the model, such as its first blocks.")
 SMALL_FILE = Limit(4 * GIB, "bytes", "Check that it is the right file.")
 """Inputs and ETDumps, which are read whole."""
 APP_OUTPUT = Limit(GIB, "bytes", "Give fewer calls, or a lower --tap-budget.")

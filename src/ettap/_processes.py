@@ -15,10 +15,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
-from ettap import _janitor
+from ettap import _janitor, _watch
 
 Value = TypeVar("Value")
 MARK = "ETTAP_PROCESS_"
+end_at_once = os._exit
+"""The function itself, which a watched process replaces."""
 _POLL = 0.1
 _WINDOWS_EXCEPTIONS = 0xC0000000
 # So that the terminal's Ctrl-C reaches ettap alone. Each system ignores the other's setting.
@@ -29,7 +31,7 @@ _APART: Any = {
 
 
 class _Ledger:
-    """What this process has to clear away. A janitor holds a copy, in case it cannot."""
+    """A list of what this process has to clear away. A janitor holds a copy, in case it cannot."""
 
     def __init__(self) -> None:
         self.owner, self._lock = os.getpid(), threading.RLock()
@@ -92,7 +94,7 @@ def removed_at_the_end(path: os.PathLike[str]) -> Iterator[None]:
 
 
 class Process(subprocess.Popen[bytes]):
-    """Leaving its block ends it and all that it has started, unless it has ended by itself."""
+    """A child process. Leaving its block ends it and all that it started, unless it has ended."""
 
     def __init__(
         self,
@@ -104,7 +106,8 @@ class Process(subprocess.Popen[bytes]):
     ) -> None:
         self._mark = MARK + secrets.token_hex(8).upper()
         _ledger().note(self._mark, True)
-        environment = {**os.environ, **(variables or {}), self._mark: "1"}
+        inherited = {name: value for name, value in os.environ.items() if name != _watch.VARIABLE}
+        environment = {**inherited, **(variables or {}), self._mark: "1"}
         super().__init__(words, env=environment, **(_APART if apart else {}), **options)
 
     def end(self) -> None:

@@ -20,15 +20,19 @@ from ettap.diagnosis.generate import with_prompt
 from ettap.diagnosis.methods import each_diagnosed, joined
 from ettap.diagnosis.overlay import check_overlay, with_overlay
 from ettap.diagnosis.subgraphs import SubgraphExtractor
-from ettap.errors import EttapWarning
+from ettap.errors import CannotLowerError, EttapWarning
 from ettap.fixing.procedure import SearchOptions, fixed
-from ettap.jobs.job import AnyInputs, Job, Options, Source, opened_job
+from ettap.jobs.job import AnyInputs, Job, Options
+from ettap.jobs.opening import opened_job, with_own_build
 from ettap.jobs.to_files import lower_to_files
 from ettap.model.exported import Model
 from ettap.options import FIXED, ModelKind, Request, refuse_unused
 from ettap.passes.graph.units import units_with
 from ettap.passes.selectors import Predicate, Selector, as_selector
+from ettap.recording.format import is_recording
+from ettap.recording.hooks import unheard
 from ettap.recording.recipe import by_recipe
+from ettap.recording.recording import Recording, RecordingFile
 from ettap.report.ablation import Ablation
 from ettap.report.fix import Fix
 from ettap.report.report import Report
@@ -57,7 +61,7 @@ def _libraries_not_collected() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _opened(
-    model: Model | Source,
+    model: Model | Recording,
     inputs: AnyInputs,
     options: Options,
     command: str = "diagnose",
@@ -68,18 +72,27 @@ def _opened(
     refuse_unused(request)
     given = {name: value for name, value in options.items() if value is not None}
     options = cast(Options, given | FIXED.get(command, {}))
-    with _upstream.exclusive(), space_checked(), _libraries_not_collected():
+    with contextlib.ExitStack() as stack:
+        for each in (_upstream.exclusive, unheard, space_checked, _libraries_not_collected):
+            stack.enter_context(each())
+        if is_recording(model):
+            model = RecordingFile(cast(StrPath, model), trust=options.get("trust", False))
         if "recipe" in options:
             model, options = by_recipe(model, inputs, options)
-        with opened_job(model, inputs, options, runs=command != "lower") as job:
-            job = with_prompt(job)
-            refuse_unused(_informed(request, job))
-            yield with_float_score(job)
+        job = stack.enter_context(opened_job(model, inputs, options, runs=command != "lower"))
+        refuse_unused(_informed(request, job := with_prompt(job)))
+        if job.recorded.obstacle and command in ("fix", "ablate", "repro"):
+            raise CannotLowerError(
+                f"{command} has to lower the model again. {job.recorded.obstacle}"
+            )
+        job = with_float_score(job)
+        is_checked = options.get("check_fidelity", True)
+        yield stack.enter_context(with_own_build(job)) if is_checked else job
 
 
-def _kind_of(model: Model | Source) -> ModelKind:
-    if isinstance(model, Source):
-        return "capture"
+def _kind_of(model: Model | Recording) -> ModelKind:
+    if isinstance(model, Recording) or is_recording(model):
+        return "capture" if isinstance(model, Recording) else "file"
     methods = model.values() if isinstance(model, Mapping) else [model]
     return "module" if any(isinstance(each, nn.Module) for each in methods) else "program"
 
@@ -97,7 +110,7 @@ def _informed(request: Request, job: Job) -> Request:
 
 
 def diagnose(
-    model: Model | Source,
+    model: Model | Recording,
     inputs: AnyInputs = None,
     *,
     overlay: StrPath | None = None,
@@ -111,7 +124,7 @@ def diagnose(
 
     Args:
         model: An `nn.Module`, an `ExportedProgram`, a dict of those by method, or a .pt2; float,
-            or quantized with PT2E. Or what `ettap.capture` has seen.
+            or quantized with PT2E. Or a recording: what `ettap.capture` has seen, or its file.
         inputs: A tuple or a dict of keyword arguments, such as a tokenizer's output; or a list of
             those, for calls in order on one loaded program. A dict of all that by method makes one
             program of several methods. Without inputs a program's own example inputs are used, or
@@ -120,7 +133,8 @@ def diagnose(
         tokenizer: For `prompt`: an object, a file, a folder or a name.
         new_tokens: How many follow the prompt. 8 by default.
         recipe: An `ExportRecipe`, which then quantizes and lowers.
-        lowering: Which of a capture's lowerings, counted from 1.
+        lowering: Which of a recording's lowerings, counted from 1.
+        trust: Run the code of a recording that another account made.
         backend: A backend's name. The default is "xnnpack".
         chip: What QNN or Ethos-U compiles for, such as "SM8750" or "ethos-u85-256".
         partitioner: One or a list, in place of the backend's default.
@@ -168,7 +182,7 @@ def diagnose(
 
 
 def fix(
-    model: Model | Source,
+    model: Model | Recording,
     inputs: AnyInputs = None,
     *,
     executor: Any = None,
@@ -190,7 +204,7 @@ def fix(
 
 
 def ablate(
-    model: Model | Source,
+    model: Model | Recording,
     inputs: AnyInputs = None,
     *,
     executor: Any = None,
@@ -233,7 +247,7 @@ def ablate(
 
 
 def extract(
-    model: Model | Source,
+    model: Model | Recording,
     inputs: AnyInputs,
     nodes: Selector | Predicate,
     *,
@@ -251,18 +265,19 @@ def extract(
     """
     selector = as_selector(nodes)
     with _opened(model, inputs, options, "extract") as job:
-        cutter = SubgraphExtractor.of(job, diagnosis_of(job), job.only_method("extract")[0], call)
+        name, _ = job.only_method("extract")
+        cutter = SubgraphExtractor.of(job, diagnosis_of(job), name, call)
         chosen = selector.select(cutter.graph.operators).nodes
         units = units_with(cutter.units(job), chosen)
         return cutter.cut([node for unit in units for node in unit] or list(chosen))
 
 
 def repro(
-    model: Model | Source,
+    model: Model | Recording,
     inputs: AnyInputs,
     folder: StrPath,
     *,
-    random_weights: bool = False,
+    random_weights: bool = True,
     force: bool = False,
     **options: Unpack[Options],
 ) -> Repro:
@@ -271,7 +286,8 @@ def repro(
     The other arguments are those of `diagnose`, but for `shipped` and `device_outputs`.
 
     Args:
-        random_weights: Put random weights in place of the model's, if it still fails with them.
+        random_weights: Write random weights and inputs, and nothing if it does not fail with
+            those. False writes the real ones.
         force: Replace the files of an earlier repro in `folder`.
     """
     path = check_folder(folder, force=force)
@@ -280,7 +296,7 @@ def repro(
 
 
 def lower(
-    model: Model | Source,
+    model: Model | Recording,
     inputs: AnyInputs,
     *,
     etrecord: StrPath,

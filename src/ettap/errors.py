@@ -1,6 +1,6 @@
 """What ettap raises and warns."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 __all__ = [
     "EttapError",
@@ -35,13 +35,44 @@ class MissingTapError(EttapError):
     """
 
 
+class CannotLowerError(EttapError):
+    """A further build is needed, and the recording's code cannot be used.
+
+    That code runs only if this account made the file, or with `trust=True` (`--trust`); and only
+    with the versions of Python, torch and ExecuTorch that wrote it.
+    """
+
+
+class NodeAtHand(NamedTuple):
+    """A node that the code which raised an error was busy with."""
+
+    name: str
+    module: str
+    operators: tuple[str, ...]
+    is_in_a_backend: bool
+
+
+class ErrorSite(NamedTuple):
+    """What the frames of an error in lowering give away. None of it is proof."""
+
+    is_in_a_backend: bool
+    """Whether a backend was compiling a partition."""
+    partition: tuple[str, ...]
+    """The operators of that partition."""
+    nodes: tuple[NodeAtHand, ...]
+    """The likeliest first."""
+
+
 class StageError(EttapError):
     """A program could not be made or run.
 
     Attributes:
         stage: "lowering", "load" or "execute".
         said: The backend's or the runtime's own words.
+        site: Where it arose, if it was an exception in lowering.
     """
+
+    site: ErrorSite | None = None
 
     def __init__(self, message: str, stage: Stage = "execute", said: str = "") -> None:
         super().__init__(message)
@@ -73,7 +104,7 @@ class NotSimulatedError(EttapError):
 
 
 class NoSpaceError(EttapError):
-    """It is given the temporary folder."""
+    """The temporary folder is full. It is given the name of that."""
 
     def __str__(self) -> str:
         return (

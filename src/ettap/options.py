@@ -1,4 +1,4 @@
-"""The table of where each option has an effect. Anywhere else it is an error.
+"""The table of options: each one's flag, and where it has an effect. Anywhere else it is an error.
 
 It imports no torch, so the command line can ask it before the user's export command has run.
 """
@@ -6,12 +6,14 @@ It imports no torch, so the command line can ask it before the user's export com
 import difflib
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from ettap.errors import EttapError
 
-ModelKind = Literal["module", "program", "capture"]
+ModelKind = Literal["module", "program", "capture", "file"]
+"""The last two are recordings."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,10 @@ class Request:
     prompt_feeds_every_method: bool = False
     partitioner_is_of_the_backend: bool = True
 
+    @property
+    def is_recorded(self) -> bool:
+        return self.model in ("capture", "file")
+
     def has(self, *names: str) -> bool:
         """Whether any of these is given."""
         return any(self.options.get(name) is not None for name in names)
@@ -42,11 +48,22 @@ class Void:
     """It follows the option's name in the error, and gives the way out."""
 
 
-class Rule:
-    """The functions that use an option, and the combinations in which even they cannot."""
+@dataclass(frozen=True)
+class Flag:
+    """An option as the command line has it."""
 
-    def __init__(self, commands: tuple[str, ...], *voids: Void, flag: bool | str = True) -> None:
-        """`flag` is whether the command line has the option, or else its other name there."""
+    kind: Any
+    """The type of its value. A list can be repeated."""
+    help: str
+    name: str = ""
+    """If it is not the option's own."""
+    limits: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Option:
+    """An option: the functions that use it, when even they cannot, and its flag."""
+
+    def __init__(self, commands: tuple[str, ...], *voids: Void, flag: Flag | None = None) -> None:
         self.commands, self.voids, self.flag = commands, voids, flag
 
 
@@ -72,7 +89,7 @@ def _has_held_out_loop(request: Request) -> bool:
 
 
 def _searches_precisions(request: Request) -> bool:
-    is_quantized = request.has("quantize", "recipe") or request.model == "capture"
+    is_quantized = request.has("quantize", "recipe") or request.is_recorded
     can = request.command == "fix" and is_quantized and request.can_quantize_again
     return can and _has_target(request)
 
@@ -99,7 +116,7 @@ _OF_THE_SEARCH = (
     "ettap can quantize again: by quantize=, or as a watched export did after training."
 )
 _BY_THE_EXPORT = Void(
-    lambda request: request.model == "capture",
+    lambda request: request.is_recorded,
     "is for a module or an exported program; a watched export has decided it itself. Leave it out.",
 )
 _DECIDED = (_BY_THE_EXPORT, _beside("recipe", "is decided by recipe=. Leave out one of the two."))
@@ -124,24 +141,29 @@ _NO_SEARCH = Void(
     f"is for ablate, and for {_OF_THE_SEARCH}",
 )
 
-RULES = {
+OPTIONS = {
     # The model and its lowering.
-    "backend": Rule(
+    "backend": Option(
         _BUILD,
         Void(
             lambda request: not request.partitioner_is_of_the_backend,
             "names another backend than that of partitioner=. Leave out one of the two.",
         ),
+        flag=Flag(
+            str, "xnnpack (the default), qnn, openvino, coreml, vulkan, vgf, tosa or ethos-u."
+        ),
     ),
-    "chip": Rule(_BUILD),
-    "method": Rule(_BUILD),
-    "partitioner": Rule(_BUILD, *_DECIDED, flag=False),
-    "transform_passes": Rule(_BUILD, *_DECIDED, flag=False),
-    "compile_config": Rule(_BUILD, *_DECIDED, flag=False),
-    "backend_config": Rule(_BUILD, *_DECIDED, flag=False),
-    "first_output_only": Rule(_BUILD, *_DECIDED, flag=False),
-    "recipe": Rule(_BUILD, _BY_THE_EXPORT, flag=False),
-    "dynamic_shapes": Rule(
+    "chip": Option(
+        _BUILD, flag=Flag(str, "What qnn or ethos-u compiles for, such as SM8750 or ethos-u85-256.")
+    ),
+    "method": Option(_BUILD, flag=Flag(str, "The one method to work on.")),
+    "partitioner": Option(_BUILD, *_DECIDED),
+    "transform_passes": Option(_BUILD, *_DECIDED),
+    "compile_config": Option(_BUILD, *_DECIDED),
+    "backend_config": Option(_BUILD, *_DECIDED),
+    "first_output_only": Option(_BUILD, *_DECIDED),
+    "recipe": Option(_BUILD, _BY_THE_EXPORT),
+    "dynamic_shapes": Option(
         _BUILD,
         _BY_THE_EXPORT,
         Void(
@@ -149,17 +171,24 @@ RULES = {
             "is for a module; an exported program has its shapes already. Leave it out, or export "
             "the model again with it.",
         ),
-        flag=False,
     ),
-    "lowering": Rule(
+    "lowering": Option(
         _BUILD,
         Void(
-            lambda request: request.model != "capture",
-            "picks one of a command's or a capture's lowerings. Leave it out.",
+            lambda request: not request.is_recorded,
+            "picks one of a recording's lowerings. Leave it out.",
         ),
+        flag=Flag(int, "Which of a recording's lowerings, counted from 1."),
     ),
-    "quantize": Rule(_BUILD, *_DECIDED),
-    "calibration": Rule(
+    "trust": Option(
+        _BUILD,
+        Void(lambda request: request.model != "file", "is for a recording's file. Leave it out."),
+        flag=Flag(bool, "Run the code of a recording that another account made."),
+    ),
+    "quantize": Option(
+        _BUILD, *_DECIDED, flag=Flag(str, "Quantize first: int8, dynamic_int8 or 8da4w.")
+    ),
+    "calibration": Option(
         _BUILD,
         _BY_THE_EXPORT,
         Void(_quantizes_nothing, "is for quantize=, or a recipe= that quantizes. Pass that too."),
@@ -168,9 +197,10 @@ RULES = {
             'is for static activations, as of quantize="int8". This recipe finds their ranges in '
             "each call, so leave it out.",
         ),
+        flag=Flag(list[Path], "Inputs that calibrate --quantize: files, or a folder."),
     ),
     # Its inputs.
-    "inputs": Rule(
+    "inputs": Option(
         _BUILD,
         Void(
             lambda request: (
@@ -181,33 +211,88 @@ RULES = {
             "would not be run: prompt= takes its place, and this model is exported already. Leave "
             "out one of the two.",
         ),
+        flag=Flag(
+            list[Path],
+            "A .pt, .npy, .npz, .safetensors or raw .bin file. Repeat it for more inputs or calls.",
+        ),
     ),
-    "kwargs": Rule(_BUILD, flag=False),
-    "prompt": Rule(_BUILD),
-    "tokenizer": Rule(_BUILD, _FOR_A_PROMPT),
-    "new_tokens": Rule(_BUILD, _FOR_A_PROMPT),
+    "kwargs": Option(_BUILD),
+    "prompt": Option(_BUILD, flag=Flag(str, "For a language model: the text to go on from.")),
+    "tokenizer": Option(
+        _BUILD,
+        _FOR_A_PROMPT,
+        flag=Flag(str, "For --prompt: its tokenizer's file, folder or Hugging Face name."),
+    ),
+    "new_tokens": Option(
+        _BUILD, _FOR_A_PROMPT, flag=Flag(int, "How many tokens follow --prompt. 8 by default.")
+    ),
     # Taps.
-    "taps": Rule(_TAP, flag=False),
-    "tap_budget": Rule(
-        _TAP, _beside("taps", "thins only the default taps. Leave it out, or leave out taps=.")
+    "taps": Option(_TAP),
+    "tap_budget": Option(
+        _TAP,
+        _beside("taps", "thins only the default taps. Leave it out, or leave out taps=."),
+        flag=Flag(
+            float,
+            "The most MiB of observed values in a call. 512 by default.",
+            limits={"min": 0, "max": 2**30},
+        ),
     ),
-    "check_fidelity": Rule(("diagnose", "repro")),
+    "check_fidelity": Option(
+        ("diagnose", "repro"),
+        flag=Flag(bool, "Also build without taps, and compare. On by default."),
+    ),
     # Where and how often it runs.
-    "runner": Rule(_RUN),
-    "device": Rule(_RUN),
-    "simulate": Rule(_RUN),
-    "timeout": Rule(_RUN),
-    "repeat": Rule(_DIAGNOSE),
-    "shipped": Rule(("diagnose",)),
-    "device_outputs": Rule(("diagnose",)),
+    "runner": Option(
+        _RUN,
+        flag=Flag(
+            str,
+            "An ettap_runner, executor_runner or qnn_executor_runner. Or a command that runs "
+            "{pte} on {inputs}, and writes {output}-N.bin.",
+        ),
+    ),
+    "device": Option(_RUN, flag=Flag(str, "adb or adb:SERIAL: run the runner on that phone.")),
+    "simulate": Option(
+        _RUN,
+        flag=Flag(
+            bool, "Evaluate the converted program. The default, where its runtime is missing."
+        ),
+    ),
+    "timeout": Option(_RUN, flag=Flag(float, "The most seconds for one run, or one trial.")),
+    "repeat": Option(_DIAGNOSE, flag=Flag(int, "How often each program is run. Twice by default.")),
+    "shipped": Option(("diagnose",), flag=Flag(Path, "Your own untapped .pte, to be judged too.")),
+    "device_outputs": Option(
+        ("diagnose",), flag=Flag(list[Path], "What a device gave for these inputs. Repeatable.")
+    ),
     # What is right.
-    "precision": Rule((*_JUDGE, "analyze")),
-    "atol": Rule((*_JUDGE, "analyze")),
-    "rtol": Rule((*_JUDGE, "analyze")),
-    "reference": Rule((*_DIAGNOSE, "analyze")),
-    "metric": Rule((*_JUDGE, "analyze"), _BY_THE_LOOP, _SCORE_IS_UNSEEN),
-    "samples": Rule(_DIAGNOSE, _BY_THE_LOOP, _NEEDS_A_SCORE),
-    "evaluate": Rule(
+    "precision": Option(
+        (*_JUDGE, "analyze"),
+        flag=Flag(str, "What the delegates compute in, if ettap cannot tell: fp32, fp16 or bf16."),
+    ),
+    "atol": Option(
+        (*_JUDGE, "analyze"), flag=Flag(float, "Absolute tolerance that the outputs must meet.")
+    ),
+    "rtol": Option(
+        (*_JUDGE, "analyze"), flag=Flag(float, "Relative tolerance that the outputs must meet.")
+    ),
+    "reference": Option(
+        (*_DIAGNOSE, "analyze"),
+        flag=Flag(str, "The float model of a quantized one: a .pt2 or a factory."),
+    ),
+    "metric": Option(
+        (*_JUDGE, "analyze"),
+        _BY_THE_LOOP,
+        _SCORE_IS_UNSEEN,
+        flag=Flag(
+            str, "sqnr, cosine, top1, kl, or package.module:function of (reference, actual)."
+        ),
+    ),
+    "samples": Option(
+        _DIAGNOSE,
+        _BY_THE_LOOP,
+        _NEEDS_A_SCORE,
+        flag=Flag(list[Path], "A folder or file of inputs that --metric is taken over."),
+    ),
+    "evaluate": Option(
         _DIAGNOSE,
         _SCORE_IS_UNSEEN,
         Void(
@@ -215,36 +300,62 @@ RULES = {
             f"is a pair, whose second scores held-out data only after {_OF_THE_SEARCH} Otherwise "
             "give one function.",
         ),
+        flag=Flag(str, "package.module:function that scores a callable which is the model."),
     ),
-    "min_score": Rule((*_JUDGE, "analyze"), _NEEDS_A_SCORE),
-    "max_drop": Rule(
+    "min_score": Option(
+        (*_JUDGE, "analyze"),
+        _NEEDS_A_SCORE,
+        flag=Flag(float, "The least score of --metric that passes."),
+    ),
+    "max_drop": Option(
         _JUDGE,
         _NEEDS_A_SCORE,
         _beside("min_score", "stands in place of min_score=. Give one of the two."),
+        flag=Flag(float, "How far the score may lie below the float model's."),
     ),
     # Searches.
-    "executor": Rule(_SEARCH, _NO_SEARCH, flag="dask"),
-    "journal": Rule(_SEARCH, _NO_SEARCH),
-    "workers": Rule(
+    "executor": Option(
+        _SEARCH, _NO_SEARCH, flag=Flag(str, "The address of a Dask scheduler of yours.", "dask")
+    ),
+    "journal": Option(
+        _SEARCH, _NO_SEARCH, flag=Flag(Path, "Keep the finished trials in this file.")
+    ),
+    "workers": Option(
         _SEARCH,
         _NO_SEARCH,
         Void(
             lambda request: request.command == "fix" and not request.has("executor"),
             "is for ablate; in fix it is for executor= (--dask). Pass that too.",
         ),
+        flag=Flag(int, "How many trials run at once."),
     ),
     # What comes out.
-    "overlay": Rule(("diagnose", "analyze")),
-    "call": Rule(("extract",), flag=False),
-    "random_weights": Rule(("repro",)),
-    "force": Rule(("repro", "lower")),
-    "progress": Rule(_BUILD, flag=False),
-    "cache": Rule(_BUILD),
+    "overlay": Option(
+        ("diagnose", "analyze"), flag=Flag(Path, "A folder for Model Explorer's graph and colours.")
+    ),
+    "call": Option(("extract",)),
+    "random_weights": Option(
+        ("repro",),
+        flag=Flag(bool, "Write random weights and inputs, not the real ones. On by default."),
+    ),
+    "force": Option(("repro", "lower")),
+    "progress": Option(_BUILD),
+    "cache": Option(
+        _BUILD,
+        flag=Flag(bool, "Use and keep builds and recordings in the user's cache. On by default."),
+    ),
     # The run that is analyzed.
-    "etdump": Rule(("analyze",)),
-    "outputs": Rule(("analyze",)),
-    "debug_buffer": Rule(
-        ("analyze",), _without("etdump", reason="holds the tensors of etdump=. Pass that too.")
+    "etdump": Option(("analyze",), flag=Flag(Path, "The run's ETDump.")),
+    "outputs": Option(
+        ("analyze",),
+        flag=Flag(
+            Path, "In place of an ETDump and its buffer: the file with its outputs and taps."
+        ),
+    ),
+    "debug_buffer": Option(
+        ("analyze",),
+        _without("etdump", reason="holds the tensors of etdump=. Pass that too."),
+        flag=Flag(Path, "The run's debug buffer."),
     ),
 }
 
@@ -258,20 +369,20 @@ FIXED: dict[str, dict[str, Any]] = {
 
 
 def _asks_for_nothing(name: str, request: Request) -> bool:
-    usual = {"first_output_only": False, **FIXED.get(request.command, {})}
+    usual = {"first_output_only": False, "trust": False, **FIXED.get(request.command, {})}
     usual |= {"workers": 1} if request.command == "fix" else {}
     return not request.has(name) or (name in usual and request.options[name] == usual[name])
 
 
 def refusal(name: str, request: Request) -> str | None:
     """The error for an option that the request cannot use."""
-    if (rule := RULES.get(name)) is None:
-        usable = [each for each in RULES if request.command in RULES[each].commands]
+    if (rule := OPTIONS.get(name)) is None:
+        usable = [each for each in OPTIONS if request.command in OPTIONS[each].commands]
         near = difflib.get_close_matches(name, usable, n=3, cutoff=0)
         return f"There is no option {name}=. The nearest are: {', '.join(near)}."
     if _asks_for_nothing(name, request):
         return None
-    flag = name.replace("_", "-") if rule.flag is True else rule.flag
+    flag = rule.flag and (rule.flag.name or name.replace("_", "-"))
     spelled = f"{name}= (--{flag})" if flag else f"{name}="
     if request.command not in rule.commands:
         return f"{request.command} cannot use {spelled}. It is for {listed(*rule.commands)}."

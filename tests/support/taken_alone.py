@@ -89,7 +89,10 @@ plain = run(lower(XnnpackPartitioner()))
 program = lower(Tapping(XnnpackPartitioner()))
 tapped = run(program)
 snapshot, instructions = instructions_of(program)
-stock_etrecord(program, "forward", snapshot.program(), instructions, inputs, {}).save("m.etrecord")
+record = stock_etrecord(
+    program.delegate_map["forward"], snapshot.program(), instructions, inputs, {}
+)
+record.save("m.etrecord")
 inspector = Inspector(etdump_path="m.etdp", etrecord="m.etrecord", debug_buffer_path="m.bin")
 rows = inspector.calculate_numeric_gap("SNR")
 

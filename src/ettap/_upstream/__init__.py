@@ -1,7 +1,8 @@
 """Every private name of torch and ExecuTorch that ettap leans on, and every version difference.
 
 Tested with executorch 1.5.1 and 1.6. A backend's own private names are in that backend's file.
-Each other file here stands in for one hook that ExecuTorch lacks: see docs/upstreaming.md.
+`deferred`, `sinks` and `pte_header` each stand in for a hook that ExecuTorch lacks: see
+docs/upstreaming.md.
 
 Most of this file would go if ExecuTorch had:
 - in an `ETRecord`, each instruction's output handles in order, and a field for extensions;
@@ -15,7 +16,6 @@ Most of this file would go if ExecuTorch had:
 import contextlib
 import copy
 import functools
-import inspect
 import json
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -28,17 +28,9 @@ from executorch.exir import EdgeCompileConfig, EdgeProgramManager
 from executorch.exir._serialize._flatbuffer import _flatc_decompile
 from executorch.exir.backend.backend_api import validation_disabled
 from executorch.exir.dialects._ops import ops as exir_ops
-from executorch.exir.dialects.backend._ops import BackendOpOverload
-from executorch.exir.dialects.edge._ops import EdgeOpOverload
-from executorch.exir.passes.replace_view_copy_with_view_pass import _ViewSpec
-from executorch.exir.program._program import _register_no_decomp_op, transform_op_to_aten_op
 from executorch.exir.tracer import _default_decomposition_table
-from executorch.exir.verification.verifier import EXIREdgeDialectVerifier
-from torch._export.verifier import Verifier
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.fx import Graph, GraphModule, Node
-from torch.fx.experimental.sym_node import SymNode
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx import GraphModule
 
 __all__ = ["pytree", "validation_disabled"]
 
@@ -182,22 +174,25 @@ def constant_methods_of(edge: EdgeProgramManager) -> Any:
     return edge._config_methods
 
 
-def undecorated(function: Any) -> Any:
-    """The function that does the work. ExecuTorch's logging decorator leaves no `__wrapped__`."""
-    function = inspect.unwrap(function)
-    inner = inspect.getclosurevars(function).nonlocals.get("func")
-    return undecorated(inner) if inner else function
+def with_plain_containers(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
+    """A copy whose inputs and outputs are in tuples, lists and dicts, and in no other class."""
 
+    def plain(spec: Any) -> Any:
+        if spec is None or spec.is_leaf():
+            return spec
+        children, keys = list(map(plain, spec.children())), spec.context
+        if spec.type is list:
+            return pytree.TreeSpec(list, None, children)
+        keys = keys[0] if isinstance(keys, list) and keys and isinstance(keys[0], list) else keys
+        if isinstance(keys, list) and len(keys) == len(children):
+            return pytree.TreeSpec(dict, keys, children)
+        return pytree.TreeSpec(tuple, None, children)
 
-def runtime_classes() -> tuple[Any, Any, Any]:
-    """A loaded program in its two forms, and a loaded method. All calls from Python use these."""
-    from executorch.extension.pybindings import portable_lib
-
-    return (
-        portable_lib.ExecuTorchModule,
-        portable_lib.ExecuTorchProgram,
-        portable_lib.ExecuTorchMethod,
-    )
+    duplicate = copy_without_weights(program)
+    for signature in filter(None, (entry.signature for entry in duplicate.module_call_graph)):
+        signature.in_spec, signature.out_spec = plain(signature.in_spec), plain(signature.out_spec)
+    duplicate.example_inputs = None
+    return duplicate
 
 
 def methods_in_order(edge: EdgeProgramManager) -> list[str]:
@@ -283,104 +278,3 @@ def observer_groups(annotated: GraphModule) -> dict[Any, int]:
 
     specs = prepare._get_edge_or_node_to_qspec(annotated)
     return dict(prepare._get_edge_or_node_to_group_id(specs))
-
-
-def reduced(value: Any) -> Any:
-    """For a pickler: a part of an exported program, as `__reduce__` would give it; else None.
-
-    `torch.export.save` takes no edge graph, and drops metadata that partitioners read.
-    """
-    if isinstance(value, Graph):
-        places = {node: _Place(index) for index, node in enumerate(value.nodes)}
-        nodes = [
-            (n.op, n.target, *torch.fx.map_arg((n.args, n.kwargs), places.__getitem__), n.name)
-            for n in places
-        ]
-        return _graph, (nodes, value._codegen), [n.meta for n in places], None, None, _give_metas
-    if isinstance(value, Node):
-        return _node_in, (value.graph, value.name)
-    if isinstance(value, GraphModule):
-        return GraphModule, (torch.nn.Module(), Graph()), vars(value), None, None, _fill_module
-    if isinstance(value, _ViewSpec):  # Until it has its state, any attribute of it is an error.
-        return object.__new__, (_ViewSpec,), vars(value), None, None, _fill_spec
-    if isinstance(value, FakeTensor):
-        layout = tuple(value.shape), value.stride(), value.dtype, value.device
-        return _fake, (value.fake_mode, *layout, value.requires_grad, value.constant)
-    if isinstance(value, FakeTensorMode):
-        names = ("shape_env", "allow_non_fake_inputs", "allow_fallback_kernels", "static_shapes")
-        return functools.partial(FakeTensorMode, **{n: getattr(value, n) for n in names}), ()
-    if isinstance(value, ShapeEnv):
-        return ShapeEnv, (), {**vars(value), "tracked_fakes": [], "fake_tensor_cache": {}}
-    if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
-        return type(value), (value.node,)
-    if isinstance(value, SymNode):
-        return SymNode, (value._expr, value.shape_env, value.pytype, value._hint)
-    if isinstance(value, EdgeOpOverload):
-        dialect = "backend" if isinstance(value, BackendOpOverload) else "edge"
-        return _operator, (f"{dialect}.{value._op}", True, _twin_of(value._op))
-    if isinstance(value, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
-        return _operator, (str(value), False, _twin_of(value))
-    if isinstance(value, torch._ops.HigherOrderOperator):
-        return _operator, (f"higher_order.{value.name()}", False)
-    if isinstance(value, type(Verifier)) and "<locals>" in value.__qualname__:
-        return EXIREdgeDialectVerifier, (unchecked_config(), True)
-    return None
-
-
-class _Place(int):
-    """Of a node in its graph."""
-
-
-def _graph(nodes: Sequence[tuple[Any, ...]], codegen: Any) -> Graph:
-    graph, made = Graph(), list[Node]()
-    for op, target, args, kwargs, name in nodes:
-        args, kwargs = torch.fx.node.map_aggregate(
-            (args, kwargs), lambda value: made[value] if isinstance(value, _Place) else value
-        )
-        made.append(graph.create_node(op, target, args, dict(kwargs), name))
-        made[-1].name = name
-    graph.set_codegen(codegen)
-    return graph
-
-
-def _give_metas(graph: Graph, metas: Sequence[dict[str, Any]]) -> None:
-    for node, meta in zip(graph.nodes, metas, strict=True):
-        node.meta = meta
-
-
-def _node_in(graph: Graph, name: str) -> Node | None:
-    return next((node for node in graph.nodes if node.name == name), None)
-
-
-def _fill_module(module: GraphModule, state: dict[str, Any]) -> None:
-    vars(module).update(state)
-    module.graph = state["_graph"]
-
-
-def _fill_spec(spec: Any, state: dict[str, Any]) -> None:
-    object.__getattribute__(spec, "__dict__").update(state)
-
-
-def _fake(mode: FakeTensorMode, *layout: Any) -> Any:
-    shape, strides, dtype, device, requires_grad, constant = layout
-    fake: Any
-    if all(type(size) is int for size in (*shape, *strides)):  # Many times as quick.
-        fake = FakeTensor(
-            mode, torch.empty_strided(shape, strides, dtype=dtype, device="meta"), device
-        )
-    else:
-        with mode, mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext():
-            fake = torch.empty_strided(shape, strides, dtype=dtype, device=device)
-    fake.constant = constant
-    return fake.requires_grad_(requires_grad)
-
-
-def _twin_of(op: Any) -> Any:
-    """Lowering defines a twin of each operator that it must not decompose, as it needs one."""
-    return transform_op_to_aten_op.get(str(op))
-
-
-def _operator(path: str, is_exir: bool, twin_of: Any = None) -> Any:
-    if twin_of is not None:
-        _register_no_decomp_op(twin_of)
-    return functools.reduce(getattr, path.split("."), exir_ops if is_exir else torch.ops)

@@ -13,17 +13,6 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.traceback import NodeSource
 
-TRACING = ("torch.fx", "torch.export", "torch._export", "torch._decomp")
-"""The parts of torch that lowering traces with."""
-WORKING_STATE = {
-    *("_delegate_instance_id", "aten_op_to_transform_op", "transform_op_to_aten_op"),
-    *("_func_to_out_variant_map", "_out_variant_to_scratch_map"),
-    *("_mutable_to_out_variant_map", "_schema_mismatch_map"),
-    *("SUPPORTED_NODES", "SUPPORTED_NODES_EXACT_MATCH"),
-}
-"""Globals that decide nothing: what lowering itself fills, and the classes of models' inputs."""
-FILLED_IN_LATE = "executorch.exir._serialize.generated"
-"""These modules are given names and methods when the first program is written."""
 _GENERATED_FILE = re.compile(r"<eval_with_key>\.\d+")
 _OF_THE_LAST_CALL = ("interpreter", "tracer", "fake_tensor_mode", "node_debug_str")
 _NAMESPACES = {

@@ -4,7 +4,6 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from executorch.exir import ExecutorchBackendConfig
 from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import Node
@@ -36,12 +35,6 @@ class SharedBuffer:
 class Turn:
     method: str
     inputs: Call
-
-
-def asks_to_share(config: ExecutorchBackendConfig | None) -> bool:
-    planner = config and config.memory_planning_pass
-    planners = planner.values() if isinstance(planner, dict) else [planner]
-    return any(getattr(each, "share_mutable_buffers", False) for each in planners)
 
 
 def shared_buffers(

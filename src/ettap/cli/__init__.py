@@ -7,7 +7,7 @@ import typer
 from typer import Option
 
 import ettap
-from ettap.cli import backends, commands, devices, diagnosing, reducing, supervisor
+from ettap.cli import backends, commands, devices, diagnosing, reducing, watching
 from ettap.cli.ending import exit_code_of
 
 __all__ = ["app", "main"]
@@ -20,9 +20,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-_WATCHING = (diagnosing.diagnose, reducing.fix, reducing.repro, reducing.ablate, devices.lower)
-
-for _command in (*_WATCHING, commands.apply):
+for _command in (
+    *(diagnosing.diagnose, watching.record, reducing.fix, watching.apply),
+    *(reducing.repro, reducing.ablate, devices.lower),
+):
     app.command(cls=commands.TakesACommand)(_command)
 for _other in (
     diagnosing.show,
@@ -53,10 +54,4 @@ def _options(
 
 
 def main() -> None:
-    own, command = commands.split_off_command(sys.argv[1:])
-    is_watched = command and own[:1] in ([each.__name__] for each in _WATCHING)
-    if is_watched and not supervisor.is_supervised():
-        sys.exit(exit_code_of(lambda: supervisor.supervise(sys.argv[1:])))
-    if own[:1] == ["apply"]:  # It ends as its command does.
-        app(prog_name="ettap")
     sys.exit(exit_code_of(lambda: app(prog_name="ettap")))

@@ -1,26 +1,25 @@
 """The commands that examine a backend, and no model."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.table import Table
 from rich.text import Text
 from typer import Argument, Option
 
-from ettap.cli.options import Device, Runner, Simulate, Verbose, is_reference_to_code
+from ettap.cli.options import Verbose, is_reference_to_code, with_flags
 from ettap.cli.terminal import EXIT_CODES, stdout, working
 from ettap.errors import EttapError
 
 
+@with_flags("runner", "device", "simulate")
 def check_backend(
     name: Annotated[
         str | None, Argument(help="A backend's name, or package.module:BACKEND.")
     ] = None,
     backend: Annotated[str | None, Option(help="The same, as an option.")] = None,
-    runner: Runner = None,
-    device: Device = None,
-    simulate: Simulate = None,
     verbose: Verbose = False,
+    **flags: Any,
 ) -> None:
     """Check that a backend can be tapped truthfully. Exit 1 if not, 3 if some checks cannot run."""
     with working(verbose) as progress:
@@ -31,9 +30,7 @@ def check_backend(
 
         chosen = name or backend or "xnnpack"
         found = load_attribute(chosen) if is_reference_to_code(chosen) else chosen
-        results = checks.check_backend(
-            found, runner=runner, device=device, simulate=simulate, progress=progress
-        )
+        results = checks.check_backend(found, **flags, progress=progress)
     for result in results:
         colour = {"passed": "green", "failed": "red", "skipped": "yellow"}[result.status]
         detail = f": {result.detail}" if result.detail else ""

@@ -11,7 +11,7 @@ from typing import Any
 BAD_INPUT = 2
 _ENDING = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")]
 _ONE_KEYSTROKE = 1.0
-"""Within so many seconds, a signal may come both from the terminal and from the supervisor."""
+"""Within so many seconds, one signal may come both from the terminal and from a launcher."""
 
 _signals: list[tuple[int, float]] = []
 

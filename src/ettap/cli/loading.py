@@ -24,6 +24,7 @@ from ettap.etrecord.arguments import Given, Signature, is_by_method, takes_dict
 from ettap.etrecord.inputs import slots_of_graph
 from ettap.model.exported import load_pt2, open_model
 from ettap.options import is_calibrated
+from ettap.recording.format import is_recording
 from ettap.targets.raw import from_bytes
 
 Loaded = nn.Module | ExportedProgram | Mapping[str, ExportedProgram]
@@ -65,18 +66,9 @@ def load_model(name: str) -> tuple[Loaded, Any, dict[str, Any]]:
     return model, (inputs,) if isinstance(inputs, Tensor) else inputs, options
 
 
-def load_case(name: Any, inputs: Sequence[Path] | None, **flags: Any) -> dict[str, Any]:
-    """The arguments of `diagnose` and its like. A flag that is given wins over the factory's.
-
-    In place of a name there may be a capture. Its inputs are then read for each method.
-    """
-    model, own_inputs, options = load_model(name) if isinstance(name, str) else (name, None, {})
-    given = {flag: value for flag, value in flags.items() if value is not None}
-    method = (options | given).get("method") or "forward"
+def load_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that were given, with what they name in place of the names."""
     readers: dict[str, Callable[[Any], Any]] = {
-        "calibration": lambda paths: (
-            Samples(paths) if any(map(Path.is_dir, paths)) else load_calls(paths, model, method)
-        ),
         "samples": Samples,
         "tap_budget": lambda mebibytes: mebibytes * 2**20,
         "evaluate": load_attribute,
@@ -84,7 +76,22 @@ def load_case(name: Any, inputs: Sequence[Path] | None, **flags: Any) -> dict[st
         "metric": _metric,
         "device_outputs": load_outputs,
     }
-    given |= {flag: read(given[flag]) for flag, read in readers.items() if flag in given}
+    given = {flag: value for flag, value in flags.items() if value is not None}
+    return given | {flag: read(given[flag]) for flag, read in readers.items() if flag in given}
+
+
+def load_case(name: Any, inputs: Sequence[Path] | None, **flags: Any) -> dict[str, Any]:
+    """The arguments of `diagnose` and its like. A flag that is given wins over the factory's.
+
+    A recording stays a name, and its inputs are read later, for each of its methods.
+    """
+    is_loaded = isinstance(name, str) and not is_recording(name)
+    model, own_inputs, options = load_model(name) if is_loaded else (name, None, {})
+    given = load_flags(flags)
+    method = (options | given).get("method") or "forward"
+    if (paths := given.get("calibration")) and not is_recording(name):
+        is_folder = any(map(Path.is_dir, paths))
+        given["calibration"] = Samples(paths) if is_folder else load_calls(paths, model, method)
     if inputs and any(map(Path.is_dir, inputs)):  # Too many to tap: the rest are only scored.
         every, has = Samples(inputs), (options | given).get
         inputs = every.files[:_MOST_FILES_TAPPED]
@@ -98,7 +105,7 @@ def load_case(name: Any, inputs: Sequence[Path] | None, **flags: Any) -> dict[st
     calls = own_inputs if needs_examples or "prompt" not in given else None
     if inputs:
         calls = _by_method(inputs) or partial(load_calls, inputs)
-        if callable(calls) and isinstance(name, str):
+        if callable(calls) and is_loaded:
             calls = calls(model, method)
     return {"model": model, "inputs": calls, **options, **given}
 

@@ -11,11 +11,12 @@ _MARKS = {
     "json": (b'"format": "ettap-report"',),
     "fix": (b'"format": "ettap-fix"',),
     "program": (),
+    "recording": (b"ettap-recording",),
     "html": (b'<meta name="generator" content="ettap">',),
     "csv": (b'"name","module","ops","source"', b'"method","module","change"'),
     "markdown": (b"<!-- Written by ettap. -->",),
 }
-_NEAR_THE_END = 128
+_NEAR_THE_END = 256
 
 
 def refuse_to_replace(force: bool, *paths: Path) -> None:

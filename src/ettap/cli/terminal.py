@@ -1,21 +1,20 @@
 """Progress, errors, reports and exit codes on a terminal."""
 
 import contextlib
-import ctypes
 import io
 import os
 import sys
 import time
 import traceback
-import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, TextIO
 
 import typer
 from rich.console import Console
 from rich.text import Text
 
-from ettap._logs import logs_hidden
+from ettap._logs import output_hidden
 from ettap.cli.ending import BAD_INPUT, own_stream, stop_if_signalled
 from ettap.errors import EttapError, first_line
 
@@ -53,10 +52,7 @@ def working(verbose: bool) -> Iterator[Callable[[str], None]]:
         # What a model or a backend prints must not come before the verdict.
         stack.enter_context(contextlib.redirect_stdout(console.file if verbose else io.StringIO()))
         if not verbose:
-            stack.enter_context(_native_output_hidden())
-            stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
-            stack.enter_context(warnings.catch_warnings(action="ignore"))
-            stack.enter_context(logs_hidden())
+            stack.enter_context(output_hidden())
 
         def progress(step: str) -> None:
             stop_if_signalled()
@@ -76,27 +72,13 @@ def _own_stderr() -> TextIO:
     return own_stream(os.dup(2), getattr(sys.stderr, "encoding", "utf-8"))
 
 
-@contextlib.contextmanager
-def _native_output_hidden() -> Iterator[None]:
-    """The SDKs' libraries and compilers write straight to the descriptors."""
-    saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
-    with open(os.devnull, "w") as nowhere:
-        for descriptor in saved:
-            os.dup2(nowhere.fileno(), descriptor)
-    try:
-        yield
-    finally:
-        ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None).fflush(None)
-        for descriptor, original in saved.items():
-            os.dup2(original, descriptor)
-            os.close(original)
-
-
 def stdout() -> Console:
     return Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH)
 
 
-def show_report(report: "Report", all_rows: bool) -> None:
+def show_report(report: "Report", all_rows: bool, in_advice: Callable[[str], str] = str) -> None:
+    """`in_advice` fills the commands that it advises. Stored reports never have a command line."""
     from ettap.report.text import report_parts, show
 
-    show(report_parts(report, all_rows=all_rows), stdout())
+    culprits = [replace(each, advice=in_advice(each.advice)) for each in report.culprits]
+    show(report_parts(replace(report, culprits=culprits), all_rows=all_rows), stdout())

@@ -25,7 +25,7 @@ from ettap.eager.interpreter import Interpreter
 from ettap.eager.metrics import compare, same_bits
 from ettap.errors import EttapError, NoRuntimeError, first_line
 from ettap.etrecord.describe import describe
-from ettap.etrecord.payloads import changed_operators
+from ettap.etrecord.facts import changed_operators
 from ettap.lowering.lowering import Lowering
 from ettap.model.exported import exported_model
 from ettap.model.quantize import quantized, scheme_of
@@ -148,7 +148,8 @@ class _Probe:
         return [index for index, (one, other) in enumerate(pairs) if not same_bits([one], [other])]
 
     def changed_operators(self) -> str:
-        return changed_operators(self.payloads(self.plain), self.payloads(self.tapped))
+        sides = map(self.payloads, (self.plain, self.tapped))
+        return changed_operators(*([op for p in side for op in p.operators()] for side in sides))
 
 
 class ConformanceChecks:

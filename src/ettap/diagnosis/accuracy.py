@@ -5,11 +5,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from executorch.exir import ExecutorchProgramManager
-
 from ettap.eager.interpreter import Interpreter
 from ettap.errors import EttapError
 from ettap.etrecord.arguments import Signature
+from ettap.etrecord.facts import LoweredProgram
 from ettap.jobs.job import Job
 from ettap.measure.scoring import Run, Scorer, Start, in_pytorch
 from ettap.targets.session import Session
@@ -42,7 +41,7 @@ def with_float_score(job: Job) -> Job:
 
 @contextlib.contextmanager
 def on_the_target(
-    job: Job, name: str, program: ExecutorchProgramManager, graph: Interpreter
+    job: Job, name: str, program: LoweredProgram, graph: Interpreter
 ) -> Iterator[Start]:
     """`graph` is the method's edge graph."""
     with Session(program, name, job.target, graph=graph.program) as session:

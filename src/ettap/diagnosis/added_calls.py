@@ -16,6 +16,7 @@ from ettap.diagnosis.procedure import Diagnosis, examine_again
 from ettap.errors import EttapError, RunError, first_line
 from ettap.jobs.job import Job, Method
 from ettap.judge.added import ablation_with_added, shows_a_fault, vouches, with_added
+from ettap.judge.failure import undecided
 from ettap.model.criteria import Criteria
 from ettap.report.ablation import Ablation
 from ettap.report.report import Report
@@ -37,8 +38,7 @@ def with_added_calls(job: Job, first: Diagnosis) -> Diagnosis:
             if smaller.are_invented:
                 report = replace(report, builds=report.builds + added.report.builds)
                 additions, added = _diagnosed(job, first, name, smaller)
-        prefix = f"In {name}: " * (len(job.methods) > 1)
-        report = with_added(report, additions, added.report if added else None, name, prefix)
+        report = with_added(report, additions, added.report if added else None, name)
         if added:
             runs[name] = additions, added.measured.get(name)
     return replace(first, report=report, builder=None, added=runs)
@@ -60,9 +60,13 @@ def _may_be_too_large(additions: AddedCalls, added: Report) -> bool:
 def _job_on(job: Job, name: str, additions: AddedCalls) -> Job:
     own = job.methods[name].with_calls(additions.run)
     scheme = own.scheme if additions.are_invented else None
-    method = replace(own, scheme=scheme, float_model=None, prompt=None, doubts=(), notes=())
+    method = replace(
+        own, scheme=scheme, float_model=None, prompt=None, doubts=(), notes=(), module_run=None
+    )
     options: Any = {**job.options, "shipped": None, "device_outputs": None}
-    return replace(job, methods={name: method}, criteria=Criteria(), options=options, notes=[])
+    return replace(
+        job, methods={name: method}, criteria=Criteria(), options=options, notes=[], builds=0
+    )
 
 
 def _diagnosed(
@@ -86,8 +90,7 @@ def _diagnosed(
         except EttapError as error:
             failed = error
     doubt = f"They could not be made ({first_line(failed)}). Give such calls yourself."
-    unknown = replace(Report.of_failure(None), verdict="inconclusive", doubts=[doubt], builds=0)
-    return additions, Diagnosis(unknown, {})
+    return additions, Diagnosis(undecided(doubt), {})
 
 
 def _up_to_the_failure(
@@ -121,7 +124,9 @@ def ablated_with_added_calls(
         if not additions.calls:
             return None
         trials = trials_of(_job_on(job, name, additions), name)
-        with scheduled(trials, job.progress, journal=True, **means) as schedule:
+        with scheduled(
+            trials, job.progress, journal=job.options.get("cache", True), **means
+        ) as schedule:
             return ablation(schedule)
 
     added, smaller = searched(additions := additions_for(method, edge)), None

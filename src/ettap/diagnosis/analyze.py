@@ -18,7 +18,7 @@ from ettap.errors import EttapError
 from ettap.etrecord.etrecord import load_record
 from ettap.etrecord.inputs import Call, slots_of_graph
 from ettap.etrecord.manifest import Record
-from ettap.jobs.job import checked_precision
+from ettap.jobs.opening import checked_precision
 from ettap.judge.status import prove
 from ettap.judge.verdict import combined, judge
 from ettap.measure.evidence import Comparison, Evidence

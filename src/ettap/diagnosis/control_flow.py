@@ -40,7 +40,7 @@ def with_branches(
         given = map_arg(node.args, probe.measured.meters[whole.call].call.value)
         try:
             inside = _look_inside(
-                debugger, node, given, specs or probe.build.snapshot.branch_specs, notes
+                debugger, node, given, specs or probe.build.tapped.branch_specs, notes
             )
         except EttapError as error:
             notes.append(f"The faulty branch could not be examined alone ({first_line(error)}).")
@@ -90,9 +90,9 @@ def _look_inside(
         transform_passes=None,
         compile_config=_upstream.unchecked_config(),
     )
-    builder = Builder(replace(debugger.job, lowering=lowering), {debugger.method: program})
+    builder = Builder(replace(debugger.job, lowering=lowering), program)
     rows: list[list[Tensor]] = [[call[node].clone() for node in inputs] for call in calls]
-    inner = MethodDebugger(builder, debugger.method, rows)
+    inner = MethodDebugger(builder, rows)
     try:
         probe, _ = refined(inner, inner.probe(inner.tapped(None)), has_own_taps=False)
         run = with_branches(inner, probe, notes, specs).measured.run

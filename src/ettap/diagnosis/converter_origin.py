@@ -13,7 +13,6 @@ from typing import Any, Literal
 from ettap.backends import Converter
 from ettap.diagnosis.procedure import Diagnosis
 from ettap.diagnosis.subgraphs import FailingSubgraph, smallest_failing_part
-from ettap.fixing.remedies import is_delegated
 from ettap.jobs.job import Job
 from ettap.judge.wording import in_narrow_floats, with_advice
 from ettap.measure.layers import culprit_of
@@ -37,7 +36,7 @@ class _Origin:
 def with_origins(job: Job, diagnosis: Diagnosis) -> Diagnosis:
     """A fault that repeats from block to block, in the same operators, is searched for once."""
     converter = next(filter(None, map(converter_of, job.lowering.partitioners)), None)
-    if converter is None:
+    if converter is None or job.lowering.obstacle:
         return diagnosis
     job, report = replace(job, target=job.target.in_simulation()), diagnosis.report
     known: dict[Any, _Origin | None] = {}
@@ -45,7 +44,7 @@ def with_origins(job: Job, diagnosis: Diagnosis) -> Diagnosis:
 
     def traced(culprit: Culprit) -> Culprit:
         nonlocal trials
-        if not is_delegated(culprit) or culprit.introduced_in == "runtime":
+        if not culprit.is_delegated or culprit.introduced_in == "runtime":
             return culprit
         kind = culprit.method, pattern_of(culprit.module), culprit.ops, culprit.lowered_to
         if kind not in known and len(known) == _MOST_SEARCHES:

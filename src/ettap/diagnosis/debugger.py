@@ -1,11 +1,10 @@
-"""Build, run and measure one method."""
+"""The debugger of one method: it builds, runs and measures."""
 
 from collections.abc import Set
 from dataclasses import dataclass
 from functools import cached_property
 
-from executorch.exir import ExecutorchProgramManager
-
+from ettap.etrecord.facts import LoweredProgram
 from ettap.etrecord.inputs import Call
 from ettap.jobs.builder import Build, Builder
 from ettap.jobs.job import Job
@@ -34,27 +33,32 @@ class MeasuredBuild:
 
 @dataclass(frozen=True)
 class MethodDebugger:
+    """Builds one method with any taps, runs it on its calls, and measures the run."""
+
     builder: Builder
-    method: str
     calls: list[Call]
+
+    @property
+    def method(self) -> str:
+        return self.builder.method
 
     @property
     def job(self) -> Job:
         return self.builder.job
 
     def tapped(self, taps: Selector | Predicate | None, spared: Set[str] = frozenset()) -> Build:
-        return self.builder.tapped(taps, self.method, spared)[self.method]
+        return self.builder.tapped(taps, spared)
 
     def probe(self, build: Build, trace: Trace | None = None) -> MeasuredBuild:
         trace = trace or build.run(self.calls)
         tolerance, precision = self.job.criteria.tolerance, self.job.precision
         return MeasuredBuild(build, measure(build.record, trace, tolerance, precision))
 
-    def session(self, program: ExecutorchProgramManager, like: Build) -> Session:
+    def session(self, program: LoweredProgram, like: Build) -> Session:
         return Session(program, self.method, self.job.target, graph=like.record.reference)
 
     def untapped_runs(
-        self, program: ExecutorchProgramManager, like: Build, repeat: int
+        self, program: LoweredProgram, like: Build, repeat: int
     ) -> list[list[Outputs]]:
         with self.session(program, like) as session:
             return [session.call(self.calls) for _ in range(repeat)]

@@ -1,28 +1,27 @@
-"""A diagnosis that goes on by searching where there is no run to tap."""
+"""The diagnosis of one method, with the search for the layer where there is no run to tap."""
 
 import contextlib
 import functools
-import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
 
 from ettap.diagnosis.procedure import Diagnosis, examine
-from ettap.errors import NotSimulatedError, StageError
+from ettap.errors import CannotLowerError, NotSimulatedError, StageError
+from ettap.jobs.builder import Builder
 from ettap.jobs.job import Job
-from ettap.judge.failure import FailureEvidence, judge_failure
+from ettap.judge.ablation import report_without_taps
+from ettap.judge.failure import FailureEvidence, judge_failure, undecided
 from ettap.partitioner_wrappers.restricting import Restricting
 from ettap.report.ablation import Ablation
 from ettap.report.report import Report
-from ettap.report.types import Culprit, Failure, OutputCheck
+from ettap.report.types import Culprit, Failure
 from ettap.search.ablate import ablation, trials_of
 from ettap.search.crash import checks
-from ettap.search.crash.clues import backends_frames, builder_of
 from ettap.search.crash.missing import missing_operators
 from ettap.search.crash.prefixes import first_failing
 from ettap.search.crash.search import CrashSearch
-from ettap.search.crash.sizes import unbounded_size
-from ettap.search.outcome import Outcome, TrialError
+from ettap.search.outcome import TrialError
 from ettap.search.schedule import scheduled
 from ettap.search.trial import Trials
 
@@ -32,88 +31,93 @@ _NOT_ALL = (
     "The search stopped at the first layer that it proved to fail, and others may fail too. "
     "`ettap ablate` looks for all that fail on the delegate."
 )
+_NO_ABLATION = "Further builds would search for a fault without taps."
 _ONLY_WITH_TAPS = (
     "Without taps it runs: choose fewer with taps=, or use ettap.ablate, which needs none."
 )
 
 
 def diagnosis_of(job: Job) -> Diagnosis:
-    """Raises a `SetUpError` if a failure is that of the runtime, the toolchain or the taps."""
-    for method in job.methods:
-        if (known := checks.before_any_build(trials_of(job, method))).is_explained_away:
-            return Diagnosis(replace(judge_failure(known), builds=0), {})
-    made: list[Outcome] = []
-    own = job.lowering.own_build
-    if isinstance(own, StageError) and (found := _explained(job, own, made)):
-        return found  # No build is tried in this process, which it might take down.
+    """Of one method.
+
+    Raises a `SetUpError` if a failure is that of the runtime, the toolchain or the taps.
+    """
+    builder = Builder(job)
+    trials, own = trials_of(job, builder.method), job.lowering.own_build
+    builder.builds = job.builds if own else 0
+
+    def counted(report: Report) -> Diagnosis:
+        builds = builder.builds + len(trials.made)
+        culprits = [replace(culprit, method=builder.method) for culprit in report.culprits]
+        return Diagnosis(
+            replace(report, builds=builds, culprits=culprits, simulated=job.is_simulated), {}
+        )
+
+    if (known := checks.before_any_build(trials)).is_explained_away:
+        return counted(judge_failure(known))
+    if isinstance(own, StageError) and (report := _explained(builder, trials, own)):
+        return counted(report)  # No build is tried in this process, which it might take down.
+    builder.builds += len(trials.made)
+    trials.made.clear()
     try:
-        found = examine(job)
-        return replace(found, report=replace(found.report, builds=found.report.builds + len(made)))
+        return examine(builder)
     except NotSimulatedError as error:
-        unknown = replace(Report.of_failure(None), verdict="inconclusive", doubts=[str(error)])
-        return Diagnosis(replace(unknown, simulated=True), {})
+        return counted(undecided(str(error)))
     except StageError as error:
         failed = error
     of_the_taps = FailureEvidence(_failure(failed), {"taps": f"{failed}\n{_ONLY_WITH_TAPS}"})
-    return _explained(job, failed, made) or Diagnosis(judge_failure(of_the_taps), {})
+    return counted(_explained(builder, trials, failed) or judge_failure(of_the_taps))
 
 
 def _failure(error: StageError) -> Failure:
     return Failure(error.stage, error.said)
 
 
-def _explained(job: Job, failed: StageError, made: list[Outcome]) -> Diagnosis | None:
-    """None if no method fails without taps. `made` gains each trial."""
-    for method in job.methods:
-        trials, start = replace(trials_of(job, method), made=made), time.monotonic()
-        with contextlib.suppress(StageError):  # Made first, so that workers are sent it.
-            trials.edge  # noqa: B018
-        trials.timeout += _LOWERING_ALLOWANCE * (time.monotonic() - start)
-        search = _of_a_replay if job.lowering.has_lowered else _searched
-        if report := search(job, trials, failed):
-            named = [replace(culprit, method=method) for culprit in report.culprits]
-            builds = (builder.builds if (builder := builder_of(failed)) else 1) + len(made)
-            report = replace(report, builds=builds, culprits=named, simulated=job.is_simulated)
-            return Diagnosis(report, {})
-    return None
+def _explained(builder: Builder, trials: Trials, failed: StageError) -> Report | None:
+    """None if the method does not fail without taps."""
+    start = time.monotonic()
+    with contextlib.suppress(StageError, CannotLowerError):  # Now, so that workers are sent it.
+        trials.edge  # noqa: B018
+    trials.timeout += _LOWERING_ALLOWANCE * (time.monotonic() - start)
+    return (_of_a_replay if trials.lowering.has_lowered else _searched)(builder, trials, failed)
 
 
-def _of_a_replay(job: Job, trials: Trials, failed: StageError) -> Report | None:
-    """The command has lowered the model, so a failure counts only if its own program has it."""
-    own = checks.own_outcome(trials)
+def _of_a_replay(builder: Builder, trials: Trials, failed: StageError) -> Report | None:
+    """The model has lowered, so a failure counts only if its own program has it."""
+    job, own = builder.job, checks.own_outcome(trials)
     if own.kind == failed.stage if own else failed.stage != "lowering":
-        return _searched(job, trials, failed)
+        return _searched(builder, trials, failed)
+    if trials.lowering.obstacle:
+        return undecided(
+            f"With taps it fails at {failed.stage}. {_NO_ABLATION} {trials.lowering.obstacle}"
+        )
     job.progress("Lowering again without taps")
     replay = trials()
     unlike = checks.unlike_the_command(trials, replay, own)
     if own and (own.kind == "load" or own.kind == "execute"):
         if not unlike:
-            return _searched(job, trials, StageError(own.message, own.kind))
-        evidence = checks.of_the_set_up(trials, Failure(own.kind, own.message))
+            return _searched(builder, trials, StageError(own.message, own.kind))
+        evidence = checks.of_an_untapped_failure(trials, Failure(own.kind, own.message))
         doubt = f"No layer was searched for, since ettap's own replay fails at {replay.kind}."
-        return judge_failure(
-            replace(evidence, doubts=(doubt,)).with_checks({"replay": "", "taps": ""})
-        )
+        return judge_failure(replace(evidence, doubts=(doubt,)))
     if unlike:
         return judge_failure(FailureEvidence(_failure(failed), {"replay": unlike}))
     if replay.kind == "load" or replay.kind == "execute":
-        return _searched(job, trials, StageError(replay.message, replay.kind))
-    return _of_wrong_outputs(_ablated(job, trials), failed) if replay.kind == "wrong" else None
+        return _searched(builder, trials, StageError(replay.message, replay.kind))
+    return (
+        report_without_taps(_ablated(job, trials), failed.stage) if replay.kind == "wrong" else None
+    )
 
 
-def _searched(job: Job, trials: Trials, failed: StageError) -> Report | None:
+def _searched(builder: Builder, trials: Trials, failed: StageError) -> Report | None:
     """None if nothing is wrong with this method when it has no taps."""
-    job.progress(f"The program fails at {failed.stage}; checking the set-up")
-    evidence = checks.of_the_set_up(trials, failure := _failure(failed))
-    if evidence.is_explained_away:
+    (job := builder.job).progress(f"The program fails at {failed.stage}; checking the set-up")
+    # Each way out below that blames a layer has shown the failure without taps.
+    if (evidence := checks.of_an_untapped_failure(trials, _failure(failed))).needs_no_search:
         return judge_failure(evidence)
-    # Each way out below has shown the failure without taps, in a build like the user's own.
-    evidence = evidence.with_checks({"replay": "", "taps": ""})
-    if cause := unbounded_size(trials.exported, trials.calls, failure):
-        return judge_failure(replace(evidence, causes=(cause,)))
 
     job.progress(f"The program fails at {failed.stage}; searching for the layer")
-    search = CrashSearch(job, trials, failed)
+    search = CrashSearch(builder, trials, failed)
 
     @functools.cache
     def by_prefixes() -> Culprit | None:
@@ -128,7 +132,7 @@ def _searched(job: Job, trials: Trials, failed: StageError) -> Report | None:
 
     found = _ablated(job, trials, evidence)
     if found.failure is None:
-        return _of_wrong_outputs(found, failed)
+        return report_without_taps(found, failed.stage)
     if found.culprits:
         evidence = replace(evidence, failure=found.failure, culprits=tuple(found.culprits))
     # These searches lower as the user does, so they meet the failure that the user met.
@@ -142,20 +146,6 @@ def _ablated(job: Job, trials: Trials, seen: FailureEvidence | None = None) -> A
         return ablation(schedule, seen=seen)
 
 
-def _of_wrong_outputs(found: Ablation, failed: StageError) -> Report | None:
-    """Only the tapped program fails, but the other may still give wrong outputs."""
-    if found.verdict != "faulty":
-        return None
-    problem = found.message.removeprefix("The outputs ").removesuffix(".")
-    return replace(
-        Report.of_failure(None),
-        culprits=found.culprits,
-        doubts=found.doubts,
-        outputs=OutputCheck(math.nan, (problem,)),
-        notes=[f"With taps it fails at {failed.stage}, so the layer was searched for without."],
-    )
-
-
 def _first_proved(
     trials: Trials,
     search: CrashSearch,
@@ -167,7 +157,9 @@ def _first_proved(
         return None  # Keeping layers off has not cured it, so all that are left are wanted.
     with contextlib.suppress(TrialError):
         # Inside a backend, it is one of its own passes that has put the operator in.
-        is_missing = missing_operators(failed.said) and not backends_frames(failed)
+        is_missing = missing_operators(failed.said) and not (
+            failed.site and failed.site.is_in_a_backend
+        )
         if not (is_missing or search.is_outside_the_delegates) and (
             culprit := search.delegated_culprit()
         ):

@@ -20,7 +20,7 @@ def find_hidden(debugger: MethodDebugger, probe: MeasuredBuild) -> tuple[Culprit
     fault shows in the stretch across it, unless another tap hides it too.
     """
     build, expected = probe.build, probe.measured.expected
-    inside = build.snapshot.settled & build.snapshot.asked
+    inside = build.tapped.settled & build.tapped.asked
     taps = [name for name in probe.measured.run.calls[0].taps if name in inside]
 
     def with_only(names: list[str]) -> Build:

@@ -5,23 +5,23 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from executorch.exir import ExecutorchProgramManager
 from torch.export import ExportedProgram
 
 from ettap.calls.shared_state import (
     EagerMethods,
     SharedBuffer,
     Turn,
-    asks_to_share,
     shared_buffers,
     turns_for,
 )
 from ettap.eager.metrics import same_bits
 from ettap.errors import EttapError, first_line
-from ettap.jobs.builder import Builder
+from ettap.etrecord.facts import LoweredProgram, facts_of
 from ettap.jobs.job import Job
 from ettap.judge.added import vouches
 from ettap.judge.in_turn import SharedStateEvidence, TurnEvidence, with_turns
+from ettap.lowering.lowering import whole_program
+from ettap.lowering.planning import asks_to_share
 from ettap.measure.evidence import Run
 from ettap.measure.layers import culprit_of
 from ettap.measure.outputs import worst_sqnr
@@ -38,7 +38,7 @@ def with_methods_in_turn(
     report: Report,
     edges: Mapping[str, ExportedProgram],
     runs: Mapping[str, Run],
-    program: ExecutorchProgramManager | None,
+    program: LoweredProgram | None,
 ) -> Report:
     """`report`, `edges` and `runs` are of the methods, each by itself.
 
@@ -57,12 +57,14 @@ def with_methods_in_turn(
     if job.target.runner or report.simulated:
         return with_turns(report, replace(evidence, obstacle=_ELSEWHERE))
     try:
-        program = program or Builder(job).untapped
+        program = program or whole_program(
+            job.recorded, {n: job.lowering_of(n) for n in job.methods}
+        )
         found = _measured(job, program, buffers, turns, runs)
     except (EttapError, RuntimeError, IndexError) as error:  # PyTorch may refuse this order too.
         return with_turns(report, replace(evidence, obstacle=f"{first_line(error)}."))
     is_planned = any(
-        holder.name in program.exported_program(holder.method).graph_signature.buffers
+        holder.name in facts_of(program, holder.method).planned_buffers
         for buffer in buffers
         for holder in buffer.holders
         if holder.is_written
@@ -72,7 +74,7 @@ def with_methods_in_turn(
 
 def _measured(
     job: Job,
-    program: ExecutorchProgramManager,
+    program: LoweredProgram,
     buffers: Sequence[SharedBuffer],
     turns: Sequence[Turn],
     runs: Mapping[str, Run],

@@ -15,7 +15,7 @@ from ettap.report.report import Report
 from ettap.report.types import Failure
 
 _NOT_AGAIN = (
-    "The command's own lowering failed, but each method lowers when ettap makes it again. Suspect "
+    "The export's own lowering failed, but each method lowers when ettap makes it again. Suspect "
     "what they share, or a library of kernels that the command does not import."
 )
 
@@ -29,7 +29,7 @@ def each_diagnosed(job: Job) -> list[tuple[Job, Diagnosis]]:
 
 
 def joined(job: Job, parts: list[tuple[Job, Diagnosis]]) -> Diagnosis:
-    report = joined_report([(part, diagnosis.report) for part, diagnosis in parts])
+    report = joined_report(job, [(part, diagnosis.report) for part, diagnosis in parts])
     measured = {name: each for _, one in parts for name, each in one.measured.items()}
     edges = {name: each.graph.program for name, each in measured.items()}
     runs = {name: each.run for name, each in measured.items()}
@@ -37,10 +37,12 @@ def joined(job: Job, parts: list[tuple[Job, Diagnosis]]) -> Diagnosis:
     return Diagnosis(with_own_failure(job, report), measured)
 
 
-def joined_report(parts: list[tuple[Job, Report]]) -> Report:
+def joined_report(job: Job, parts: list[tuple[Job, Report]]) -> Report:
     if len(parts) == 1:
         return parts[0][1]
-    return combined({next(iter(part.methods)): report for part, report in parts})
+    return combined(
+        {next(iter(part.methods)): report for part, report in parts}, job.builds, job.notes
+    )
 
 
 def with_own_failure(job: Job, report: Report) -> Report:

@@ -4,10 +4,8 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
-from executorch.exir import ExecutorchProgramManager
-
 from ettap._processes import Waiters, cores, result_of
-from ettap.backends import Backend
+from ettap.backends import backend_for
 from ettap.calls.additions import AddedCalls
 from ettap.diagnosis.accuracy import on_the_target, scorer_of
 from ettap.diagnosis.compression import as_asked_for, without_compression
@@ -20,15 +18,14 @@ from ettap.diagnosis.refine import refined
 from ettap.diagnosis.shipped import with_shipped
 from ettap.diagnosis.simulator import with_the_simulator
 from ettap.eager.interpreter import Interpreter
-from ettap.errors import RunError, first_line
+from ettap.errors import CannotLowerError, RunError, StageError, first_line
+from ettap.etrecord.facts import LoweredProgram, changed_operators, facts_of
 from ettap.etrecord.inputs import misplaced, slots_of_graph
-from ettap.etrecord.payloads import changed_operators, payloads_of
 from ettap.jobs.builder import Build, Builder
 from ettap.jobs.job import Job, Method
 from ettap.judge.verdict import combined, judge
-from ettap.lowering.planning import overlaps_live_values
 from ettap.measure.evidence import Check, Comparison, Evidence
-from ettap.measure.export import measure_export
+from ettap.measure.export import measure_export, measure_recorded_export
 from ettap.measure.last_step import differs_in_the_last_step
 from ettap.measure.outputs import ExpectedOutputs, Results, same_results, worst_sqnr
 from ettap.measure.passes import measure_passes
@@ -47,51 +44,65 @@ _LAST_STEP = (
     "Without taps some outputs are one quantization step away. They were judged too, as results "
     "of the last layer, and its rounding explains them."
 )
+_NO_PLAIN_BUILD = (
+    "Its weights are compressed, so its layers were held only to a wide bound. A further build, "
+    "without the compression, would hold them to the usual one."
+)
+_NO_SEARCH = (
+    "Further builds would tell whether the memory plan is at fault, or which tap hides the fault."
+)
 
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """A report, and the builds and measurements behind it."""
+
     report: Report
     measured: dict[str, MeasuredRun]
     """By method. There are none if the program did not run."""
-    untapped: ExecutorchProgramManager | None = None
+    untapped: LoweredProgram | None = None
     builder: Builder | None = None
     """With its builds, for `examine_again`."""
     added: Mapping[str, tuple[AddedCalls, MeasuredRun | None]] = field(default_factory=dict)
     """By method: the calls that ettap added, and their run."""
 
 
-def examine(job: Job) -> Diagnosis:
-    """Raises a `StageError` if the program does not lower, load or run."""
-    builder, is_checked = Builder(job), job.options.get("check_fidelity", True)
-    with builder.expecting_untapped() if is_checked else contextlib.nullcontext():
+class _DisagreementError(Exception):
+    """A tapped build from another process does not give the untapped program's bits."""
+
+
+def examine(builder: Builder) -> Diagnosis:
+    """Of one method. Raises a `StageError` if the program does not lower, load or run."""
+    try:
         return _examined(builder)
+    except (_DisagreementError, StageError):
+        if not builder.is_borrowed:
+            raise
+    builder.job.progress("Lowering here, since the other process's build may differ")
+    builder.start_again()
+    return _examined(builder)
 
 
 def examine_again(earlier: Diagnosis, job: Job) -> Diagnosis:
-    """On the builds of `earlier`. `job` has other calls, for some of the same methods."""
+    """On the builds of `earlier`. `job` has other calls."""
     assert earlier.builder is not None
     return _examined(earlier.builder.for_other_calls(job))
 
 
 def _examined(builder: Builder) -> Diagnosis:
-    job = builder.job
+    job, name = builder.job, builder.method
     job.progress("Lowering with taps")
-    reports, measured = {}, {}
-    for name, build in builder.tapped(job.taps).items():
-        method = job.methods[name]
-        debugger = MethodDebugger(builder, name, method.subject.calls)
-        evidence, measured[name], actual = _of_the_program(debugger, method, build)
-        job.progress("Checking the export and the graph passes")
-        score = _on_own_data(debugger, build, measured[name]) if job.criteria.has_own_data else None
-        evidence = _with_the_graphs(evidence, job, method, build, measured[name], actual, score)
-        reports[name] = judge(with_shipped(evidence, debugger, measured[name]))
-    report = combined(reports)
-    report = replace(
-        report, builds=builder.builds, notes=builder.notices + report.notes + job.notes
-    )
+    method, build = job.methods[name], builder.tapped(job.taps)
+    debugger = MethodDebugger(builder, method.subject.calls)
+    evidence, measured, actual = _of_the_program(debugger, method, build)
+    job.progress("Checking the export and the graph passes")
+    score = _on_own_data(debugger, build, measured) if job.criteria.has_own_data else None
+    evidence = _with_the_graphs(evidence, job, method, build, measured, actual, score)
+    evidence = with_shipped(evidence, debugger, measured)
+    notes = (*build.tapped.notices, *evidence.notes)
+    report = combined({name: judge(replace(evidence, notes=notes))}, builder.builds, job.notes)
     untapped = None if report.fidelity == "unchecked" else builder.untapped
-    return Diagnosis(report, measured, untapped, builder)
+    return Diagnosis(report, {name: measured}, untapped, builder)
 
 
 def _on_own_data(debugger: MethodDebugger, build: Build, measured: MeasuredRun) -> float:
@@ -112,7 +123,7 @@ def _planned(job: Job, method: Method) -> dict[Check, int]:
         "passes": 1,
         "criteria": 1,
         "untapped": job.repeat if job.options.get("check_fidelity", True) else 0,
-        "export": int(method.given.module is not None),
+        "export": int(method.given.module is not None or method.module_run is not None),
     }
 
 
@@ -141,6 +152,7 @@ def _of_the_program(
     doubts = list(method.all_doubts)
     if any(varies) or probe.measured.is_random:
         planned["untapped"] = 0  # No two runs agree, so the taps cannot be told from chance.
+        _require_agreement(debugger, probe, [])
     else:
         layout, notes = _input_layout(method, first)
         found += layout
@@ -148,18 +160,21 @@ def _of_the_program(
             job.progress("Lowering without taps")
             own = early or debugger.untapped_runs(debugger.builder.untapped, build, job.repeat)
             untapped = list(map(probe.measured.graph.own, own))
+            _require_agreement(debugger, probe, untapped)
             varies += ["the outputs" for run in untapped if not same_results(run, untapped[0])]
             _compare_operators(debugger, probe, untapped[0], notes, doubts)
-        found += _fidelity(debugger, probe, untapped, notes, is_steady=not any(varies))
-    planned["memory"] = sum(item.check == "memory" for item in found)
+        found += _fidelity(debugger, probe, untapped, planned, notes, is_steady=not any(varies))
+    planned.setdefault("memory", sum(item.check == "memory" for item in found))
     is_void = planned["memory"] or any(item.spoiled_by_taps for item in found)
     closest = probe if is_void else _closest(debugger, probe, notes)
     judged = [closest if each is probe else each for each in probes]
     if probe.measured.is_compressed and not is_void:
         job.progress("Lowering without weight compression")
-        plain = without_compression(debugger)
-        twin = _closest(plain, plain.probe(plain.tapped(job.taps)), notes)
-        judged = [*map(as_asked_for, judged), twin]
+        plain, judged = without_compression(debugger), list(map(as_asked_for, judged))
+        try:
+            judged.append(_closest(plain, plain.probe(plain.tapped(job.taps)), notes))
+        except CannotLowerError:
+            doubts.append(_NO_PLAIN_BUILD)
         planned["run"] += 1
         debugger.builder.builds += plain.builder.builds
     evidence = Evidence(
@@ -183,6 +198,14 @@ def _of_the_program(
     )
 
 
+def _require_agreement(
+    debugger: MethodDebugger, probe: MeasuredBuild, untapped: list[Results]
+) -> None:
+    agrees = untapped and all(same_results(run, probe.measured.outputs) for run in untapped)
+    if debugger.builder.is_borrowed and not agrees:
+        raise _DisagreementError
+
+
 def _closest(debugger: MethodDebugger, probe: MeasuredBuild, notes: list[str]) -> MeasuredBuild:
     """With closer taps, a look into branches and a simulation, as far as its suspects need them."""
     closest, more = refined(debugger, probe, has_own_taps=debugger.job.taps is not None)
@@ -203,7 +226,7 @@ def _run_and_measured(
         if job.target.runner or job.is_simulated or cores() == 1:
             return trace, debugger.probe(build, trace), list(runs), []
         repeats = waiter.submit(list, runs)
-        if untapped and builder.has_untapped:
+        if untapped and job.lowering.own_build:
             early = waiter.submit(debugger.untapped_runs, builder.untapped, build, untapped)
         first = debugger.probe(build, trace)
         return trace, first, result_of(repeats), result_of(early) if early else []
@@ -219,16 +242,15 @@ def _compare_operators(
     """Whoever chooses taps may mean to split a kernel. The default ones must not."""
     is_bitwise = same_results(untapped, probe.measured.outputs)
 
-    def is_read(backend: Backend) -> bool:
-        return backend.always_compares_operators or not is_bitwise
-
-    programs = debugger.builder.untapped, probe.build.program
-    try:
-        before, after = (payloads_of(each, debugger.method, is_read) for each in programs)
-    except Exception as error:  # A payload for another device may not open here.
-        notes.append(f"The payloads' operators could not be compared ({first_line(error)}).")
+    backends = (backend_for(each.name) for each in probe.build.record.manifest.instructions)
+    if is_bitwise and not any(backend.always_compares_operators for backend in backends):
         return
-    if change := changed_operators(before, after):
+    programs = debugger.builder.untapped, probe.build.program
+    before, after = (facts_of(each, debugger.method).operators for each in programs)
+    if isinstance(before, str) or isinstance(after, str):
+        why = before if isinstance(before, str) else after
+        notes.append(f"The payloads' operators could not be compared ({why}).")
+    elif change := changed_operators(before, after):
         said = f"Tapping {change}, so some rows are of kernels that do not ship."
         if is_bitwise or debugger.job.taps is not None:
             notes.append(said + " The outputs are bitwise equal all the same." * is_bitwise)
@@ -240,6 +262,7 @@ def _fidelity(
     debugger: MethodDebugger,
     probe: MeasuredBuild,
     untapped: list[Results],
+    planned: dict[Check, int],
     notes: list[str],
     *,
     is_steady: bool,
@@ -271,8 +294,11 @@ def _fidelity(
     is_wrong = (
         probe.at_fault or probe.measured.run.outputs.problems or not all(c.is_close for c in found)
     )
-    is_unsound = is_wrong and overlaps_live_values(probe.build.program, debugger.method)
-    if is_steady and (is_hidden or is_unsound):
+    is_unsound = is_wrong and facts_of(probe.build.program, debugger.method).overlaps_live_values
+    if is_steady and (is_hidden or is_unsound) and debugger.job.lowering.obstacle:
+        planned["memory"] = int(bool(is_unsound))
+        notes.append(_NO_SEARCH)
+    elif is_steady and (is_hidden or is_unsound):
         if memory := overlap(debugger, probe):
             yield memory
         elif is_hidden:
@@ -337,6 +363,8 @@ def _with_the_graphs(
             export, eager = measure_export(given, own)
             evidence = evidence.with_(export)
             expected, against = (eager, "the module") if given is subject else (expected, against)
+        elif method.module_run:
+            evidence = evidence.with_(measure_recorded_export(given, *method.module_run))
     against = "the quantized model" if subject.is_quantized else against
     if method.prompt:
         evidence = replace(evidence, text=method.prompt.continued(actual))

@@ -9,7 +9,7 @@ import torch
 from ettap.diagnosis.debugger import MeasuredBuild, MethodDebugger
 from ettap.diagnosis.hidden_by_taps import at_the_tap
 from ettap.eager.metrics import as_real, norm, same_bits
-from ettap.errors import EttapError, first_line
+from ettap.errors import CannotLowerError, EttapError, first_line
 from ettap.measure.evidence import Measurement
 from ettap.measure.run import MeasuredRun
 from ettap.passes.graph.nodes import is_quantization
@@ -18,9 +18,15 @@ from ettap.passes.restore_quantization import edge_name
 from ettap.passes.selectors import Selector, everything, nodes
 from ettap.passes.thinning import bytes_of, thinned
 
+_NO_CLOSER_TAPS = (
+    "Some rows hold several layers. A further build, with closer taps, would tell those apart."
+)
+
 
 @dataclass(frozen=True)
 class _Request:
+    """The taps of one closer build."""
+
     taps: Selector
     spared: Set[str]
     choose: Callable[[MeasuredBuild, MeasuredBuild], MeasuredBuild | None]
@@ -47,6 +53,8 @@ def refined(
         debugger.job.progress("Tapping more closely")
         try:
             closer = debugger.probe(debugger.tapped(request.taps, request.spared))
+        except CannotLowerError:
+            return probe, [_NO_CLOSER_TAPS]
         except EttapError as error:  # Forced taps may break a lowering.
             return probe, [f"A build with closer taps failed ({first_line(error)})."]
         if (chosen := request.choose(probe, closer)) is None:
@@ -79,9 +87,9 @@ def _spared_taps(debugger: MethodDebugger, probe: MeasuredBuild) -> _Request | N
     others = list(filter((observed.keys() - needed - returned).__contains__, graph.operators))
     rest = thinned(others, budget - bytes_of(close), graph.constants)
     chosen = {node.name for node in (*needed, *returned, *close, *rest)}
-    taps = chosen & (build.spared | build.snapshot.asked) & build.snapshot.settled
+    taps = chosen & (build.spared | build.tapped.asked) & build.tapped.settled
     spared = (build.spared | {node.name for node in others}) - chosen
-    return _Request(everything() & nodes(*taps or chosen), spared, _if_the_faults_remain)
+    return _Request(everything() & nodes(*sorted(taps or chosen)), spared, _if_the_faults_remain)
 
 
 def _group_ends(debugger: MethodDebugger, probe: MeasuredBuild) -> _Request | None:
@@ -156,8 +164,8 @@ def _splitting(
 
 
 def _kept(probe: MeasuredBuild, otherwise: list[str]) -> Selector:
-    asked = probe.build.snapshot.asked
-    return everything() & nodes(*asked) if asked else nodes(*otherwise)
+    asked = probe.build.tapped.asked
+    return everything() & nodes(*sorted(asked)) if asked else nodes(*otherwise)
 
 
 def _as_far_as_it_holds(wide: MeasuredBuild, closer: MeasuredBuild) -> MeasuredBuild:

@@ -3,7 +3,9 @@
 import io
 import warnings
 import zipfile
+from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -47,9 +49,8 @@ def save_etrecord(
     """
     writable(path)
     record = describe(program, method)
-    manifest, reference = record.manifest, record.reference
-    slots = slots_of_graph(reference)
-    calls = [laid_out(call, slots) for call in for_program(reference, inputs)]
+    slots = slots_of_graph(record.reference)
+    calls = [laid_out(call, slots) for call in for_program(record.reference, inputs)]
     if merged := merged_taps(program, record):
         warnings.warn(
             f"The taps {', '.join(merged)} have become one output with another, and the runtime "
@@ -58,18 +59,22 @@ def save_etrecord(
             EttapWarning,
             stacklevel=2,
         )
-    for limit in inspector_limits(manifest, reference, len(calls)):
+    for limit in inspector_limits(record.manifest, record.reference, len(calls)):
         warnings.warn(limit, EttapWarning, stacklevel=2)
+    with replacing(path) as new:
+        write_record(replace(record, calls=calls), program.delegate_map[method], new)
 
+
+def write_record(record: Record, delegate_map: Mapping[Any, Any], path: Path) -> None:
+    """Changes the record's reference."""
+    manifest, (first, *later) = record.manifest, record.calls
     extras = {_MANIFEST_KEY: manifest.to_dict()}
-    etrecord = stock_etrecord(program, method, reference, manifest.instructions, calls[0], extras)
-    with replacing(path) as scratch:
-        etrecord.save(scratch)
-        with (
-            zipfile.ZipFile(scratch, "a") as archive,
-            archive.open(_LATER_CALLS, "w", force_zip64=True) as entry,
-        ):
-            torch.save(calls[1:], entry)
+    stock_etrecord(delegate_map, record.reference, manifest.instructions, first, extras).save(path)
+    with (
+        zipfile.ZipFile(path, "a") as archive,
+        archive.open(_LATER_CALLS, "w", force_zip64=True) as entry,
+    ):
+        torch.save(later, entry)
 
 
 def value_nodes(reference: ExportedProgram, manifest: Manifest) -> dict[str, Node]:

@@ -8,14 +8,16 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, BinaryIO, TypeAlias
 
-from executorch.exir import ExecutorchProgramManager, schema
+import torch
+from executorch.exir import schema
 
 from ettap import _upstream
-from ettap._files import StrPath, existing
+from ettap._files import StrPath, existing, scratch
 from ettap._upstream.pte_header import read_pte_head
 from ettap.errors import EttapError, first_line
+from ettap.etrecord.facts import LoweredProgram, LoweringFacts, StoredProgram
 
-Program: TypeAlias = ExecutorchProgramManager | bytes | StrPath
+Program: TypeAlias = LoweredProgram | bytes | StrPath
 
 
 def is_path(program: Program) -> bool:
@@ -24,7 +26,7 @@ def is_path(program: Program) -> bool:
 
 def write_pte(program: Program, sink: Any) -> None:
     """`sink` needs only `write`."""
-    if isinstance(program, ExecutorchProgramManager):
+    if isinstance(program, LoweredProgram):
         program.write_to_file(sink)
         return
     with _opened(program) as source:
@@ -39,7 +41,7 @@ def written_data(
 
     Of a .pte they are in the `given` files, or by default in one of the same name beside it.
     """
-    if given is None and isinstance(program, ExecutorchProgramManager):
+    if given is None and isinstance(program, LoweredProgram):
         program.write_tensor_data_to_file(str(folder))
         files = sorted(folder.glob("*.ptd"))
     elif given is None:
@@ -65,15 +67,34 @@ def written_data(
     return place
 
 
+def size_of(program: Program) -> int:
+    sizes: list[int] = []
+    write_pte(program, SimpleNamespace(write=lambda chunk: sizes.append(len(chunk))))
+    return sum(sizes)
+
+
 def fingerprint(program: Program) -> str:
     digest = hashlib.sha256()
     write_pte(program, SimpleNamespace(write=digest.update))
     return digest.hexdigest()
 
 
+def stored(program: LoweredProgram) -> StoredProgram:
+    if isinstance(program, StoredProgram):
+        return program
+    with scratch() as folder:
+        write_pte(program, SimpleNamespace(write=(pte := bytearray()).extend))
+        ptd = (file := written_data(program, folder)) and bytearray(file.read_bytes())
+    return StoredProgram(
+        torch.frombuffer(pte, dtype=torch.uint8),
+        torch.frombuffer(ptd, dtype=torch.uint8) if ptd else None,
+        {name: LoweringFacts(program, name).stored() for name in program.methods},
+    )
+
+
 def emitted(program: Program) -> schema.Program:
     """The program's methods."""
-    if isinstance(program, ExecutorchProgramManager):
+    if isinstance(program, LoweredProgram):
         return program.executorch_program
     with _opened(program) as source:
         try:

@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from executorch.exir import ExecutorchProgramManager
 from torch.export import ExportedProgram
 
 from ettap import _upstream
@@ -15,8 +14,7 @@ from ettap.passes.snapshot import computing_nodes
 
 
 def stock_etrecord(
-    program: ExecutorchProgramManager,
-    method: str,
+    delegate_map: Mapping[Any, Any],
     reference: ExportedProgram,
     instructions: Sequence[EmittedInstruction],
     inputs: Sequence[Any],
@@ -31,7 +29,7 @@ def stock_etrecord(
         reference,
         handles={item.id: _handle_list(item, handles, unused) for item in instructions},
         output_counts={item.id: 1 if item.is_list else len(item.outputs) for item in instructions},
-        delegate_map={"forward": program.delegate_map[method], **extras},
+        delegate_map={"forward": delegate_map, **extras},
         inputs=inputs,
     )
 

@@ -3,14 +3,16 @@
 from dataclasses import replace
 from typing import Any
 
-from executorch.exir import ExecutorchProgramManager
-
 from ettap.diagnosis.in_turn import with_methods_in_turn
 from ettap.diagnosis.methods import joined_report, with_own_failure
 from ettap.errors import StageError
+from ettap.etrecord.facts import LoweredProgram
 from ettap.fixing.backend_fix import MendedMethod, not_built
 from ettap.jobs.job import Job
+from ettap.judge.mended import with_failed_check
+from ettap.lowering.lowering import whole_program
 from ettap.measure.outputs import same_results
+from ettap.model.mending import digest_of_program
 from ettap.report.fix import Cost, Fix
 from ettap.report.report import Report
 from ettap.targets.session import Session
@@ -29,7 +31,13 @@ _GATHERED = (
 
 
 def whole_fix(job: Job, mended: list[MendedMethod]) -> Fix:
-    fix = _with_one_program(job, mended)
+    fix = _with_shared_state(job, mended, _with_one_program(job, mended))
+    is_changed = fix._file.methods or fix._file.mixes
+    digest = digest_of_program(fix.program) if fix.verified and is_changed and fix.program else ""
+    return replace(fix, _file=replace(fix._file, verified=fix.verified, program=digest))
+
+
+def _with_shared_state(job: Job, mended: list[MendedMethod], fix: Fix) -> Fix:
     if len(mended) == 1 or fix.program is None:
         return fix
     each = {next(iter(one.job.methods)): one for one in mended}
@@ -47,20 +55,20 @@ def whole_fix(job: Job, mended: list[MendedMethod]) -> Fix:
 
 def _with_one_program(job: Job, mended: list[MendedMethod]) -> Fix:
     parts = [(each.job, each.fix) for each in mended]
-    fix = parts[0][1] if len(parts) == 1 else _joined(parts)
+    fix = parts[0][1] if len(parts) == 1 else _joined(job, parts)
     fix = replace(fix, before=with_own_failure(job, fix.before))
     is_changed = fix._file.methods or fix._file.mixes
     if not is_changed and fix.before.failure:
         return _spoiled(fix, fix.before)
-    if job.source is None or not is_changed or fix.program is None:
+    if not is_changed or fix.program is None:
         return fix
     by_name = {next(iter(part.methods)): (part, own) for part, own in parts}
-    if len(parts) == 1 and fix.program.methods == job.source.all_methods(job.options):
+    if len(parts) == 1 and fix.program.methods == set(job.recorded.methods):
         return fix
     job.progress("Lowering all methods together")
     chosen = {name: part.lowering for name, (part, _) in by_name.items()}
     try:
-        program = job.source.program(job.options, chosen)
+        program = whole_program(job.recorded, chosen)
         differing = [
             name
             for name, (part, own) in by_name.items()
@@ -70,27 +78,25 @@ def _with_one_program(job: Job, mended: list[MendedMethod]) -> Fix:
         return _spoiled(fix, not_built("with all its methods", error))
     if differing:
         doubt = f"With the other methods beside it, {differing[0]} gives other outputs than alone."
-        return _spoiled(fix, replace(fix.after, verdict="faulty", doubts=[doubt]))
+        return _spoiled(fix, with_failed_check(fix.after, doubt))
     return replace(fix, program=program)
 
 
 def _spoiled(fix: Fix, after: Report) -> Fix:
-    return replace(
-        fix, verified=False, after=after, program=None, _file=replace(fix._file, verified=False)
-    )
+    return replace(fix, verified=False, after=after, program=None)
 
 
 def _listed(partitioner: Any) -> list[Any]:
     return partitioner if isinstance(partitioner, list) else [partitioner]
 
 
-def _outputs(job: Job, method: str, program: ExecutorchProgramManager) -> Any:
+def _outputs(job: Job, method: str, program: LoweredProgram) -> Any:
     subject = job.methods[method].subject
     with Session(program, method, job.target, graph=subject.exported) as session:
         return list(map(list, session.call(subject.calls)))
 
 
-def _joined(parts: list[tuple[Job, Fix]]) -> Fix:
+def _joined(job: Job, parts: list[tuple[Job, Fix]]) -> Fix:
     fixes = {next(iter(part.methods)): fix for part, fix in parts}
     each = list(fixes.values())
     gathered: Any = {
@@ -105,13 +111,13 @@ def _joined(parts: list[tuple[Job, Fix]]) -> Fix:
         verified=verified,
         partitioner={name: _listed(fix.partitioner) for name, fix in fixes.items()},
         code="\n\n".join(f"# For {name!r}:\n{fix.code}" for name, fix in fixes.items() if fix.code),
-        before=joined_report([(part, fix.before) for part, fix in parts]),
-        after=joined_report([(part, fix.after) for part, fix in parts]),
+        before=joined_report(job, [(part, fix.before) for part, fix in parts]),
+        after=joined_report(replace(job, builds=0), [(part, fix.after) for part, fix in parts]),
         cost_before=_summed([fix.cost_before for fix in each]),
         cost_after=_summed([fix.cost_after for fix in each]),
         cpu_only=any(fix.cpu_only for fix in each),
         program=each[0].program if all(fix.program for fix in each) else None,
-        _file=replace(each[0]._file, verified=verified, methods=stored, mixes=mixes),
+        _file=replace(each[0]._file, methods=stored, mixes=mixes),
         ranges={name: limits for fix in each for name, limits in fix.ranges.items()},
         held_back=" ".join(dict.fromkeys(filter(None, (fix.held_back for fix in each)))),
         **gathered,

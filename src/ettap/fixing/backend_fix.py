@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from executorch.exir import ExecutorchProgramManager
 from torch.fx import Node
 
 from ettap.diagnosis.methods import diagnosed
@@ -12,8 +11,10 @@ from ettap.diagnosis.procedure import Diagnosis
 from ettap.diagnosis.subgraphs import smallest_failing_part
 from ettap.eager.interpreter import Interpreter
 from ettap.errors import EttapError
+from ettap.etrecord.facts import LoweredProgram
 from ettap.etrecord.plans import plan_of
-from ettap.fixing.remedies import Plan, Remedy, is_delegated, narrower, remedies_for
+from ettap.etrecord.pte import size_of
+from ettap.fixing.remedies import Plan, Remedy, narrower, remedies_for
 from ettap.jobs.job import Job
 from ettap.judge.failure import FailureEvidence, judge_failure
 from ettap.measure.evidence import Run
@@ -35,7 +36,7 @@ _TIMED_CALLS = 10
 class _Attempt:
     report: Report
     cost: Cost | None
-    program: ExecutorchProgramManager | None = None
+    program: LoweredProgram | None = None
     """Untapped."""
     graph: Interpreter | None = None
     run: Run | None = None
@@ -79,7 +80,7 @@ def fix_of_the_backend(job: Job, diagnosis: Diagnosis) -> MendedMethod:
         if search.has_settings:  # The search of the converter has found them.
             needs += culprit.needs * bool(kept_off)
             continue
-        if is_delegated(culprit) and diagnosis.report.failure is None:
+        if culprit.is_delegated and diagnosis.report.failure is None:
             part = smallest_failing_part(job, diagnosis, culprit)
             needs += part.modules if part else ()
         needs += culprit.needs
@@ -109,7 +110,7 @@ def fix_of_the_backend(job: Job, diagnosis: Diagnosis) -> MendedMethod:
         without_passes=plan.change.without_passes,
         cpu_only=plan.change.cpu_only,
         program=after.program if verified or after.report.verdict != "faulty" else None,
-        _file=FixFile(verified, job.source.number(job.options) if job.source else 1, stored),
+        _file=FixFile(verified, job.recorded.number or 1, stored),
     )
     return MendedMethod(plan.applied_to(job), fix, after.graph, after.run)
 
@@ -203,7 +204,7 @@ def cost_of(job: Job, method: str, diagnosis: Diagnosis) -> Cost | None:
         return None
     delegates = len(plan_of(program.executorch_program, method).delegates)
     if job.target.runner or job.is_simulated:
-        return Cost(delegates, None, len(program.buffer))
+        return Cost(delegates, None, size_of(program))
     with Session(program, method, job.target) as session:
         runs = session.call(job.methods[method].subject.calls[:1] * _TIMED_CALLS)
-    return Cost(delegates, min(run.seconds or 0.0 for run in runs), len(program.buffer))
+    return Cost(delegates, min(run.seconds or 0.0 for run in runs), size_of(program))

@@ -23,6 +23,7 @@ from ettap.fixing.pasted_code import lines_for
 from ettap.fixing.precision_search import PrecisionSearch
 from ettap.fixing.pt2e_layout import Pt2eLayout
 from ettap.jobs.job import Job
+from ettap.judge.mended import with_failed_check
 from ettap.measure.scoring import Part, Run, Scorer
 from ettap.model.quantize import quantized
 from ettap.model.schemes import Pt2eScheme, with_mix
@@ -217,6 +218,6 @@ def _on_held_back_data(mended: MendedMethod, scorer: Scorer, lowerings: int) -> 
         f"{criteria.min_score:.4g} passes."
     ) + f" It is try {lowerings} on that data." * (lowerings > 1)
     if criteria.fails(score.value):
-        after = replace(fix.after, verdict="faulty", doubts=[said, *fix.after.doubts])
+        after = with_failed_check(fix.after, said)
         fix = replace(fix, verified=False, after=after, program=None)
     return replace(mended, fix=replace(fix, held_back=said))

@@ -36,13 +36,8 @@ class Remedy:
         return self.how in ("off", "fp32")
 
 
-def is_delegated(culprit: Culprit) -> bool:
-    is_portable = culprit.computed_by.startswith(("the portable", "a graph pass", "the model"))
-    return culprit.kind == "backend" or (culprit.kind == "precision" and not is_portable)
-
-
 def remedies_for(report: Report, *, has_settings: bool) -> list[Remedy]:
-    found = [_cheapest(c, has_settings) for c in report.culprits if is_delegated(c) and c.nodes]
+    found = [_cheapest(c, has_settings) for c in report.culprits if c.is_delegated and c.nodes]
     return list(dict.fromkeys(found))
 
 

@@ -1,46 +1,41 @@
-"""Lowering and running a job, as often as a diagnosis needs."""
+"""The builds of one method that a question needs, each lowered at most once."""
 
-import contextlib
 import copy
-from collections.abc import Callable, Generator, Hashable, Iterator, Sequence, Set
+from collections.abc import Generator, Hashable, Iterator, Mapping, Set
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from typing import Any
+from functools import cached_property
 
 from executorch.exir import ExecutorchProgramManager
-from executorch.exir.backend.partitioner import Partitioner
+from torch.export import ExportedProgram
 
-from ettap.etrecord.describe import describe, snapshot_of
+from ettap.errors import StageError
+from ettap.etrecord.facts import LoweredProgram
 from ettap.etrecord.inputs import Call
 from ettap.etrecord.manifest import Record
-from ettap.etrecord.twins import merged_taps
 from ettap.jobs.job import Job
-from ettap.lowering.background import Aside, is_worth_it
-from ettap.lowering.cache import BuildCache, Made
-from ettap.lowering.lowering import Lowering, Programs
+from ettap.lowering.cache import BuildCache
+from ettap.lowering.lowering import Lowering
 from ettap.lowering.planning import without_reuse
-from ettap.lowering.reuse import Reuse, noticed
-from ettap.lowering.tapped import BuildersWrapper, twin_key
-from ettap.partitioner_wrappers.wrapper import Wrapper
+from ettap.lowering.tapped import TappedProgram, TapRequest, tapped_program
 from ettap.passes.selectors import Predicate, Selector
-from ettap.passes.snapshot import Snapshot
 from ettap.targets.session import Session
 from ettap.targets.target import Target
 from ettap.targets.trace import Trace
 
-_UNTAPPED = "untapped"
-
 
 @dataclass(frozen=True)
 class Build:
-    """One method of a tapped program."""
+    """A tapped program, ready to run on a target."""
 
-    program: ExecutorchProgramManager
+    tapped: TappedProgram
     record: Record
-    snapshot: Snapshot
     spared: Set[str]
     """The values that are left unobserved, to stay within the memory budget."""
     target: Target
+
+    @property
+    def program(self) -> LoweredProgram:
+        return self.tapped.program
 
     def run(self, calls: list[Call]) -> Trace:
         (trace,) = self.runs(calls, 1)
@@ -56,169 +51,113 @@ class Build:
 
 
 class Builder:
-    """After the first build, the others start from the edge graphs that it left.
+    """Takes each build from the recording, the cache or a worker, or else lowers it.
 
     Attributes:
-        builds: How many programs it has had lowered. Those from the cache do not count.
-        needed: How many it has been asked for.
-        notices: What the wrapper had to say of the first build's taps.
+        builds: How many programs were lowered for this question.
+        asked: How many tapped builds it has been asked for.
+        first: The first of those, which has the job's own taps.
+        last: The latest.
+        is_borrowed: Whether the first was lowered by another process than the untapped program.
+            Such a process may have had other state, so the two have to give the same bits.
     """
 
-    def __init__(self, job: Job, programs: Programs | None = None) -> None:
-        """The default `programs` are the job's own."""
-        self.builds = self.needed = 0
-        self.notices: list[str] = []
-        self.job = job
-        self._programs = programs or {name: m.subject.exported for name, m in job.methods.items()}
-        self._edges: dict[str, Snapshot] = {}
-        self._twins: dict[Hashable, str] = {}
-        self._aside: Aside | None = None
-        self._first: dict[str, Build] = {}
-        shelf = BuildCache.of_the_user() if job.options.get("cache", True) else None
-        self._may_overlap = is_worth_it(self._programs)
-        is_needed = shelf or self._may_overlap
-        self._reuse = Reuse.of(job.lowering, self._programs, shelf) if is_needed else None
+    def __init__(self, job: Job, program: ExportedProgram | None = None) -> None:
+        """The default `program` is the job's own."""
+        self.job, self.builds, self.asked = job, 0, 0
+        self.method, own = job.only_method("A build")
+        self.first: Build | None = None
+        self.last: Build | None = None
+        self.is_borrowed = False
+        self._program, self._lowering = program or own.subject.exported, job.lowering
+        self._twins: Mapping[Hashable, str] = {}
+        self._may_borrow = job.options.get("check_fidelity", True)
 
     def for_other_calls(self, job: Job) -> "Builder":
-        """A builder that has this one's first builds. `job` has some of the same methods."""
+        """A builder that has this one's builds."""
         other = copy.copy(self)
-        other.job, other.builds, other.notices, other._aside = job, 0, [], None
+        other.job, other.builds, other.is_borrowed = job, 0, False
         return other
 
-    @contextlib.contextmanager
-    def expecting_untapped(self) -> Iterator[None]:
-        """Inside the block it is made beside the first tapped build, if it can be."""
-        lowering, reuse = self.job.lowering, self._reuse
-        from_edges = _sees_the_whole_graph(lowering.partitioners)
-        with contextlib.ExitStack() as stack:
-            is_due = reuse and not (lowering.own_build or reuse.has(_UNTAPPED))
-            if reuse and is_due and self._may_overlap and (from_edges or reuse.knows_the_passes):
-                sent = replace(lowering, transform_passes=None) if from_edges else lowering
-                work = _from_the_edges if from_edges else _from_the_start
-                self._aside = stack.enter_context(Aside(work, sent, reuse.identity.shared))
-                if not from_edges:
-                    self._aside.give(self._programs)
-            yield
+    def start_again(self) -> None:
+        """From now on, every tapped build is lowered in this process."""
+        self.first, self.asked, self.is_borrowed, self._may_borrow = None, 0, False, False
 
-    @property
-    def has_untapped(self) -> bool:
-        """Whether it needs no more lowering."""
-        is_kept = self._reuse and self._reuse.has(_UNTAPPED)
-        return bool(
-            self.job.lowering.own_build or is_kept or (self._aside and self._aside.has_ended)
-        )
+    def tapped(self, taps: Selector | Predicate | None, spared: Set[str] = frozenset()) -> Build:
+        """If the backend has made one output of several taps, it is lowered again without them."""
+        if self.first and taps is self.job.taps:
+            return self.first
+        self.asked += 1
+        request = TapRequest(taps, self.job.tap_budget)
+        if (made := next(self._made_already(request), None)) is None or made.has_new_twins:
+            self._twins = made.twins if made else self._twins
+            while (made := self._lowered(replace(request, twins=self._twins))).has_new_twins:
+                self.job.progress("Lowering without the taps that have become one")
+            self._keep(request, made)
+        self._twins, hidden = made.twins, spared | made.spared
+        record = replace(made.record, manifest=made.record.manifest.without(hidden))
+        self.last = Build(made, record, hidden, self.job.target)
+        self.first = self.first or self.last
+        return self.last
 
-    def tapped(
-        self,
-        taps: Selector | Predicate | None,
-        only: str | None = None,
-        spared: Set[str] = frozenset(),
-    ) -> dict[str, Build]:
-        """All the methods in one program, or `only` one.
+    def _made_already(self, request: TapRequest) -> Iterator[TappedProgram]:
+        job, recorded = self.job, self._lowering.recorded
+        is_own = self.asked == 1 and self._lowering.is_as_recorded and self._is_of_the_recording
+        if recorded and is_own and request.taps is None:
+            if isinstance(stored := recorded.tapped.get(self.method), StageError):
+                raise stored
+            if stored and stored.budget == request.budget:
+                yield stored
+        is_fixed = bool(recorded and recorded.file_digest)
+        if not (is_fixed or self._may_borrow):
+            return
+        self.is_borrowed |= self.asked == 1 and not is_fixed
+        if self._cache and (kept := self._cache.get(request)):
+            yield kept
+        if is_own and job.background and (made := job.background.results.get(self.method)):
+            self.builds += 1
+            self._keep(request, made)
+            yield made
 
-        If the backend has made one output of several taps, it is lowered again without them.
-        """
-        if self._first and only is None and taps is self.job.taps:
-            return {name: self._first[name] for name in self.job.methods}
-        while True:
-            builds, known = self._tapped(taps, only, spared), len(self._twins)
-            for build in builds.values():
-                merged = merged_taps(build.program, build.record)
-                nodes = (node for node in build.snapshot.graph.nodes if node.name in merged)
-                self._twins |= {twin_key(node): merged[node.name] for node in nodes}
-            if len(self._twins) == known:
-                self._first = self._first or builds
-                return builds
-            self.job.progress("Lowering without the taps that have become one")
-
-    def _tapped(
-        self, taps: Selector | Predicate | None, only: str | None, spared: Set[str]
-    ) -> dict[str, Build]:
-        methods, inners = [only] if only else list(self._programs), self.job.lowering.partitioners
-        settings = "tapped", methods, taps, self.job.tap_budget, self._twins
-        early = self.job.lowering.tapped_already(self._programs, self.job.tap_budget)
-        early = early if not self.needed and taps is None else None
-        made = self._made(settings, partial(self._with_taps, taps, methods), early)
-        self.notices += made.notices if self.needed == 1 else ()
-        program, builds = made.program, {}
-        for method in methods:
-            record, snapshot = describe(program, method), snapshot_of(program, method)
-            assert snapshot is not None
-            if _sees_the_whole_graph(inners):
-                self._edges.setdefault(method, snapshot)
-            hidden = spared | snapshot.spared
-            record = replace(record, manifest=record.manifest.without(hidden))
-            builds[method] = Build(program, record, snapshot, hidden, self.job.target)
-        return builds
-
-    def _with_taps(self, taps: Selector | Predicate | None, methods: list[str]) -> Made:
-        inners, seen = self.job.lowering.partitioners, list[Snapshot]()
-        aside = self._aside if self.needed == 1 and _sees_the_whole_graph(inners) else None
-
-        def on_snapshot(snapshot: Snapshot) -> None:
-            if aside and snapshot not in seen:
-                seen.append(snapshot)
-                if len(seen) == len(methods):
-                    aside.give(dict(zip(methods, map(Snapshot.program, seen), strict=True)))
-
-        budget = self.job.tap_budget
-        wrappers = [BuildersWrapper(p, taps, budget, self._twins, on_snapshot) for p in inners]
-        made = noticed(
-            partial(self._lower, replace(self.job.lowering, partitioners=wrappers), methods)
-        )
-        if aside and seen != [snapshot_of(made.program, method) for method in methods]:
-            self._aside = None  # The methods were partitioned in another order.
+    def _lowered(self, request: TapRequest) -> TappedProgram:
+        self.is_borrowed &= self.asked > 1
+        if self.builds and self._lowering.recorded and not self._is_of_the_recording:
+            self._lowering = self._lowering.for_another(self._program)  # Later ones are shorter.
+        self.builds += 1
+        made = tapped_program(self._lowering, self.method, self._program, request)
+        self._twins = made.twins
         return made
 
+    def _keep(self, request: TapRequest, made: TappedProgram) -> None:
+        if self._cache and not made.has_new_twins:
+            self._cache.put(request, made.stored())
+
+    @property
+    def _is_of_the_recording(self) -> bool:
+        return self._lowering.recorded_edge(self._program) is not None
+
     @cached_property
-    def untapped(self) -> ExecutorchProgramManager:
-        if isinstance(own := self.job.lowering.own_build, ExecutorchProgramManager):
-            return own
-        make = partial(self._plain, self.job.lowering)
-        return self._made(_UNTAPPED, make, self._aside).program
+    def _cache(self) -> BuildCache | None:
+        is_wanted = self.job.options.get("cache", True) and self._is_of_the_recording
+        return BuildCache.of(self._lowering) if is_wanted else None
+
+    @cached_property
+    def untapped(self) -> LoweredProgram:
+        own = self._lowering.own_build
+        return own if isinstance(own, LoweredProgram) else self._plain("untapped", self._lowering)
 
     @cached_property
     def without_reuse(self) -> ExecutorchProgramManager:
         """The untapped program, with memory of its own for each value."""
-        config = without_reuse(self.job.lowering.backend_config)
-        make = partial(self._plain, replace(self.job.lowering, backend_config=config))
-        return self._made("own memory", make).program
+        config = without_reuse(self._lowering.backend_config)
+        return self._plain("own memory", replace(self._lowering, backend_config=config))
 
-    def _plain(self, lowering: Lowering) -> Made:
-        return Made(self._lower(lowering, list(self._programs)))
-
-    def _made(self, settings: Any, make: Callable[[], Made], aside: Aside | None = None) -> Made:
-        """From the cache, or else from a worker, or else by `make`."""
-        self.needed += 1
-        if (reuse := self._reuse) is None:
-            return make()
-        if made := reuse.kept(settings):
-            return made
-        file = aside.result(reuse.identity.shared) if aside else None
-        if file and (made := reuse.read(file)):
+    def _plain(self, name: str, lowering: Lowering) -> ExecutorchProgramManager:
+        """Tapped builds are checked against it, so it is kept only where no state can differ."""
+        cache = self._cache if lowering.recorded and lowering.recorded.file_digest else None
+        if not (program := cache and cache.get(name)):
             self.builds += 1
-            reuse.keep(settings, file)
-        else:
-            if file:
-                self.job.progress("Lowering here, since the worker's build cannot be used")
-            reuse.keep(settings, made := make())
-        return made
-
-    def _lower(self, lowering: Lowering, methods: list[str]) -> ExecutorchProgramManager:
-        self.builds += 1
-        if self._edges:
-            return lowering.from_edge({name: self._edges[name].program() for name in methods})
-        return lowering.program({name: self._programs[name] for name in methods})
-
-
-def _from_the_start(lowering: Lowering, receive: Callable[[], Any]) -> Made:
-    return Made(lowering.program(receive()))
-
-
-def _from_the_edges(lowering: Lowering, receive: Callable[[], Any]) -> Made:
-    return Made(lowering.from_edge(receive()))
-
-
-def _sees_the_whole_graph(partitioners: Sequence[Partitioner]) -> bool:
-    """Otherwise a snapshot is of a graph that a partitioner has already worked on."""
-    return len(partitioners) == 1 and not isinstance(partitioners[0], Wrapper)
+            program = lowering.program({self.method: self._program})
+            if cache:
+                cache.put(name, program)
+        return program

@@ -2,15 +2,15 @@
 
 import contextlib
 import shutil
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from executorch.exir import ExecutorchProgramManager
-
 from ettap._files import StrPath, replacing, scratch
-from ettap.errors import EttapError, EttapWarning
-from ettap.etrecord.etrecord import save_etrecord
+from ettap._upstream import copy_without_weights
+from ettap.errors import EttapError
+from ettap.etrecord.etrecord import write_record
+from ettap.etrecord.facts import LoweredProgram, facts_of
+from ettap.etrecord.manifest import Record
 from ettap.etrecord.pte import written_data
 from ettap.jobs.builder import Builder
 from ettap.jobs.job import Job
@@ -25,25 +25,27 @@ def lower_to_files(
     if method.given.made_up:
         raise EttapError("The record needs the inputs that the device will run. Give --inputs.")
     job.progress("Lowering with taps")
-    build, calls = Builder(job).tapped(job.taps)[name], method.subject.calls
+    build, calls = Builder(job).tapped(job.taps), method.subject.calls
     with contextlib.ExitStack() as stack:
         if pte:
             stack.enter_context(_written(build.program, Path(pte), force))
         if app:
             new = stack.enter_context(_written(build.program, Path(app), force))
             make_for_an_app(new, build.record, calls)
-        # The stock Inspector's limits do not bind `ettap analyze`.
-        with warnings.catch_warnings(action="ignore", category=EttapWarning):
-            save_etrecord(build.program, etrecord, list(map(tuple, calls)), method=name)
+        record = Record(
+            build.tapped.record.manifest, copy_without_weights(build.record.reference), calls
+        )
+        with replacing(etrecord) as new:
+            write_record(record, facts_of(build.program, name).delegate_map, new)
 
 
-def write_program(program: ExecutorchProgramManager, pte: Path, *, force: bool) -> None:
+def write_program(program: LoweredProgram, pte: Path, *, force: bool) -> None:
     with _written(program, pte, force):
         pass
 
 
 @contextlib.contextmanager
-def _written(program: ExecutorchProgramManager, pte: Path, force: bool) -> Iterator[Path]:
+def _written(program: LoweredProgram, pte: Path, force: bool) -> Iterator[Path]:
     """The .pte, if the block succeeds; and beside it its .ptd, if it has one."""
     with scratch() as folder:
         if data := written_data(program, folder):

@@ -31,13 +31,8 @@ def shows_a_fault(added: Report, additions: AddedCalls) -> bool:
     return added.verdict == "faulty" and not is_ettaps
 
 
-def with_added(
-    report: Report, additions: AddedCalls, added: Report | None, method: str, prefix: str = ""
-) -> Report:
-    """`added` is the report on `additions.run` of one method, if there was a call to add.
-
-    `prefix` names that method in each sentence, where the report has several.
-    """
+def with_added(report: Report, additions: AddedCalls, added: Report | None, method: str) -> Report:
+    """`added` is the report on `additions.run` of one method, if there was a call to add."""
     doubts, notes = list(additions.lacks), _notes(additions)
     is_faulty = added is not None and shows_a_fault(added, additions)
     if added is not None:
@@ -55,8 +50,8 @@ def with_added(
     return replace(
         report,
         verdict="faulty" if is_faulty else _doubted(report.verdict, doubts),
-        doubts=[*report.doubts, *(prefix + text for text in doubts)],
-        notes=[*report.notes, *(prefix + text for text in notes)],
+        doubts=[*report.doubts, *doubts],
+        notes=[*report.notes, *notes],
         loss=loss,
     )
 

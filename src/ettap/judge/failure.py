@@ -41,11 +41,21 @@ class FailureEvidence:
 
     @property
     def is_explained_away(self) -> bool:
-        """Whether the failure is known not to be the program's, so that no search is needed."""
+        """Whether the failure is known not to be the program's."""
         return any(self.checks.values())
+
+    @property
+    def needs_no_search(self) -> bool:
+        return self.is_explained_away or bool(self.causes)
 
     def with_checks(self, checks: Checks) -> "FailureEvidence":
         return replace(self, checks={**self.checks, **checks})
+
+
+def undecided(*doubts: str, simulated: bool = False) -> Report:
+    """The report on a program of which nothing could be measured."""
+    empty = Report.of_failure(None)
+    return replace(empty, verdict="inconclusive", builds=0, doubts=[*doubts], simulated=simulated)
 
 
 def judge_failure(evidence: FailureEvidence) -> Report:
@@ -61,7 +71,7 @@ def judge_failure(evidence: FailureEvidence) -> Report:
     if failure is None or unasked or evidence.is_explained_away:
         unknown = [f"It was not checked whether {question}." for question in unasked]
         doubts = list(filter(None, checks.values())) or unknown or ["No failure was seen."]
-        return replace(Report.of_failure(None), verdict="inconclusive", doubts=doubts)
+        return undecided(*doubts)
     return replace(
         Report.of_failure(failure),
         culprits=list(map(with_advice, evidence.culprits)),

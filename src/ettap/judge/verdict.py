@@ -7,7 +7,7 @@ a run that is known to stand for the user's program. Less evidence never gives e
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -203,8 +203,8 @@ def _fidelity(evidence: Evidence) -> Fidelity:
     return "unchecked" if not same else "bitwise" if all(same) else "changed"
 
 
-def combined(reports: dict[str, Report]) -> Report:
-    """One report of all of a program's methods."""
+def combined(reports: dict[str, Report], builds: int = 0, notes: Sequence[str] = ()) -> Report:
+    """One report of all of a program's methods. `builds` and `notes` belong to none of them."""
 
     def gathered(field: str) -> list[Any]:
         return [replace(x, method=name) for name, r in reports.items() for x in getattr(r, field)]
@@ -221,11 +221,11 @@ def combined(reports: dict[str, Report]) -> Report:
     return Report(
         verdict=worst("verdict", ("healthy", "inconclusive", "faulty")),
         fidelity=worst("fidelity", ("bitwise", "unchecked", "changed")),
-        builds=sum(r.builds for _, r in each),
+        builds=builds + sum(r.builds for _, r in each),
         culprits=sorted(gathered("culprits"), key=_badness),
         causes=[replace(c, message=said(name, c.message)) for name, r in each for c in r.causes],
         doubts=[said(name, text) for name, r in each for text in r.doubts],
-        notes=[said(name, text) for name, r in each for text in r.notes],
+        notes=[*(said(name, text) for name, r in each for text in r.notes), *notes],
         outputs=OutputCheck(
             min(r.outputs.sqnr for _, r in each),
             tuple(

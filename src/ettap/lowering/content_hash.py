@@ -4,17 +4,17 @@ import ctypes
 import hashlib
 import sys
 import types
-from collections.abc import Collection, Mapping, Set
+from collections.abc import Collection, Iterable, Mapping, Set
 from enum import Enum
 from typing import Any
 
 import torch
-from torch import Tensor, UntypedStorage, nn
+from torch import UntypedStorage
 
-from ettap import _upstream
-from ettap._upstream import pytree
+from ettap._upstream import pickling, pytree
 from ettap._upstream.essence import essence, is_users_operator
 from ettap.errors import first_line
+from ettap.workers.serializer import is_plain
 
 _BY_REPR = {
     *(type(None), bool, int, float, complex, str, bytes, range, type(...)),
@@ -24,28 +24,20 @@ _SEQUENCES = {tuple, list, torch.Size}
 
 
 class UnhashableError(Exception):
-    """Not all that decides a build can be seen."""
-
-
-def memory_of(storage: UntypedStorage) -> memoryview:
-    """NumPy's view would leave the user's storage unable to be resized."""
-    size = storage.nbytes()
-    return memoryview((ctypes.c_char * size).from_address(storage.data_ptr()) if size else b"")
+    """A value cannot be hashed, since not all that it depends on can be seen."""
 
 
 class ContentHash:
-    """Code counts by its name, so it must be from `packages`: other code could read anything.
+    """A running digest. Code counts by its name, so it must be from `packages`.
 
-    Attributes:
-        shared: The weights' memory, and the classes of inputs and outputs, as they were met. Values
-            of one identity have them in the same order.
+    Other code could read anything, such as a file or the clock.
     """
 
-    def __init__(self, packages: Collection[str]) -> None:
-        self.shared: list[Any] = []
+    def __init__(self, packages: Collection[str], known: Iterable[Any] = ()) -> None:
+        """The objects in `known` count by their position there, and are not looked into."""
         self._packages = {*packages, *sys.stdlib_module_names, "sympy", "numpy"}
         self._digest = hashlib.sha256()
-        self._seen: dict[int, tuple[int, Any]] = {}
+        self._seen = {id(each): (position, each) for position, each in enumerate(known)}
 
     def __str__(self) -> str:
         return self._digest.hexdigest()
@@ -53,7 +45,7 @@ class ContentHash:
     def with_(self, value: Any) -> "ContentHash":
         """Of all so far, and `value`."""
         more = ContentHash(self._packages)
-        more.shared, more._digest, more._seen = [*self.shared], self._digest.copy(), {**self._seen}
+        more._digest, more._seen = self._digest.copy(), {**self._seen}
         try:
             more._add(value)
         except UnhashableError:
@@ -84,13 +76,13 @@ class ContentHash:
         if kind is dict:
             return "dict", list(value.items())
         if kind is UntypedStorage and value.device.type == "cpu":
-            self.shared.append(value)
-            return "memory", hashlib.sha256(memory_of(value)).digest()
+            memory = (ctypes.c_char * value.nbytes()).from_address(value.data_ptr())
+            return "memory", hashlib.sha256(memory if value.nbytes() else b"").digest()
         if is_users_operator(value):
             raise UnhashableError(f"the operator {value} takes part")
         if isinstance(value, pytree.TreeSpec):
             for part in (p for p in essence(value) if isinstance(p, type)):
-                self._share_class(part)
+                self._add_label(part)
         if (parts := essence(value)) is not None:
             return kind, parts
         if isinstance(value, Enum):
@@ -106,22 +98,21 @@ class ContentHash:
             return self._own(value.__name__)
         if isinstance(value, Set):
             return kind, sorted(str(ContentHash(self._packages).with_(item)) for item in value)
-        if kind in (Tensor, nn.Parameter) and value.is_cpu and not value.is_quantized:
+        if is_plain(value):
             layout = value.shape, value.stride(), value.storage_offset(), value.dtype
-            flags = value.requires_grad, value.is_conj(), value.is_neg()
+            flags = value.requires_grad, value.is_neg()
             return kind, value.untyped_storage(), layout, flags, vars(value)
         if isinstance(value, Mapping):
             return kind, list(value.items()), getattr(value, "__dict__", None)
-        if isinstance(reduced := _upstream.reduced(value) or value.__reduce_ex__(4), str):
+        if isinstance(reduced := pickling.reduced(value) or value.__reduce_ex__(4), str):
             return kind, reduced
         return kind, reduced[:3], [list(items or ()) for items in reduced[3:5]]
 
-    def _share_class(self, kind: type) -> None:
+    def _add_label(self, kind: type) -> None:
         """A graph is flat, so a class of the user's inputs and outputs is only a label to it."""
         if id(kind) not in self._seen:
             self._seen[id(kind)] = len(self._seen), kind
             self._say(kind.__module__, kind.__qualname__, getattr(kind, "_fields", ()))
-            self.shared.append(kind)
 
     def _own(self, module: Any) -> str:
         if str(module).partition(".")[0] not in self._packages:

@@ -1,26 +1,19 @@
-"""Memory plans: whether one is unsound on its face, and one that reuses nothing."""
+"""Memory planners: whether one shares buffers among methods, and one that reuses nothing."""
 
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from executorch.exir import ExecutorchBackendConfig, ExecutorchProgramManager
-from executorch.exir.error import InternalError
-from executorch.exir.memory_planning import Verifier
+from executorch.exir import ExecutorchBackendConfig
 from executorch.exir.passes import MemoryPlanningPass
 
 _KEPT = ("alloc_graph_input", "alloc_graph_output", "alloc_mutable_buffers", "alignment")
 
 
-def overlaps_live_values(program: ExecutorchProgramManager, method: str) -> bool:
-    """Lowering makes this check only when it logs at the level DEBUG."""
-    emitted = program.exported_program(method)
-    verifier = Verifier(emitted.graph_module, False, False, False, emitted.graph_signature)
-    try:
-        verifier.verify_storage_reuse()
-    except InternalError as error:
-        return "storage overlap" in str(error)
-    return False
+def asks_to_share(config: ExecutorchBackendConfig | None) -> bool:
+    planner = config and config.memory_planning_pass
+    planners = planner.values() if isinstance(planner, dict) else [planner]
+    return any(getattr(each, "share_mutable_buffers", False) for each in planners)
 
 
 def without_reuse(config: ExecutorchBackendConfig | None) -> ExecutorchBackendConfig:
@@ -36,7 +29,9 @@ def without_reuse(config: ExecutorchBackendConfig | None) -> ExecutorchBackendCo
 
 
 class _OneAfterAnother:
-    """Upstream's `naive` starts each branch of control flow at the same address."""
+    """A planner that puts each value behind the last. Upstream's `naive` starts each branch of
+    control flow at the same address.
+    """
 
     def __init__(self) -> None:
         self._end = 0

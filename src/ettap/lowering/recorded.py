@@ -1,13 +1,13 @@
-"""What is kept of an export. Weights are shared with the user's; what may change is copied."""
+"""One lowering as it was recorded. It shares the user's weights, and copies what may change."""
 
+import contextlib
 import copy
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from executorch.exir import ExecutorchProgramManager
 from executorch.exir.backend.partitioner import Partitioner
 from torch import Tensor, nn
 from torch.export import ExportedProgram
@@ -15,8 +15,17 @@ from torch.export import ExportedProgram
 from ettap import _upstream
 from ettap._upstream import pytree
 from ettap.errors import StageError
-from ettap.lowering.lowering import Programs
+from ettap.etrecord.facts import LoweredProgram
+from ettap.etrecord.inputs import Call
 from ettap.model.exported import derived_weights
+from ettap.workers.serializer import is_plain
+from ettap.workers.users_code import Patch, patched
+
+if TYPE_CHECKING:
+    from ettap.lowering.tapped import TappedProgram
+
+Programs = Mapping[str, ExportedProgram]
+"""By the name of the method."""
 
 
 @dataclass
@@ -51,6 +60,11 @@ class Export:
     """The other arguments of `torch.export.export`."""
     buffer_addresses: Mapping[str, int] = field(default_factory=dict)
     """Those of the user's own buffers, of which `program` has copies."""
+    float_program: ExportedProgram | None = None
+    """The export of `origin`, once that has been made."""
+    module_run: tuple[list[Call], list[list[Any]]] | None = None
+    """Calls of the module and its outputs, which stand for it where its code cannot be used."""
+    notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -63,7 +77,20 @@ class Step:
     """Whether the user went on without its result. Passes may still have worked in place."""
 
 
-@dataclass(frozen=True)
+class TorchState(NamedTuple):
+    """The global settings of torch that a lowering depends on."""
+
+    has_gradients: bool
+    default_dtype: torch.dtype
+    autocast: torch.dtype | None
+
+    @staticmethod
+    def now() -> "TorchState":
+        autocast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+        return TorchState(torch.is_grad_enabled(), torch.get_default_dtype(), autocast)
+
+
+@dataclass(frozen=True, eq=False)
 class RecordedLowering:
     """One lowering, as far as it has come."""
 
@@ -78,11 +105,23 @@ class RecordedLowering:
     """How many lowerings had come that far, with this one."""
     checksum: int = 0
     constant_methods: Any = None
-    has_gradients: bool = True
-    """Whether they were enabled. A flag of each tensor in the program follows that."""
+    torch_state: TorchState = field(default_factory=TorchState.now)
+    patches: Sequence[Patch] = ()
+    """Those that were in place as it was partitioned."""
     steps: tuple[Step, ...] = ()
     backend_config: Any = None
-    outcome: ExecutorchProgramManager | StageError | None = None
+    outcome: LoweredProgram | StageError | None = None
+    """The user's own program, which is the untapped one. None if it was not finished."""
+    calls: Mapping[str, Sequence[Call]] = field(default_factory=dict)
+    """Those that the runtime was given afterwards, by method. They may be of another program."""
+    tapped: Mapping[str, "TappedProgram | StageError"] = field(default_factory=dict)
+    """The builds with default taps that the watched process has made."""
+    file_digest: str = ""
+    """Of the file that it was read from."""
+    has_other_edges: bool = False
+    """Whether `edges` are no longer those that were recorded."""
+    obstacle: str = ""
+    """Why it cannot be lowered again, if so."""
 
     @property
     def methods(self) -> list[str]:
@@ -91,19 +130,31 @@ class RecordedLowering:
     def partitioners(self, method: str) -> list[Partitioner]:
         return [step.partitioners[method] for step in self.steps if method in step.partitioners]
 
+    @property
+    def weights(self) -> list[Tensor]:
+        return weights_of(self.edges.values())
+
+    @contextlib.contextmanager
+    def surroundings(self) -> Iterator[None]:
+        """Puts the patches and torch's settings back as they were."""
+        state, before = self.torch_state, torch.get_default_dtype()
+        autocast = torch.autocast("cpu", state.autocast, enabled=state.autocast is not None)
+        torch.set_default_dtype(state.default_dtype)
+        try:
+            with torch.set_grad_enabled(state.has_gradients), autocast, patched(self.patches):
+                yield
+        finally:
+            torch.set_default_dtype(before)
+
 
 def by_method(given: Any, methods: Iterable[str]) -> dict[str, Any]:
     return dict(given) if isinstance(given, dict) else dict.fromkeys(methods, given)
 
 
-def _is_plain(tensor: Any) -> bool:
-    return type(tensor) in (Tensor, nn.Parameter) and not tensor.is_meta
-
-
 def _stand_ins(weights: Iterable[Any], state: Iterable[Any]) -> dict[int, Any]:
     """`model.half()` and its like put other data into the same tensor object."""
-    shared = {id(t): copy.copy(t) if _is_plain(t) else t for t in weights}
-    return shared | {id(t): t.detach().clone() for t in state if _is_plain(t)}
+    shared = {id(t): copy.copy(t) if is_plain(t) else t for t in weights}
+    return shared | {id(t): t.detach().clone() for t in state if is_plain(t)}
 
 
 def kept_program(program: ExportedProgram, *, is_functional: bool = False) -> ExportedProgram:
@@ -124,12 +175,14 @@ def kept_module(
         return None
 
 
-def checksum_of(programs: Sequence[ExportedProgram]) -> int:
+def weights_of(programs: Iterable[ExportedProgram]) -> list[Tensor]:
+    tables = (table for each in programs for table in (each.state_dict, each.constants))
+    return [tensor for table in tables for tensor in table.values() if is_plain(tensor)]
+
+
+def checksum_of(weights: Iterable[Tensor]) -> int:
     total = 0
-    for program in programs:
-        for tensor in filter(
-            _is_plain, (*program.state_dict.values(), *program.constants.values())
-        ):
-            flat = tensor.detach().cpu().contiguous().view(-1)
-            total = zlib.crc32(flat.view(torch.uint8).numpy() if len(flat) else b"", total)
+    for tensor in weights:
+        flat = tensor.detach().contiguous().view(-1)
+        total = zlib.crc32(flat.view(torch.uint8).numpy().data if len(flat) else b"", total)
     return total

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ettap._upstream import pytree
 from ettap.eager.interpreter import Interpreter, functional
 from ettap.eager.metrics import compare
+from ettap.etrecord.inputs import Call
 from ettap.measure.evidence import Comparison
 from ettap.measure.outputs import ExpectedOutputs, Results, worst_sqnr
 from ettap.model.exported import ExportedModel
@@ -58,6 +59,19 @@ def measure_export(subject: ExportedModel, exported: Results) -> tuple[Compariso
         place = {"source": source_of(inside[0]), "module_class": class_of(inside[0])}
         culprit = replace(culprit, ops=tuple(map(op_name, inside)), **place)  # type: ignore[arg-type]
     return replace(found, suspects=(culprit,)), eager
+
+
+def measure_recorded_export(model: ExportedModel, calls: list[Call], eager: Results) -> Comparison:
+    """Against the outputs that the module gave for `calls`, when it was recorded."""
+    graph = Interpreter(functional(model.exported))
+    exported = graph.results(calls)
+    if any(len(ours) != len(theirs) for ours, theirs in zip(eager, exported, strict=True)):
+        return _of_other_outputs(eager, exported)
+    if (sqnr := worst_sqnr(reference=eager, actual=exported)) >= SURELY_RIGHT_DB:
+        return Comparison("export", sqnr)
+    found = ExpectedOutputs(graph, calls, values=exported).compare("export", eager)
+    culprit = Culprit("export", "", ("",), (), None, sqnr, _PROBLEM)
+    return replace(found, suspects=(culprit,)) if found.problems else found
 
 
 def _of_other_outputs(eager: Results, exported: Results) -> Comparison:

@@ -6,18 +6,31 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+from executorch.exir import ExecutorchProgramManager
 from executorch.exir.backend.partitioner import Partitioner
+from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from ettap._files import scratch
 from ettap._upstream import pytree
+from ettap.backends import backend_for
+from ettap.etrecord.pte import fingerprint, written_data
 from ettap.partitioner_wrappers.configuring import configured, converter_of
 from ettap.partitioner_wrappers.restricting import ExcludingPartitioner
 from ettap.partitioner_wrappers.tapping import TappingPartitioner
 from ettap.partitioner_wrappers.wrapper import unwrapped
 from ettap.passes import selectors
-from ettap.passes.graph.nodes import all_operators, is_quantization, module_of, op_name
+from ettap.passes.graph.nodes import (
+    all_operators,
+    is_delegate_call,
+    is_quantization,
+    module_of,
+    op_name,
+)
 from ettap.passes.selectors import Selector
+from ettap.passes.snapshot import lowered_module
 from ettap.report.fix_file import Change, Place
+from ettap.targets.raw import digest_of
 
 
 def selector_of(*places: Place) -> Selector:
@@ -84,3 +97,21 @@ def digest_of_graph(graph: GraphModule) -> str:
 
     nodes = list(map(described, all_operators(graph)))
     return hashlib.sha256(repr(nodes).encode()).hexdigest()[:32]
+
+
+def digest_of_program(program: ExecutorchProgramManager) -> str:
+    """Of its bytes. Where a backend's differ from build to build: of all that it compiled."""
+    emitted = [program.exported_program(name) for name in sorted(program.methods)]
+    calls = (n for each in emitted for n in all_operators(each.graph_module) if is_delegate_call(n))
+    modules, digest = list(map(lowered_module, calls)), hashlib.sha256()
+    if all(backend_for(each.backend_id).has_steady_payload for each in modules):
+        with scratch() as folder:
+            data = written_data(program, folder)
+            return fingerprint(program) + (fingerprint(data) if data else "")
+    for graph in (*emitted, *(each.original_module for each in modules)):
+        weights = [
+            x for x in (graph.state_dict | graph.constants).values() if isinstance(x, Tensor)
+        ]
+        digest.update(f"{graph.graph_module.code} {digest_of(weights)}".encode())
+    digest.update(repr([(each.backend_id, each.compile_specs) for each in modules]).encode())
+    return digest.hexdigest()

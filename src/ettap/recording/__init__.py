@@ -1,1 +1,1 @@
-"""Watching an export that somebody else's code makes."""
+"""Watching an export, and keeping all that a question about it needs. Only this may patch."""

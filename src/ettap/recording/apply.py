@@ -1,29 +1,28 @@
 """`ettap apply`: the one watcher that does change a lowering."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from executorch.exir.backend.partitioner import Partitioner
 
 from ettap.backends import backend_named
-from ettap.errors import EttapError
+from ettap.errors import StageError
 from ettap.lowering.recorded import RecordedLowering
-from ettap.model.mending import classes_of, digest_of_graph, mended
+from ettap.model.mending import classes_of, digest_of_graph, digest_of_program, mended
 from ettap.model.schemes import digest_of_layers, in_8_bits, with_mix
 from ettap.partitioner_wrappers.relowering import WholeModule
-from ettap.recording.exports import Call, Exports
-from ettap.recording.watcher import Watcher
+from ettap.recording.command_watcher import CommandWatcher
+from ettap.recording.exchange import FIX, Summary
+from ettap.recording.exports import Exports
+from ettap.recording.hooks import Call
 from ettap.report.fix_file import FixFile, MixFix, Place
 from ettap.targets.runtime import load_kernels
 
-_AGAIN = "Run `ettap fix --save` on this command again."
-
-
-class Refusal(BaseException):
-    """Stops the command before it writes a program. No `except Exception` of its own catches it."""
-
 
 class _Mixer(Exports):
+    """Gives each quantization that the fix is for its mix of precisions."""
+
     def __init__(self, mixes: Sequence[MixFix]) -> None:
         super().__init__()
         self.unused, self._done = list(mixes), set[Place]()
@@ -55,11 +54,14 @@ class _Mixer(Exports):
                 self.unused.remove(each)
 
 
-class FixApplier(Watcher):
-    def __init__(self, fix: FixFile) -> None:
-        self._mixer = _Mixer(fix.mixes)
-        super().__init__(exports=self._mixer)
-        self._fix, self._refusal = fix, ""
+class FixApplier(CommandWatcher):
+    """Puts a saved fix into the lowering that it is for. If it does not fit, the command ends."""
+
+    def __init__(self, shared: Path, of_the_parent: CommandWatcher | None) -> None:
+        self._fix, self._refusal = FixFile.load(shared / FIX), ""
+        inherited = of_the_parent.exports if of_the_parent else None
+        self._mixer = inherited if isinstance(inherited, _Mixer) else _Mixer(self._fix.mixes)
+        super().__init__(shared, self._mixer)
 
     def partitioner_for(self, number: int, method: str, given: Partitioner) -> Partitioner:
         if number != self._fix.lowering or (own := self._fix.methods.get(method)) is None:
@@ -93,24 +95,19 @@ class FixApplier(Watcher):
         if self.trouble:
             self._refuse(f"The fix cannot be applied ({self.trouble}).")
 
-    def check(self, status: int) -> None:
-        """After the command, which has ended with this exit code."""
-        if self._refusal:
-            raise EttapError(f"{self._refusal} The command was stopped. {_AGAIN}")
-        made = [each for each in self.finished if self._is_meant(each)]
-        if status == 0 and (self._fix.methods or self._fix.mixes) and not made:
-            raise EttapError(
-                f"The fix is for lowering {self._fix.lowering}, and the command made no such "
-                f"program, so nothing that it wrote is mended. {_AGAIN}"
-            )
-        if status == 0 and any(isinstance(each.outcome, Exception) for each in made):
-            raise EttapError(
-                f"The mended lowering failed, and the command went on without it. {_AGAIN}"
-            )
+    def summary(self) -> Summary:
+        outcomes = (
+            each.outcome for each in self.lowerings() if self._is_meant(each) and each.outcome
+        )
+        made = [
+            None if isinstance(each, StageError) else digest_of_program(each) for each in outcomes
+        ]
+        return Summary(self._refusal, mended=made)
 
     def _is_meant(self, recording: RecordedLowering) -> bool:
         return recording.number == self._fix.lowering
 
     def _refuse(self, reason: str) -> None:
+        """No `except Exception` of the script's catches this."""
         self._refusal = reason
-        raise Refusal(reason)
+        raise SystemExit(2)

@@ -21,15 +21,18 @@ from ettap.lowering.recorded import (
 )
 from ettap.model.exported import buffer_addresses
 from ettap.model.schemes import Pt2eScheme, Scheme, WeightScheme
-from ettap.recording.hooks import Hook
+from ettap.recording.hooks import Call
 
-Call = Callable[[], Any]
+Hook = Callable[[Call, dict[str, Any]], Any]
+"""For one event. It may make the call, as often as it likes: that happens only once."""
 
 _MOST_CALIBRATION = 2**30
 """Bytes."""
 
 
 class Exports:
+    """Follows modules through export and quantization, and keeps what each program came from."""
+
     def __init__(self) -> None:
         self._seen: list[tuple[Any, Export]] = []
         self._origins = weakref.WeakKeyDictionary[nn.Module, QuantizationOrigin]()
@@ -41,22 +44,15 @@ class Exports:
         for spy in self._spies.values():
             spy.remove()
 
-    def hooks(self) -> dict[Any, Hook]:
-        from torchao.quantization import quantize_
-        from torchao.quantization.pt2e.quantize_pt2e import (
-            convert_pt2e,
-            prepare_pt2e,
-            prepare_qat_pt2e,
-        )
-
+    def hooks(self) -> dict[str, Hook]:
         return {
-            torch.export.export: self._export,
-            ExportedProgram.module: self._unlift,
-            prepare_pt2e: self.prepare,
-            prepare_qat_pt2e: self._prepare_for_training,
-            convert_pt2e: self._convert,
-            GraphModule.__deepcopy__: self._copy,
-            quantize_: self.quantize,
+            "export": self._export,
+            "unlift": self._unlift,
+            "prepare": self.prepare,
+            "prepare_for_training": self._prepare_for_training,
+            "convert": self._convert,
+            "copy": self._copy,
+            "quantize": self.quantize,
         }
 
     def behind(self, program: ExportedProgram) -> Export:

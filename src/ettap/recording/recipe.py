@@ -1,6 +1,7 @@
 """`recipe=`: an `ExportRecipe` is run as its users run it, and captured."""
 
 import contextlib
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -8,12 +9,11 @@ from torch import nn
 
 from ettap.errors import EttapError, first_line
 from ettap.etrecord.arguments import calls_in, for_export, is_by_method
-from ettap.jobs.job import Options
 from ettap.model.exported import open_model
-from ettap.recording.recording import Captured, capture
+from ettap.recording.recording import Capture, capture
 
 
-def by_recipe(model: Any, inputs: Any, options: Options) -> tuple[Captured, Options]:
+def by_recipe(model: Any, inputs: Any, options: Mapping[str, Any]) -> tuple[Capture, Any]:
     """Also returns the options that are left."""
     from executorch.export import ExportRecipe, export
 

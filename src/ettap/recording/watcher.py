@@ -1,82 +1,95 @@
-"""Follows each lowering through ExecuTorch's functions, and changes nothing of it."""
+"""The watcher, which follows each lowering through ExecuTorch's functions and changes nothing."""
 
 import contextlib
 import contextvars
 import copy
-import functools
-import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-import torch
-from executorch import exir
 from executorch.exir import EdgeProgramManager, ExecutorchBackendConfig
-from executorch.exir.backend.backend_api import to_backend
 from executorch.exir.backend.partitioner import DelegationSpec, Partitioner
 from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch import Tensor
 
 from ettap import _upstream
 from ettap._upstream import pytree
-from ettap.errors import EttapError, StageError, first_line
-from ettap.lowering.background import Aside
-from ettap.lowering.lowering import does_not_lower, fresh_config
-from ettap.lowering.recorded import RecordedLowering, Step, by_method, checksum_of, kept_program
+from ettap.errors import StageError, first_line
+from ettap.lowering.failure import does_not_lower
+from ettap.lowering.lowering import fresh_config
+from ettap.lowering.recorded import (
+    RecordedLowering,
+    Step,
+    TorchState,
+    by_method,
+    checksum_of,
+    kept_program,
+    weights_of,
+)
 from ettap.partitioner_wrappers.relowering import WholeModule
 from ettap.recording.edits import interface_of, name_the_outputs, outline_of
-from ettap.recording.exports import Call, Exports
-from ettap.recording.hooks import Hook, intercepted, intercepted_method
+from ettap.recording.exports import Exports, Hook
+from ettap.recording.hooks import Call, listening
+from ettap.workers.users_code import patches_in_place
 
 MOST_CALLS = 16
-Guard = Callable[[], contextlib.AbstractContextManager[None]]
-
-_OPEN = threading.Lock()
-_INSIDE = contextvars.ContextVar("inside a watched function", default=False)
 
 
-class Crash(BaseException):
-    """Raised by a guard in place of a step that is known to kill the process."""
+def not_followed(trouble: str) -> str:
+    return (
+        f"ettap could not follow this export ({trouble}). Save the model with torch.export.save, "
+        "and diagnose that file."
+    )
+
+
+class KnownCrash(SystemExit):
+    """Ends a command in place of a step that is known to kill its process."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(1)
+        self.error = StageError(f"It crashed with {cause}.", "lowering")
 
 
 class Watcher:
-    """Passes and backends export and lower too. Only the outermost calls are the user's.
+    """Keeps each lowering that it hears of. Subclasses act at its steps.
+
+    Passes and backends export and lower too. Only the outermost calls are the user's.
 
     Attributes:
-        finished: The lowerings that made a program or failed, in order.
-        unfinished: The last state of each lowering that reached a partitioner, by its number.
-        calls: The first calls of each method on the runtime, with how many lowerings preceded each.
         trouble: What went wrong in watching. The user's code never gets that as an exception.
     """
 
-    def __init__(
-        self, guard: Guard = contextlib.nullcontext, exports: Exports | None = None
-    ) -> None:
-        """`guard` is entered around each step that runs native code."""
-        self.finished: list[RecordedLowering] = []
-        self.unfinished: dict[int, RecordedLowering] = {}
-        self.calls = defaultdict[tuple[int, str], list[list[Any]]](list)
+    def __init__(self, exports: Exports | None = None) -> None:
         self.trouble: str | None = None
-        self.is_open = self.has_used_the_runtime = False
-        self._guard, self._exports, self._count = guard, exports or Exports(), 0
+        self.exports, self.has_used_the_runtime = exports or Exports(), False
+        self._finished: list[RecordedLowering] = []
+        self._unfinished: dict[int, RecordedLowering] = {}
+        self._calls = defaultdict[tuple[int, str], list[list[Any]]](list)
+        """The first calls of each method on the runtime, by how many lowerings came before."""
+        self._count = 0
         self._of = weakref.WeakKeyDictionary[EdgeProgramManager, RecordedLowering]()
         self._outlines = weakref.WeakKeyDictionary[EdgeProgramManager, Any]()
         self._wholes = weakref.WeakKeyDictionary[LoweredBackendModule, RecordedLowering]()
         self._on_partitioning: Callable[[EdgeProgramManager], None] | None = None
+        self._is_inside = contextvars.ContextVar("inside a watched function", default=False)
+        self._hooks: dict[str, Hook] = {
+            **self.exports.hooks(),
+            "to_edge": self._to_edge,
+            "to_edge_and_lower": self._to_edge_and_lower,
+            "transform": self._transform,
+            "to_backend": self._to_backend,
+            "to_executorch": self._to_executorch,
+            "whole_to_backend": self._whole_to_backend,
+            "whole_to_program": self._whole_to_program,
+        }
 
     def shown(self, recording: RecordedLowering) -> None:
         """A lowering is about to be partitioned for the first time."""
 
     def partitioning(self, recording: RecordedLowering) -> None:
         """The same, or for a later time. `recording` has the steps that are about to be taken."""
-
-    def tapped_ahead(
-        self, recording: RecordedLowering, method: str, tap_budget: int
-    ) -> Aside | None:
-        """For `Lowering.tapped_already`."""
-        return None
 
     def emitting(self, recording: RecordedLowering) -> None:
         """A lowering is about to become a program."""
@@ -85,40 +98,50 @@ class Watcher:
         """The one to use in the lowering of that number."""
         return given
 
+    def guard(self) -> contextlib.AbstractContextManager[None]:
+        """Is entered around each step that runs native code."""
+        return contextlib.nullcontext()
+
+    def next_number(self, *, take: bool = False) -> int:
+        """Of the next lowering that reaches a partitioner."""
+        self._count += take
+        return self._count + (not take)
+
+    @property
+    def has_finished_any(self) -> bool:
+        return bool(self._finished)
+
+    def lowerings(self) -> list[RecordedLowering]:
+        """Those that made a program or failed. Without any, those that reached a partitioner."""
+
+        def with_calls(position: int, recording: RecordedLowering) -> RecordedLowering:
+            calls = defaultdict[str, list[Any]](list)
+            for (before, method), made in self._calls.items():
+                calls[method] += made if before > position else []
+            return replace(recording, calls=dict(calls))
+
+        found = self._finished or self._unfinished.values()
+        return [with_calls(*each) for each in enumerate(found)]
+
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        if not _OPEN.acquire(blocking=False):
-            raise EttapError("A capture is open already. Close that one first.")
-        hooks: dict[Any, Hook] = {
-            **self._exports.hooks(),
-            exir.to_edge: self._to_edge,
-            exir.to_edge_transform_and_lower: self._to_edge_and_lower,
-            EdgeProgramManager.transform: self._transform,
-            EdgeProgramManager.to_backend: self._to_backend,
-            EdgeProgramManager.to_executorch: self._to_executorch,
-            to_backend.dispatch(str): self._whole_to_backend,
-            LoweredBackendModule.program: self._whole_to_program,
-        }
-        with contextlib.ExitStack() as stack:
-            stack.callback(_OPEN.release)
-            stack.callback(self._close)
-            for function, hook in hooks.items():
-                stack.enter_context(intercepted(function, functools.partial(self._outermost, hook)))
-            for owner, name, hook in self._runtime_hooks():
-                stack.enter_context(intercepted_method(owner, name, hook))
-            self.is_open = True
+        with listening(self.hear), contextlib.closing(self.exports):
             yield
 
-    def _close(self) -> None:
-        self._exports.close()
-        self.is_open, self._exports = False, Exports()
+    def hear(self, event: str, call: Call, arguments: dict[str, Any]) -> Any:
+        """A `Listener`."""
+        if event == "to_backend" and self._is_inside.get() and (tell := self._on_partitioning):
+            self._on_partitioning = None
+            self._quietly(lambda: tell(arguments["self"]))
+        if self._is_inside.get():
+            return call()
+        if "positional" in arguments:
+            return self._run(event, call, *arguments["positional"])
+        return (
+            self._outermost(hook, call, arguments) if (hook := self._hooks.get(event)) else call()
+        )
 
     def _outermost(self, hook: Hook, call: Call, arguments: dict[str, Any]) -> Any:
-        if _INSIDE.get():
-            if hook == self._to_backend and (tell := self._on_partitioning):
-                self._on_partitioning = None
-                self._quietly(lambda: tell(arguments["self"]))
-            return call()
         results: list[Any] = []
         errors: list[Exception] = []
 
@@ -132,12 +155,12 @@ class Watcher:
                 raise errors[0]
             return results[0]
 
-        token = _INSIDE.set(True)
+        token = self._is_inside.set(True)
         try:
             self._quietly(lambda: hook(once, arguments), but=errors)
             return once()
         finally:
-            _INSIDE.reset(token)
+            self._is_inside.reset(token)
 
     def _quietly(self, work: Call, but: list[Exception] | None = None) -> None:
         try:
@@ -148,19 +171,19 @@ class Watcher:
 
     def _made(self, call: Call, recording: Callable[[], RecordedLowering]) -> Any:
         try:
-            with self._guard():
+            with self.guard():
                 return call()
-        except Crash as crash:
-            self.finished.append(replace(recording(), outcome=StageError(str(crash), "lowering")))
+        except KnownCrash as crash:
+            self._finished.append(replace(recording(), outcome=crash.error))
             raise
         except Exception as error:
-            self.finished.append(replace(recording(), outcome=does_not_lower(error)))
+            self._finished.append(replace(recording(), outcome=does_not_lower(error)))
             raise
 
     def _note(self, edge: EdgeProgramManager, recording: RecordedLowering) -> None:
         self._of[edge] = recording
         if recording.edges:
-            self.unfinished[recording.number] = recording
+            self._unfinished[recording.number] = recording
             self._outlines[edge] = outline_of(edge)
 
     def _seen_as_it_is(self, edge: EdgeProgramManager) -> None:
@@ -177,17 +200,17 @@ class Watcher:
 
     def _opened(self, arguments: Mapping[str, Any]) -> RecordedLowering:
         programs = by_method(arguments["programs"], ["forward"])
-        exports = {name: self._exports.behind(program) for name, program in programs.items()}
-        return RecordedLowering(exports, copy.copy(arguments["compile_config"]))
+        exports = {name: self.exports.behind(program) for name, program in programs.items()}
+        config = copy.copy(arguments["compile_config"])
+        return RecordedLowering(exports, config, patches=patches_in_place())
 
     def _with_edges(
         self, edge: EdgeProgramManager, recording: RecordedLowering | None
     ) -> RecordedLowering:
         if recording and recording.edges:
             return recording
-        self._count += 1
         started = _with_graphs_of(edge, recording or RecordedLowering({}))
-        recording = replace(started, number=self._count)
+        recording = replace(started, number=self.next_number(take=True))
         self.shown(recording)
         return recording
 
@@ -206,7 +229,7 @@ class Watcher:
         recording = replace(recording, passes=passes, steps=steps, is_by_to_edge=False)
         if steps:
             arguments["partitioner"] = {
-                name: [self.partitioner_for(self._count + 1, name, one) for one in each]
+                name: [self.partitioner_for(self.next_number(), name, one) for one in each]
                 for name, each in lists.items()
             }
 
@@ -252,7 +275,7 @@ class Watcher:
         before = self._with_edges(arguments["self"], self._so_far(arguments["self"]))
         after = replace(before, backend_config=fresh_config(arguments["config"]))
         self.emitting(after)
-        self.finished.append(replace(after, outcome=self._made(call, lambda: after)))
+        self._finished.append(replace(after, outcome=self._made(call, lambda: after)))
 
     def _whole_to_backend(self, call: Call, arguments: dict[str, Any]) -> None:
         """It gets its number with its program, since it may become a part of another model."""
@@ -269,56 +292,33 @@ class Watcher:
             {"forward": export} if (export := next(exports, None)) else {},
             _upstream.unchecked_config(),
             edges={"forward": edge},
-            checksum=checksum_of([edge]),
-            has_gradients=torch.is_grad_enabled(),
+            checksum=checksum_of(weights_of([edge])),
+            patches=patches_in_place(),
             steps=(Step({"forward": WholeModule(spec)}),),
         )
         self._wholes[self._made(call, lambda: recording)] = recording
-        self.unfinished[recording.number] = recording
+        self._unfinished[recording.number] = recording
 
     def _whole_to_program(self, call: Call, arguments: dict[str, Any]) -> None:
         if (before := self._wholes.pop(arguments["self"], None)) is None:
             return
-        self._count += 1
         config = None
         if (planner := arguments["memory_planning"]) is not None:
             config = fresh_config(ExecutorchBackendConfig(memory_planning_pass=planner))
-        after = replace(before, number=self._count, backend_config=config)
+        after = replace(before, number=self.next_number(take=True), backend_config=config)
         self.emitting(after)
         self._made(call, lambda: after)
-        self.finished.append(after)
+        self._finished.append(after)
 
-    def _runtime_hooks(self) -> list[tuple[type, str, Any]]:
-        def of_forward(call: Call, program: Any, *rest: Any) -> Any:
-            return self._run(call, "forward", rest)
-
-        def of_named(call: Call, program: Any, name: str, *rest: Any) -> Any:
-            return self._run(call, name, rest)
-
-        def of_method(call: Call, method: Any, *rest: Any) -> Any:
-            return self._run(call, method.method_meta().name(), rest)
-
-        def of_the_rest(call: Call, *arguments: Any) -> Any:
-            self.has_used_the_runtime = True
-            with self._guard():
-                return call()
-
-        program, loader, method = _upstream.runtime_classes()
-        return [
-            *((program, name, of_forward) for name in ("__call__", "forward")),
-            (program, "run_method", of_named),
-            *((method, name, of_method) for name in ("__call__", "call", "set_inputs")),
-            (method, "execute", of_the_rest),
-            (loader, "load_method", of_the_rest),
-        ]
-
-    def _run(self, call: Call, method: str, rest: tuple[Any, ...]) -> Any:
+    def _run(self, event: str, call: Call, owner: Any, *given: Any) -> Any:
         self.has_used_the_runtime = True
-        seen = self.calls[len(self.finished), method]
-        if rest and len(seen) <= MOST_CALLS:
-            copies = pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), rest[0])
-            seen.append(pytree.tree_leaves(copies))
-        with self._guard():
+        if event != "load":
+            method = owner.method_meta().name() if event == "run" else "forward"
+            method, *inputs = given if event == "run_named" else (method, *given)
+            if inputs and len(seen := self._calls[len(self._finished), method]) <= MOST_CALLS:
+                copies = pytree.tree_map_only(Tensor, lambda x: x.detach().clone(), inputs[0])
+                seen.append(pytree.tree_leaves(copies))
+        with self.guard():
             return call()
 
 
@@ -342,7 +342,8 @@ def _with_graphs_of(edge: EdgeProgramManager, recording: RecordedLowering) -> Re
     return replace(
         recording,
         edges=edges,
-        checksum=checksum_of(list(edges.values())),
-        has_gradients=torch.is_grad_enabled(),
+        checksum=checksum_of(weights_of(edges.values())),
+        torch_state=TorchState.now(),
+        patches=patches_in_place(),
         constant_methods=_upstream.constant_methods_of(edge),
     )

@@ -103,15 +103,7 @@ class _Layer:
         return min(self.local, self.reference)
 
 
-def diff(before: Report | StrPath, after: Report | StrPath, *, threshold: float = 3.0) -> Diff:
-    """Compare two reports of one model, module by module: backends fuse and name nodes apart.
-
-    A layer is worse if it is newly at fault, or has lost more than `threshold` dB. Local errors
-    that rounding explains in both, in the same precision, are no change.
-    """
-    if not isinstance(threshold, int | float) or not threshold >= 0:
-        raise EttapError(f"threshold is a number of dB, 0 or more; got {threshold!r}.")
-    old, new = (r if isinstance(r, Report) else Report.load(r) for r in (before, after))
+def diff_of(old: Report, new: Report, threshold: float) -> Diff:
     earlier, later = _layers(old), _layers(new)
     if old.rows and new.rows and earlier.keys().isdisjoint(later):
         raise EttapError("The two reports have no module in common. Give two of the same model.")

@@ -9,7 +9,8 @@ from ettap._files import StrPath, existing, write_text
 from ettap._limits import REPORT_FILE
 from ettap.errors import EttapError
 
-FORMAT, FORMAT_VERSION = "ettap-fix", 1
+FORMAT, FORMAT_VERSION = "ettap-fix", 2
+"""Version 1 lacks `program`."""
 # A misspelt key in a file that was edited by hand must not pass for an empty change.
 _strict = pydantic.with_config(pydantic.ConfigDict(extra="forbid"))
 
@@ -77,6 +78,8 @@ class FixFile:
     """Counted from 1, in the order in which the command's lowerings reach a partitioner."""
     methods: dict[str, MethodFix]
     mixes: tuple[MixFix, ...] = ()
+    program: str = ""
+    """A digest of the program that was verified. `apply` vouches for no other."""
 
     def save(self, path: StrPath) -> None:
         data = pydantic.TypeAdapter(FixFile).dump_python(self, mode="json", exclude_defaults=True)
@@ -89,10 +92,10 @@ class FixFile:
             data = json.loads(existing(path, "fix", REPORT_FILE).read_bytes())
             if not isinstance(data, dict) or data.pop("format", None) != FORMAT:
                 raise ValueError("it is JSON of another kind")
-            if (version := data.pop("version", None)) != FORMAT_VERSION:
+            if (version := data.pop("version", None)) not in range(1, FORMAT_VERSION + 1):
                 raise EttapError(
-                    f"{str(path)!r} has format version {version!r}, and this ettap reads version "
-                    f"{FORMAT_VERSION}. Upgrade ettap."
+                    f"{str(path)!r} has format version {version!r}, and this ettap reads up to "
+                    f"version {FORMAT_VERSION}. Upgrade ettap."
                 )
             return pydantic.TypeAdapter(FixFile).validate_python(data)
         except (ValueError, RecursionError) as error:

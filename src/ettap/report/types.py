@@ -204,6 +204,12 @@ class Culprit:
     effect: str = ""
     """What it does to the outputs: "alone, it brings the outputs down to 12.3 dB"."""
 
+    @property
+    def is_delegated(self) -> bool:
+        """Whether keeping it off the delegate could help."""
+        is_portable = self.computed_by.startswith(("the portable", "a graph pass", "the model"))
+        return self.kind == "backend" or (self.kind == "precision" and not is_portable)
+
 
 @dataclass(frozen=True)
 class Failure:

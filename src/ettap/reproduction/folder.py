@@ -9,28 +9,27 @@ from pathlib import Path
 
 import cloudpickle
 import torch
-from torch import Tensor
 from torch.export import ExportedProgram
 
-from ettap import _files, _upstream
+from ettap import _files
 from ettap._files import StrPath, replacing
 from ettap._processes import status_of
 from ettap.backends.base import standard_lowering
 from ettap.diagnosis.methods import each_diagnosed, joined
 from ettap.diagnosis.subgraphs import smallest_failing_part
-from ettap.eager.metrics import as_real
 from ettap.errors import EttapError, first_line
 from ettap.jobs.job import Job
 from ettap.lowering.lowering import Lowering, NoDelegate
 from ettap.passes.graph.nodes import is_quantization, op_name
+from ettap.recording.secrets import hidden, own_secrets
 from ettap.report.types import Culprit
 from ettap.report.words import listed, printable, reasons
 from ettap.reproduction import texts
 from ettap.reproduction.bug_report import FailingGraph, bug_report, layers_of
+from ettap.reproduction.random_data import randomized
 from ettap.search.outcome import Outcome
 from ettap.search.trial import Trials
 
-_SEEDS = 4
 _START_UP = 60.0
 _FILES = {
     "repro.py": "lowers, runs and compares; it needs only torch and executorch",
@@ -51,7 +50,7 @@ runpy.run_path("repro.py", run_name="__main__")
 
 @dataclass(frozen=True, repr=False)
 class Repro:
-    """Print it to read it."""
+    """A written reproduction: its folder, its operators, and whether it was verified."""
 
     folder: Path
     ops: tuple[str, ...]
@@ -62,6 +61,8 @@ class Repro:
     """Whether its script was run here, without ettap, and failed in the same way."""
     simulated: bool = False
     """If so, the script was run as far as lowering, and the program that it made was simulated."""
+    is_random: bool = True
+    """Whether its weights and inputs are random, and not the model's."""
 
     def __repr__(self) -> str:
         checked = (
@@ -76,7 +77,8 @@ class Repro:
                 "the same way in simulation. The rest of the script needs the backend's runtime."
             )
         wrote = f"Wrote {self.folder}: {', '.join(self.ops)}, from {listed(self.modules)}."
-        return f"{printable(wrote)}\n{checked}"
+        data = "Its weights and inputs are " + ("random." if self.is_random else "THE REAL ONES.")
+        return f"{printable(wrote)}\n{checked}\n{data}"
 
 
 def check_folder(folder: StrPath, *, force: bool) -> Path:
@@ -112,12 +114,12 @@ def write_repro(job: Job, folder: Path, *, random_weights: bool) -> Repro:
     trials = replace(part.trials, exported=_anonymous(part.trials.exported))
     kind = report.failure.stage if report.failure else "wrong"
     if random_weights:
-        job.progress("Trying random weights")
-        randomized = (_randomized(trials, seed) for seed in range(_SEEDS))
-        if (found := next((t for t in randomized if t().kind == kind), None)) is None:
+        job.progress("Trying random weights and inputs")
+        if (found := next((t for t in randomized(trials) if t().kind == kind), None)) is None:
             raise EttapError(
-                "With random weights the graph no longer fails, so nothing was written. Leave out "
-                "--random-weights (random_weights=True) if you can share these few layers' own."
+                "With random weights and inputs the graph no longer fails, so nothing was written. "
+                "If you can share the real ones of these few layers, pass --no-random-weights "
+                "(random_weights=False)."
             )
         trials = found
 
@@ -141,7 +143,12 @@ def write_repro(job: Job, folder: Path, *, random_weights: bool) -> Repro:
             else:  # One from an earlier repro would now mislead.
                 (folder / file).unlink(missing_ok=True)
     return Repro(
-        folder, tuple(map(op_name, layers_of(trials.exported))), part.modules, verified, simulated
+        folder,
+        tuple(map(op_name, layers_of(trials.exported))),
+        part.modules,
+        verified,
+        simulated,
+        random_weights,
     )
 
 
@@ -201,7 +208,7 @@ def _pickled(trials: Trials, folder: Path) -> str:
         "backend_config": lowering.backend_config,
     }
     try:
-        (folder / "lowering.pkl").write_bytes(cloudpickle.dumps(settings))
+        (folder / "lowering.pkl").write_bytes(hidden(cloudpickle.dumps(settings), own_secrets()))
     except Exception as error:
         raise EttapError(
             f"The partitioner or a configuration cannot be pickled ({first_line(error)}), so no "
@@ -236,24 +243,3 @@ def _anonymous(program: ExportedProgram) -> ExportedProgram:
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)
     return program
-
-
-def _randomized(trials: Trials, seed: int) -> Trials:
-    """Each weight is drawn anew, with about its spread. Indices and masks stay as they are."""
-    random = torch.Generator().manual_seed(seed)
-
-    def drawn(weight: Tensor) -> Tensor:
-        if weight.dtype in (torch.int8, torch.uint8, torch.int32) and weight.numel():
-            low, high = int(weight.min()), int(weight.max()) + 1
-            return torch.randint(low, high, weight.shape, generator=random).to(weight.dtype)
-        if not weight.is_floating_point() or not weight.numel():
-            return weight
-        size = 2 ** as_real(weight).nan_to_num(0, 0, 0).square().mean().sqrt().log2().round()
-        if (weight > 0).all():  # A variance or a scale.
-            return ((torch.rand(weight.shape, generator=random) + 0.5) * size).to(weight.dtype)
-        return (torch.randn(weight.shape, generator=random) * size).to(weight.dtype)
-
-    program = _upstream.copy_without_weights(trials.exported)
-    for table in (program.state_dict, program.constants):
-        table.update({name: drawn(w) for name, w in table.items() if isinstance(w, Tensor)})
-    return replace(trials, exported=program)

@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 from torch.export import ExportedProgram
 
 from ettap.backends import backend_for, backend_of
-from ettap.errors import EttapError, Stage
+from ettap.errors import EttapError, Stage, StageError
 from ettap.jobs.job import Job
-from ettap.judge.failure import FailureEvidence, judge_failure
+from ettap.judge.ablation import OutputEvidence, judge_ablation
+from ettap.judge.failure import FailureEvidence
 from ettap.judge.wording import with_advice
 from ettap.lowering.lowering import NoDelegate
 from ettap.measure.layers import culprit_of
@@ -18,16 +19,19 @@ from ettap.passes.graph.nodes import all_operators, constant_nodes, module_of, o
 from ettap.passes.graph.stretches import Stretch, is_layer, main_operator
 from ettap.passes.graph.units import Unit, layers_in, units_of
 from ettap.report.ablation import Ablation, OperatorCount
-from ettap.report.types import Culprit, Failure, Verdict
+from ettap.report.types import Culprit, Failure
 from ettap.search.bisection import smallest_failing
 from ettap.search.crash import checks
-from ettap.search.crash.sizes import unbounded_size
 from ettap.search.outcome import Outcome
 from ettap.search.schedule import OutdatedJournalError, Schedule
 from ettap.search.trial import DEFAULT_TIMEOUT, Trials
 
 _MOST_CULPRITS = 8
 _DISAGREES = "a worker lowers the model otherwise"
+_NOT_REPLAYED = (
+    "The export's own program goes wrong, and ettap's replay of it does not, so no layer can be "
+    "searched for. The export may change a library in a way that a recording cannot hold."
+)
 _PROBLEMS = {
     "lowering": "makes lowering to {} fail",
     "load": "makes the program fail to load when it is on {}",
@@ -124,7 +128,7 @@ def _evidence(
         return replace(seen, failure=failure)
     if unlike := checks.unlike_the_command(trials, whole, checks.own_outcome(trials)):
         return FailureEvidence(failure, {"replay": unlike})
-    return checks.of_the_set_up(trials, failure).with_checks({"replay": "", "taps": ""})
+    return checks.of_an_untapped_failure(trials, failure)
 
 
 def _ablation(
@@ -133,44 +137,46 @@ def _ablation(
     doubts_if_right: Sequence[str],
     seen: FailureEvidence | None,
 ) -> Ablation:
-    trials, search = schedule.trials, _Search(schedule)
+    trials, journal = schedule.trials, schedule.journal
+    evidence = _searched(_Search(schedule), units, doubts_if_right, seen)
+    counts = _counts(trials.edge, units)
+    return judge_ablation(evidence, counts, len(journal), journal.resumed, trials.is_simulated)
 
-    def result(verdict: Verdict, culprits: list[Culprit], doubts: list[str]) -> Ablation:
-        counts, journal = _counts(trials.edge, units), schedule.journal
-        done = len(journal), journal.resumed, trials.is_simulated
-        return Ablation(verdict, counts, culprits, None, "", doubts, *done)
 
-    def judged(evidence: FailureEvidence) -> Ablation:
-        report = judge_failure(evidence)
-        doubts = [*(cause.message for cause in report.causes), *report.doubts]
-        found, failure = result(report.verdict, report.culprits, doubts), report.failure
-        return replace(found, failure=failure, message=failure.message if failure else "")
-
+def _searched(
+    search: "_Search",
+    units: list[Unit],
+    doubts_if_right: Sequence[str],
+    seen: FailureEvidence | None,
+) -> OutputEvidence | FailureEvidence:
+    trials = search.schedule.trials
     if (known := checks.before_any_build(trials)).is_explained_away:
-        return judged(known)
-    stage = seen.failure.stage if seen and seen.failure else None
-    whole, portable = _whole_and_portable(search, units, stage)
+        return known
+    whole, portable = _whole_and_portable(
+        search, units, seen.failure.stage if seen and seen.failure else None
+    )
     if whole.kind == "passed":
-        doubts = list(filter(None, [whole.message, *doubts_if_right]))
-        return result("inconclusive" if doubts else "healthy", [], doubts)
+        made = trials.lowering.own_build
+        failed = Outcome(made.stage, made.said) if isinstance(made, StageError) else None
+        own = failed or checks.own_outcome(trials) or whole
+        problem = "" if own.kind == "passed" else own.message
+        said = [_NOT_REPLAYED] if problem else [whole.message, *doubts_if_right]
+        return OutputEvidence(problem * (own.kind == "wrong"), doubts=tuple(filter(None, said)))
     if (evidence := _evidence(trials, whole, portable, seen)) is None:
-        found = result("faulty", *_culprits(search, units, whole, portable))
-        return replace(found, message=whole.message)
-    if evidence.is_explained_away or evidence.failure is None:
-        return judged(evidence)
-    if cause := unbounded_size(trials.exported, trials.calls, evidence.failure):
-        return judged(replace(evidence, causes=(cause,)))
+        return OutputEvidence(whole.message, *_culprits(search, units, whole, portable))
+    if evidence.needs_no_search:
+        return evidence
     culprits, doubts = _culprits(search, units, whole, portable)
-    return judged(replace(evidence, culprits=tuple(culprits), doubts=tuple(doubts)))
+    return replace(evidence, culprits=culprits, doubts=doubts)
 
 
 def _culprits(
     search: "_Search", units: list[Unit], whole: Outcome, portable: Outcome
-) -> tuple[list[Culprit], list[str]]:
+) -> tuple[tuple[Culprit, ...], tuple[str, ...]]:
     """The culprits of what goes wrong in `whole`, and why there may be more."""
     if whole.kind == portable.kind:
         search.confirm([])
-        return [], [f"It fails with nothing delegated too: {portable.message}"]
+        return (), (f"It fails with nothing delegated too: {portable.message}",)
     culprits, doubts, left = list[Culprit](), list[str](), units
     while search.fail([left], whole)[0]:
         if len(culprits) == _MOST_CULPRITS:
@@ -196,11 +202,13 @@ def _culprits(
         )
         left = [unit for unit in left if unit is not guilty]
     search.confirm(left)
-    return culprits, doubts
+    return tuple(culprits), tuple(doubts)
 
 
 @dataclass(frozen=True)
 class _Search:
+    """The trials of one ablation, by sets of units."""
+
     schedule: Schedule
 
     def outcomes(self, sets: Sequence[Sequence[Unit]]) -> list[Outcome]:

@@ -75,12 +75,12 @@ def outcome_of(work: Callable[[], Outcome]) -> Outcome:
         raise TrialError(f"A trial could not be made: {said}") from error
 
 
-def in_worker(work: Callable[[Any], Outcome], parcel: SharedValue, timeout: float) -> Outcome:
-    """`work` gets the parcel's value. If it is killed from outside, it starts again."""
+def in_worker(work: Callable[[Any], Outcome], shared: SharedValue, timeout: float) -> Outcome:
+    """`work` gets the shared value. If it is killed from outside, it starts again."""
     for _ in range(_TRIES):
         with scratch() as folder:
             ended = isolated(
-                partial(_answer, work, parcel.path), parcel.imports, folder, timeout, LOWERING
+                partial(_answer, work, shared.path), shared.imports, folder, timeout, LOWERING
             )
             if isinstance(ended.result, Exception):
                 raise ended.result
@@ -99,9 +99,9 @@ def in_worker(work: Callable[[Any], Outcome], parcel: SharedValue, timeout: floa
     )
 
 
-def _answer(work: Callable[[Any], Outcome], parcel: Path) -> Outcome | Exception:
+def _answer(work: Callable[[Any], Outcome], path: Path) -> Outcome | Exception:
     try:
-        with opened(parcel) as value:
+        with opened(path) as value:
             return outcome_of(partial(work, value))
     except NoSpaceError as error:  # Its folder is the worker's own.
         raise OSError(errno.ENOSPC, str(error)) from None

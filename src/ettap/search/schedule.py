@@ -14,7 +14,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ettap._files import StrPath, cache_folder, writable
+from ettap._cache import cache_folder
+from ettap._files import StrPath, writable
 from ettap._processes import Waiters, comes_true, cores
 from ettap.errors import EttapError, first_line
 from ettap.etrecord.inputs import slots_of_graph

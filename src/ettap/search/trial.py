@@ -135,7 +135,7 @@ class Trials:
         """As `tried`, for work that lowers no part of the model."""
         if not self.lowered_here:
             try:
-                return _SentTrials(self._parcel, self._limit).tried(work)
+                return _SentTrials(self._shared, self._limit).tried(work)
             except NotSentError as error:
                 self.lowered_here = str(error)
         with _LOWERING_HERE, logs_hidden():
@@ -187,7 +187,7 @@ class Trials:
         return Outcome("wrong" if is_wrong else "passed", f"{said}; {cure}.")
 
     @cached_property
-    def _parcel(self) -> SharedValue:
+    def _shared(self) -> SharedValue:
         state = {name: value for name, value in vars(self).items() if name not in _NOT_SENT}
         state["lowering"] = self.lowering.for_a_worker()
         state["criteria"] = replace(self.criteria, evaluate=(), samples=None)
@@ -196,26 +196,26 @@ class Trials:
     def pack(self) -> None:
         """Before threads or other machines are given trials."""
         try:
-            self._parcel  # noqa: B018
+            self._shared  # noqa: B018
         except NotSentError as error:
             self.lowered_here = self.lowered_here or str(error)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _SentTrials, (self._parcel, self._limit)
+        return _SentTrials, (self._shared, self._limit)
 
 
 @dataclass(frozen=True)
 class _SentTrials:
     """All that another machine needs of some trials."""
 
-    parcel: SharedValue
+    value: SharedValue
     limit: float
 
     def __call__(self, delegated: Set[str] | None = None) -> Outcome:
         return self.tried(partial(_trial, delegated=delegated))
 
     def tried(self, work: Callable[[Trials], Outcome]) -> Outcome:
-        return in_worker(partial(_unpacked, work), self.parcel, self.limit)
+        return in_worker(partial(_unpacked, work), self.value, self.limit)
 
 
 def _unpacked(work: Callable[[Trials], Outcome], state: dict[str, Any]) -> Outcome:

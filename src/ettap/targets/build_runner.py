@@ -16,7 +16,7 @@ SOURCES = tuple(
 _TIMEOUT = 600.0
 
 
-def build_runner(path: Path, source: Path = SOURCES[0]) -> None:
+def compile_runner(path: Path, source: Path = SOURCES[0]) -> None:
     """It has every kernel and backend that the wheel has as a library, except CUDA."""
     spec = find_spec("executorch")
     folders = map(Path, (spec and spec.submodule_search_locations) or ())

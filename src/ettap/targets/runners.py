@@ -16,6 +16,7 @@ from ettap.targets.adb import TMP, Phone
 from ettap.targets.runner_protocols import (
     KNOWN,
     CommandTemplateProtocol,
+    ExecutorRunnerProtocol,
     Launch,
     RunnerProtocol,
     fields_of,

@@ -3,6 +3,7 @@
 All other instructions go to the real runtime, so portable kernels and other backends are real.
 """
 
+import hashlib
 import itertools
 import math
 import re
@@ -13,17 +14,16 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from executorch.exir import ExecutorchProgramManager, schema
+from executorch.exir import schema
 from executorch.exir.tensor import get_scalar_type
 from torch import Tensor
 
 from ettap.backends import Interior, backend_for
 from ettap.errors import NotSimulatedError, RunError
+from ettap.etrecord.facts import LoweredProgram, facts_of
 from ettap.etrecord.inputs import Call, strides_of
 from ettap.etrecord.plans import plan_of
 from ettap.etrecord.pte import Payloads, Program
-from ettap.passes.graph.nodes import all_operators, is_delegate_call
-from ettap.passes.snapshot import lowered_module
 from ettap.targets import blocks
 from ettap.targets.editing import edited
 from ettap.targets.host import CallResult, run_job
@@ -161,11 +161,9 @@ def _readable(payload: bytes, backend_id: str, given: Program, job: RunRequest) 
     backend = backend_for(backend_id)
     if backend.compiled_from is None:
         return payload
-    if not isinstance(given, ExecutorchProgramManager):
+    if not isinstance(given, LoweredProgram):
         raise NotSimulatedError(f"a .pte for {backend.title} without the lowering that made it")
-    nodes = all_operators(given.exported_program(job.method).graph_module)
-    modules = map(lowered_module, filter(is_delegate_call, nodes))
-    return backend.compiled_from(next(m for m in modules if m.processed_bytes == payload))
+    return facts_of(given, job.method).compiled_from[hashlib.sha256(payload).hexdigest()]
 
 
 def _arguments(call: Any) -> Sequence[int]:

@@ -20,7 +20,7 @@ import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
-from ettap import _processes
+from ettap import _processes, _watch
 from ettap._files import is_out_of_space
 
 NO_SPACE = 28
@@ -47,7 +47,7 @@ def _may_fork() -> bool:
 
 def _take_on(variables: Mapping[str, str]) -> None:
     for name in os.environ.keys() | variables.keys():
-        if name not in OWN_VARIABLES and not name.startswith(_processes.MARK):
+        if name not in (*OWN_VARIABLES, _watch.VARIABLE) and not name.startswith(_processes.MARK):
             os.environ.pop(name, None)
             os.environ.update({name: variables[name]} if name in variables else {})
 

@@ -7,10 +7,10 @@ from dataclasses import replace
 from functools import partial
 
 import torch
-from executorch.exir import ExecutorchProgramManager
 from torch import Tensor, nn
 
 from ettap.backends import backend_for, backend_of
+from ettap.etrecord.facts import LoweredProgram
 from ettap.etrecord.inputs import slots_of_graph, slots_of_plan
 from ettap.etrecord.plans import plan_of
 from ettap.judge.failure import FailureEvidence
@@ -18,6 +18,7 @@ from ettap.lowering.lowering import Lowering
 from ettap.partitioner_wrappers.wrapper import unwrapped
 from ettap.report.types import Failure
 from ettap.search.crash.missing import without_kernel
+from ettap.search.crash.sizes import unbounded_size
 from ettap.search.outcome import Outcome, outcome_of
 from ettap.search.trial import Trials
 from ettap.targets.host import LIBRARIES
@@ -27,19 +28,23 @@ RUNNING = ("load", "execute")
 _NOT_INSTALLED = ("ModuleNotFoundError:", "ImportError:")
 _IN_EVERY_RUNTIME = {"aten", "dim_order_ops", "executorch_prim"}
 _ALSO_ON_THE_HOST = {"quantized_decomposed"}
+_NOT_SEARCHED = (
+    "The program fails at {0.stage}. Further builds would tell whether the set-up or a layer is at "
+    "fault, and which. {1}\n{0.message}"
+)
 
 
 def before_any_build(trials: Trials) -> FailureEvidence:
     """What the user's own program shows. Raises `NoRuntimeError` if it needs another runtime."""
     own = trials.lowering.own_build
-    if not isinstance(own, ExecutorchProgramManager):
+    if not isinstance(own, LoweredProgram):
         return FailureEvidence(None, {"inputs": ""})
     for delegate in plan_of(own.executorch_program, trials.method).delegates:
         trials.target.require(backend_for(delegate.id))
     return FailureEvidence(None, {"inputs": _other_interface(trials, own)})
 
 
-def _other_interface(trials: Trials, own: ExecutorchProgramManager) -> str:
+def _other_interface(trials: Trials, own: LoweredProgram) -> str:
     """A pass of `to_executorch` may retype inputs and outputs, as Qualcomm's BuildQuantIo does."""
     plan, graph = plan_of(own.executorch_program, trials.method), trials.exported
     count = len(graph.graph_signature.user_outputs)
@@ -61,15 +66,25 @@ def _other_interface(trials: Trials, own: ExecutorchProgramManager) -> str:
     return ""
 
 
-def of_the_set_up(trials: Trials, failure: Failure) -> FailureEvidence:
-    """The checks that need no build of the model. Raises if PyTorch refuses the inputs too."""
+def of_an_untapped_failure(trials: Trials, failure: Failure) -> FailureEvidence:
+    """All that needs no search, for a failure that a build like the user's own has shown.
+
+    Raises if PyTorch refuses the inputs too.
+    """
     evidence = replace(before_any_build(trials), failure=failure)
     evidence = evidence.with_checks({"installed": _not_installed(trials, failure)})
     if evidence.is_explained_away:
         return evidence
     if failure.stage == "execute":
         trials.expected.values  # noqa: B018
-    return evidence.with_checks({"control": _fails_on_anything(trials, failure)})
+    evidence = evidence.with_checks({"replay": "", "taps": ""})
+    if trials.lowering.obstacle:
+        return evidence.with_checks(
+            {"replay": _NOT_SEARCHED.format(failure, trials.lowering.obstacle)}
+        )
+    cause = unbounded_size(trials.exported, trials.calls, failure)
+    evidence = evidence.with_checks({"control": _fails_on_anything(trials, failure)})
+    return replace(evidence, causes=(cause,) if cause else ())
 
 
 def _not_installed(trials: Trials, failure: Failure) -> str:
@@ -142,7 +157,7 @@ def _control(trials: Trials, model: type[nn.Module], *, delegated: bool) -> Outc
 def own_outcome(trials: Trials) -> Outcome | None:
     """Of the program that the user's command made. None if ettap has none."""
     own = trials.lowering.own_build
-    if not isinstance(own, ExecutorchProgramManager):
+    if not isinstance(own, LoweredProgram):
         return None
     return outcome_of(lambda: trials.judged(trials.run(own)))
 
@@ -156,5 +171,5 @@ def unlike_the_command(trials: Trials, replay: Outcome, own: Outcome | None) -> 
     return (
         f"The command lowered its model, but ettap's own replay of that fails at {replay.kind} "
         f"({said}), so no layer was judged. This is no fault of the program. A pass or a "
-        "partitioner that works only once, or only on the command's own objects, can cause it."
+        "partitioner that works only once, or only on the export's own objects, can cause it."
     ) + (f" {own.message}" if own and own.kind == "wrong" else "")

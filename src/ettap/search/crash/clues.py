@@ -1,23 +1,13 @@
 """What an error gives away: where it arose, and which node it is about. None of it is proof."""
 
 import re
-import traceback
 from collections.abc import Iterator, Mapping, Sequence
-from types import FrameType
-from typing import Any, TypeVar
 
-from executorch.exir.backend import backend_api
-from executorch.exir.backend.backend_details import BackendDetails
-from torch.export import ExportedProgram
 from torch.fx import Node
 
 from ettap.errors import StageError
-from ettap.jobs.builder import Builder
-from ettap.passes.graph.nodes import is_call, op_name
-from ettap.passes.snapshot import mark_of
+from ettap.passes.graph.nodes import op_name
 from ettap.search.outcome import Outcome
-
-Value = TypeVar("Value")
 
 _INSTRUCTION = re.compile(
     r"(?:KernelCall|CALL_DELEGATE execute) failed at instruction (?:\d+:)?(\d+)"
@@ -26,55 +16,9 @@ _HANDLE = re.compile(r"\b(?:node|debug.handle)[ :=#]+(\d+)\b", re.IGNORECASE)
 _EXCEPTION = re.compile(r"\w+:")
 
 
-def name_of(node: Node) -> str:
-    """As it was before partitioning. A backend's passes rename nodes, but keep their marks."""
-    return mark.name if (mark := mark_of(node)) else node.name
-
-
-def frames_of(error: BaseException | None) -> list[FrameType]:
-    """Outermost first, through the errors that it wraps."""
-    if error is None:
-        return []
-    own = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return own + frames_of(error.__cause__)
-
-
-def held(frames: Sequence[FrameType], kind: type[Value]) -> Iterator[Value]:
-    """The frames' variables of this type."""
-    return (value for f in frames for value in f.f_locals.values() if isinstance(value, kind))
-
-
-def backends_frames(error: BaseException) -> list[FrameType]:
-    """Those of a backend that was compiling a partition. There are none if it arose elsewhere."""
-    frames = frames_of(error)
-    callers = (i for i, frame in enumerate(frames) if _calls_a_backend(frame))
-    return frames[next(callers, len(frames)) + 1 :]
-
-
-def _calls_a_backend(frame: FrameType) -> bool:
-    return frame.f_globals is vars(backend_api) and any(
-        issubclass(each, BackendDetails) for each in held([frame], type)
-    )
-
-
-def builder_of(error: StageError) -> Builder | None:
-    """Of the diagnosis that met the error. None if it was met elsewhere."""
-    return next(held(frames_of(error), Builder), None)
-
-
-def partition_in(frames: Sequence[FrameType]) -> list[str]:
-    """The operators of the partition that a backend's frames are working on."""
-    program = next(held(frames, ExportedProgram), None)
-    return list(map(name_of, filter(is_call, program.graph.nodes))) if program else []
-
-
-def nodes_at_hand(frames: Sequence[FrameType]) -> Iterator[Node]:
-    """The likeliest first: a pass calls its subject `node`, and looks at that one's inputs."""
-    for frame in reversed(frames):
-        own: Any = frame.f_locals.get("node")
-        others = {node for node in held([frame], Node) if is_call(node)}
-        yield from [own] if isinstance(own, Node) and is_call(own) else []
-        yield from sorted(others, key=lambda n: sum(m in others for m in n.users))
+def nodes_in_the_backend(error: StageError) -> list[str]:
+    """Those that a backend was busy with as it raised the error, the likeliest first."""
+    return [node.name for node in (error.site.nodes if error.site else ()) if node.is_in_a_backend]
 
 
 def nodes_named(said: str, nodes: Sequence[Node], handles: Mapping[str, int]) -> Iterator[Node]:

@@ -15,6 +15,7 @@ from ettap._files import scratch
 from ettap.etrecord.inputs import Call
 from ettap.etrecord.plans import plan_of
 from ettap.etrecord.pte import write_pte, written_data
+from ettap.lowering.failure import name_of, partition_in
 from ettap.passes.graph.nodes import is_call, is_delegate_call, op_name
 from ettap.passes.snapshot import computing_nodes, lowered_module
 from ettap.search.crash import clues
@@ -61,12 +62,12 @@ def locations_of(program: ExecutorchProgramManager, method: str) -> dict[int, Fa
         if index in delegates and is_delegate_call(node):
             inside = computing_nodes(lowered_module(node).original_module.graph)
             places[index] = FailureLocation(
-                list(map(clues.name_of, inside)), is_first=index == delegates[0]
+                list(map(name_of, inside)), is_first=index == delegates[0]
             )
         elif isinstance(call, schema.KernelCall):
             operator = plan.operators[call.op_index].name
             if operator.endswith(f"::{op_name(node)}"):  # One that was not emitted kept its handle.
-                places[index] = FailureLocation(kernel=clues.name_of(node), operator=operator)
+                places[index] = FailureLocation(kernel=name_of(node), operator=operator)
     return places
 
 
@@ -93,7 +94,7 @@ def partitions_noted(note: Path) -> Iterator[None]:
     def entered(frame: FrameType, event: str, arg: Any) -> Any:
         if frame.f_back is None or frame.f_back.f_code.co_name != "preprocess_multimethod":
             return None
-        if not (partition := clues.partition_in([frame])):
+        if not (partition := partition_in([frame])):
             return None
         FailureLocation(delegate=partition).write(note)
         frame.f_trace_lines = False

@@ -27,7 +27,6 @@ from ettap.passes.graph.nodes import (
     is_tensor,
     module_of,
     op_name,
-    source_ops,
 )
 from ettap.passes.graph.stretches import Stretch
 from ettap.report.types import Culprit, Kind
@@ -113,10 +112,9 @@ def _problem(stage: Stage, said: str) -> tuple[Kind, str]:
 
 def _named(layers: list[Node], failed: StageError) -> Node | None:
     """The error's nodes are of a later graph, so they are known by their module and operator."""
-    for node in clues.nodes_at_hand(clues.frames_of(failed)):
-        own = [layer for layer in layers if module_of(layer) == module_of(node)]
-        operators = {op_name(node), *source_ops(node)}
-        if len(own := [layer for layer in own if op_name(layer) in operators] or own) == 1:
+    for node in failed.site.nodes if failed.site else ():
+        own = [layer for layer in layers if module_of(layer) == node.module]
+        if len(own := [layer for layer in own if op_name(layer) in node.operators] or own) == 1:
             return own[0]
     return next(clues.with_named_operator(failed.said, layers), None)
 

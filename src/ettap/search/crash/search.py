@@ -18,8 +18,8 @@ import torch
 from torch.fx import Node
 
 from ettap.errors import RunError, StageError
-from ettap.jobs.builder import Build
-from ettap.jobs.job import Job
+from ettap.jobs.builder import Builder
+from ettap.lowering.failure import name_of
 from ettap.measure.layers import culprit_of
 from ettap.passes.graph.nodes import (
     all_operators,
@@ -33,7 +33,7 @@ from ettap.passes.graph.units import Unit
 from ettap.report.types import Culprit
 from ettap.search.ablate import culprit_on_a_backend, delegable_units
 from ettap.search.crash import clues
-from ettap.search.crash.location import FailureLocation, location_in_log
+from ettap.search.crash.location import FailureLocation
 from ettap.search.crash.narrow import failing_alone
 from ettap.search.crash.split_delegates import SHIELD, Arrangement, shield_of, tried_apart
 from ettap.search.outcome import Outcome
@@ -46,11 +46,11 @@ _SHIELDED_TYPES = (torch.float32, torch.float16)
 
 
 class CrashSearch:
-    """Of one method, which may be the one that `failed`."""
+    """The search of one method for the layer that fails as the program did."""
 
-    def __init__(self, job: Job, trials: Trials, failed: StageError) -> None:
-        self._job, self._trials, self._failed = job, trials, failed
-        self._had_taps = failed is not job.lowering.own_build
+    def __init__(self, builder: Builder, trials: Trials, failed: StageError) -> None:
+        self._builder, self._job, self._trials, self._failed = builder, builder.job, trials, failed
+        self._had_taps = failed is not trials.lowering.own_build
         # Of the last trial. It has a place only if it failed in the same way.
         self._place, self._said, self._had_company = FailureLocation(), "", False
 
@@ -59,7 +59,7 @@ class CrashSearch:
         """As far as the error and the last trial tell."""
         if self._failed.stage != "lowering":
             return _KERNEL_FAILED in self._failed.said or bool(self._place.kernel)
-        return bool(self._failed.__cause__) and not clues.backends_frames(self._failed)
+        return self._failed.site is not None and not self._failed.site.is_in_a_backend
 
     def delegated_culprit(self) -> Culprit | None:
         units = delegable_units(self._trials)
@@ -113,32 +113,28 @@ class CrashSearch:
     def _operators(self) -> list[Node]:
         return all_operators(self._trials.edge.graph_module)
 
-    @cached_property
-    def _build(self) -> Build | None:
-        """The one that failed to run."""
-        builds = clues.held(clues.frames_of(self._failed), Build)
-        return next((b for b in builds if b.record.manifest.method == self._trials.method), None)
-
     def _first_delegate(self) -> Sequence[str]:
         """The nodes of the one that has failed already, if that shows."""
         if self._failed.stage == "lowering":
-            return clues.partition_in(clues.backends_frames(self._failed))
-        if self._build is None or clues.is_silent(self._failed):
+            return self._failed.site.partition if self._failed.site else ()
+        if (build := self._builder.last) is None or clues.is_silent(self._failed):
             return ()
-        trials, program = self._trials, self._build.program
+        trials = self._trials
         try:  # Bringing the taps home had added instructions, and so changed their numbers.
-            with Session(program, trials.method, trials.target, graph=trials.exported) as session:
+            with Session(
+                build.program, trials.method, trials.target, graph=trials.exported
+            ) as session:
                 session.call(trials.calls)
         except RunError as error:
-            return location_in_log(program, trials.method, error.said).delegate
+            failed, steps = clues.failed_instruction(error.said), build.record.manifest.instructions
+            return next((s.nodes for s in steps if (s.id, s.kind) == (failed, "delegate")), ())
         return ()
 
     def _suspects(self, units: list[Unit]) -> Iterator[Unit]:
-        handles = self._build.record.manifest.handles if self._build else {}
-        at_hand = clues.nodes_at_hand(clues.backends_frames(self._failed))
+        handles = self._builder.last.record.manifest.handles if self._builder.last else {}
         named = clues.nodes_named(self._failed.said, [n for u in units for n in u], handles)
-        for node in (*at_hand, *named):
-            yield from _having(units, [clues.name_of(node)])
+        for name in (*clues.nodes_in_the_backend(self._failed), *map(name_of, named)):
+            yield from _having(units, [name])
 
     def _fails(self, groups: Sequence[Set[str]], shielded: Set[str] = frozenset()) -> bool:
         kernels = {node.name for node in self._operators} - self._taken
@@ -180,8 +176,7 @@ class CrashSearch:
         """A backend may be unable to put a value out. It is then its shield that it fails on."""
         if not self._had_taps:
             return False
-        builder = clues.builder_of(self._failed)
-        if self._job.taps is not None or builder is None or builder.needed != 1:
+        if self._job.taps is not None or self._builder.asked != 1:
             return True  # Only the first build's default taps are known to split no fusion.
         shields = {shield_of(node.name) for node in self._hidden(unit)}
         is_about_one = self._place.at_hand in shields or SHIELD in self._said

@@ -72,9 +72,8 @@ def _try(
         with partitions_noted(note) if is_watched else contextlib.nullcontext():
             program = _lowered(trials, arrangement)
     except StageError as error:
-        frames = clues.backends_frames(error)
-        at_hand = next(map(clues.name_of, clues.nodes_at_hand(frames)), "")
-        FailureLocation(clues.partition_in(frames), at_hand=at_hand).write(note)
+        at_hand = next(iter(clues.nodes_in_the_backend(error)), "")
+        FailureLocation(error.site.partition if error.site else (), at_hand=at_hand).write(note)
         raise
     if stage == "lowering":
         return Outcome("passed")
