@@ -22,7 +22,7 @@ from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPar
 import ettap
 from benchmarks.meter import Reading, lowered, measured, warm_up
 from benchmarks.models import MODELS
-from ettap.lowering.cache import LIMIT
+from ettap._cache import LIMIT
 
 _PLAIN = """
 import torch

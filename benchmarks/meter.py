@@ -18,10 +18,10 @@ from torch import nn
 
 import ettap
 from benchmarks.quiet import be_quiet
+from ettap._cache import LIMIT
 from ettap._files import scratch
-from ettap.lowering.cache import LIMIT
+from ettap.workers.imports import WorkerImports
 from ettap.workers.pool import LOWERING, isolated
-from ettap.workers.shared_value import WorkerImports
 
 _SAMPLING = 0.05
 

@@ -20,7 +20,7 @@ from benchmarks.models import FirstOutput, photos
 from benchmarks.quiet import be_quiet
 from ettap import metrics
 from ettap.backends import backend_named
-from ettap.fixing import procedure as mend
+from ettap.fixing import procedure
 from ettap.fixing.layout import PrecisionConfig
 from ettap.fixing.precision_search import PrecisionSearch
 from ettap.options import is_calibrated
@@ -169,7 +169,7 @@ def measured(task: Task) -> None:
         print(f"  {time.monotonic() - start:4.0f} s  {step}", flush=True)
 
     with mock.patch.object(
-        mend,
+        procedure,
         "PrecisionSearch",
         lambda *given: searches.append(PrecisionSearch(*given)) or searches[-1],
     ):
@@ -218,7 +218,7 @@ def float_cost(task: Task, call: tuple[Tensor]) -> Any:
     from ettap.diagnosis.procedure import Diagnosis
     from ettap.fixing.backend_fix import cost_of
     from ettap.jobs.builder import Builder
-    from ettap.jobs.job import opened_job
+    from ettap.jobs.opening import opened_job
 
     with opened_job(task.model, call, {}) as job:
         return cost_of(

@@ -10,12 +10,12 @@ from hypothesis import HealthCheck, Phase, settings
 from typer.testing import CliRunner
 
 from ettap.cli import app
+from ettap.lowering import background
 from ettap.targets.build_runner import compile_runner
 
 # Without this variable, ExecuTorch's Qualcomm backend would download an SDK.
 os.environ.setdefault("QNN_SDK_ROOT", "")
-# Or a test's builds would depend on the tests before it. Those of the cache have one of their own.
-os.environ["ETTAP_CACHE_MIB"] = "0"
+os.environ.pop("ETTAP_CACHE_MIB", None)
 
 settings.register_profile(
     "ettap",
@@ -45,6 +45,25 @@ def pytest_unconfigure():
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _as_a_user_has_it(tmp_path_factory):
+    """The cache is on, but not in the real home. Builds overlap as a large model's do."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("XDG_CACHE_HOME", "XDG_STATE_HOME"):
+            patch.setenv(name, str(tmp_path_factory.mktemp("home")))
+        patch.setattr(background, "FEWEST_NODES", 0)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def cache(_as_a_user_has_it, tmp_path_factory):
+    """ettap's folder in an empty cache, so that no test's builds depend on those before it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(home := tmp_path_factory.mktemp("a cache")))
+        yield home / "ettap"
+    shutil.rmtree(home, ignore_errors=True)
 
 
 @pytest.fixture(scope="session")

@@ -13,9 +13,9 @@ from ettap import api, metrics
 from ettap.cli import app
 from ettap.cli.loading import load_case
 from ettap.jobs.job import Options
-from ettap.options import RULES, Request, refuse_unused
+from ettap.options import OPTIONS, Request, refuse_unused
 from ettap.search import schedule
-from tests.capture.test_inputs import Encoder, tokenizer
+from tests.recording.test_inputs import Encoder, tokenizer
 from tests.support.lowering import lower
 from tests.support.nets import mlp
 from tests.test_cli import command
@@ -32,9 +32,9 @@ def arguments_of(function):
 
 
 def test_every_option_has_a_rule_and_every_rule_an_option():
-    assert set().union(*map(arguments_of, FUNCTIONS)) == RULES.keys()
+    assert set().union(*map(arguments_of, FUNCTIONS)) == OPTIONS.keys()
     for function in FUNCTIONS:
-        usable = {name for name, rule in RULES.items() if function.__name__ in rule.commands}
+        usable = {name for name, rule in OPTIONS.items() if function.__name__ in rule.commands}
         assert arguments_of(function) - Options.__optional_keys__ <= usable
         assert usable <= arguments_of(function)
 
@@ -44,22 +44,22 @@ def test_every_flag_is_an_option_that_its_command_uses():
     for name in {function.__name__ for function in FUNCTIONS} & commands.keys():
         flags = {option.name for option in commands[name].params} - OF_THE_COMMAND_LINE - REQUIRED
         usable = {
-            option if rule.flag is True else rule.flag
-            for option, rule in RULES.items()
-            if name in rule.commands
+            rule.flag.name or option
+            for option, rule in OPTIONS.items()
+            if name in rule.commands and rule.flag
         }
-        assert flags <= usable | {"force"}, name
+        assert flags - {"force"} == usable, name
         seen |= flags
-    assert all(name in seen for name, rule in RULES.items() if rule.flag is True)
+    assert all(name in seen for name, rule in OPTIONS.items() if rule.flag and not rule.flag.name)
 
 
 @pytest.mark.parametrize("function", FUNCTIONS[:-1], ids=lambda function: function.__name__)
 def test_an_option_of_other_functions_is_refused_with_their_names(function, tmp_path):
     own = {"extract": {"nodes": bool}, "repro": {"folder": tmp_path}, "lower": {"etrecord": "r"}}
-    foreign = [name for name, rule in RULES.items() if function.__name__ not in rule.commands]
+    foreign = [name for name, rule in OPTIONS.items() if function.__name__ not in rule.commands]
     assert foreign
     for name in foreign:
-        said = f"cannot use {name}=.* It is for {RULES[name].commands[0]}"
+        said = f"cannot use {name}=.* It is for {OPTIONS[name].commands[0]}"
         with pytest.raises(ettap.EttapError, match=said):
             function(*mlp(), **own.get(function.__name__, {}), **{name: 7})
 

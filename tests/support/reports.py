@@ -1,5 +1,5 @@
 import math
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from ettap.report.report import Report
 from ettap.report.types import Culprit, Detail, Error, Mismatch, OutputCheck, Row
@@ -34,3 +34,7 @@ def made_up_report(rows):
     ]
     verdict = "faulty" if culprits else "healthy"
     return Report(verdict, "bitwise", 2, culprits, [], [], [], OutputCheck(50.0), rows, [], [])
+
+
+def but_for_builds(report):
+    return repr(asdict(replace(report, builds=0)))

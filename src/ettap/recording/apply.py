@@ -1,7 +1,6 @@
 """`ettap apply`: the one watcher that does change a lowering."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from executorch.exir.backend.partitioner import Partitioner
@@ -12,10 +11,10 @@ from ettap.lowering.recorded import RecordedLowering
 from ettap.model.mending import classes_of, digest_of_graph, digest_of_program, mended
 from ettap.model.schemes import digest_of_layers, in_8_bits, with_mix
 from ettap.partitioner_wrappers.relowering import WholeModule
-from ettap.recording.command_watcher import CommandWatcher
-from ettap.recording.exchange import FIX, Summary
+from ettap.recording.exchange import Summary
 from ettap.recording.exports import Exports
 from ettap.recording.hooks import Call
+from ettap.recording.watcher import WatchedProcess, Watcher
 from ettap.report.fix_file import FixFile, MixFix, Place
 from ettap.targets.runtime import load_kernels
 
@@ -54,14 +53,15 @@ class _Mixer(Exports):
                 self.unused.remove(each)
 
 
-class FixApplier(CommandWatcher):
+class FixApplier(Watcher):
     """Puts a saved fix into the lowering that it is for. If it does not fit, the command ends."""
 
-    def __init__(self, shared: Path, of_the_parent: CommandWatcher | None) -> None:
-        self._fix, self._refusal = FixFile.load(shared / FIX), ""
-        inherited = of_the_parent.exports if of_the_parent else None
-        self._mixer = inherited if isinstance(inherited, _Mixer) else _Mixer(self._fix.mixes)
-        super().__init__(shared, self._mixer)
+    def __init__(
+        self, fix: FixFile, inherited: Exports | None = None, process: WatchedProcess | None = None
+    ) -> None:
+        self._fix, self._refusal = fix, ""
+        self._mixer = inherited if isinstance(inherited, _Mixer) else _Mixer(fix.mixes)
+        super().__init__(self._mixer, process)
 
     def partitioner_for(self, number: int, method: str, given: Partitioner) -> Partitioner:
         if number != self._fix.lowering or (own := self._fix.methods.get(method)) is None:

@@ -51,7 +51,7 @@ class _Listener:
     def _new_watcher(self) -> Any:
         try:
             with unheard(), warnings.catch_warnings(action="ignore"):
-                from ettap.recording.watched_process import watcher_for
+                from ettap.recording.recorder import watcher_for
 
                 return watcher_for(self._folder, self._watcher)
         except Exception as error:  # Its environment may lack ExecuTorch.

@@ -52,6 +52,24 @@ class KnownCrash(SystemExit):
         self.error = StageError(f"It crashed with {cause}.", "lowering")
 
 
+class WatchedProcess:
+    """The process that is watched, if no ettap waits outside it."""
+
+    _count = 0
+
+    def guard(self) -> contextlib.AbstractContextManager[None]:
+        """Is entered around each step that runs native code."""
+        return contextlib.nullcontext()
+
+    def next_number(self) -> int:
+        """Of the next lowering that reaches a partitioner."""
+        return self._count + 1
+
+    def take_number(self) -> int:
+        self._count += 1
+        return self._count
+
+
 class Watcher:
     """Keeps each lowering that it hears of. Subclasses act at its steps.
 
@@ -61,14 +79,16 @@ class Watcher:
         trouble: What went wrong in watching. The user's code never gets that as an exception.
     """
 
-    def __init__(self, exports: Exports | None = None) -> None:
+    def __init__(
+        self, exports: Exports | None = None, process: WatchedProcess | None = None
+    ) -> None:
+        self._process = process or WatchedProcess()
         self.trouble: str | None = None
         self.exports, self.has_used_the_runtime = exports or Exports(), False
         self._finished: list[RecordedLowering] = []
         self._unfinished: dict[int, RecordedLowering] = {}
         self._calls = defaultdict[tuple[int, str], list[list[Any]]](list)
         """The first calls of each method on the runtime, by how many lowerings came before."""
-        self._count = 0
         self._of = weakref.WeakKeyDictionary[EdgeProgramManager, RecordedLowering]()
         self._outlines = weakref.WeakKeyDictionary[EdgeProgramManager, Any]()
         self._wholes = weakref.WeakKeyDictionary[LoweredBackendModule, RecordedLowering]()
@@ -97,15 +117,6 @@ class Watcher:
     def partitioner_for(self, number: int, method: str, given: Partitioner) -> Partitioner:
         """The one to use in the lowering of that number."""
         return given
-
-    def guard(self) -> contextlib.AbstractContextManager[None]:
-        """Is entered around each step that runs native code."""
-        return contextlib.nullcontext()
-
-    def next_number(self, *, take: bool = False) -> int:
-        """Of the next lowering that reaches a partitioner."""
-        self._count += take
-        return self._count + (not take)
 
     @property
     def has_finished_any(self) -> bool:
@@ -170,14 +181,17 @@ class Watcher:
                 self.trouble = self.trouble or first_line(error)
 
     def _made(self, call: Call, recording: Callable[[], RecordedLowering]) -> Any:
+        def note(failure: StageError) -> None:
+            self._finished.append(replace(recording(), outcome=failure, patches=patches_in_place()))
+
         try:
-            with self.guard():
+            with self._process.guard():
                 return call()
         except KnownCrash as crash:
-            self._finished.append(replace(recording(), outcome=crash.error))
+            note(crash.error)
             raise
         except Exception as error:
-            self._finished.append(replace(recording(), outcome=does_not_lower(error)))
+            note(does_not_lower(error))
             raise
 
     def _note(self, edge: EdgeProgramManager, recording: RecordedLowering) -> None:
@@ -201,8 +215,7 @@ class Watcher:
     def _opened(self, arguments: Mapping[str, Any]) -> RecordedLowering:
         programs = by_method(arguments["programs"], ["forward"])
         exports = {name: self.exports.behind(program) for name, program in programs.items()}
-        config = copy.copy(arguments["compile_config"])
-        return RecordedLowering(exports, config, patches=patches_in_place())
+        return RecordedLowering(exports, copy.copy(arguments["compile_config"]))
 
     def _with_edges(
         self, edge: EdgeProgramManager, recording: RecordedLowering | None
@@ -210,7 +223,7 @@ class Watcher:
         if recording and recording.edges:
             return recording
         started = _with_graphs_of(edge, recording or RecordedLowering({}))
-        recording = replace(started, number=self.next_number(take=True))
+        recording = replace(started, number=self._process.take_number())
         self.shown(recording)
         return recording
 
@@ -229,7 +242,7 @@ class Watcher:
         recording = replace(recording, passes=passes, steps=steps, is_by_to_edge=False)
         if steps:
             arguments["partitioner"] = {
-                name: [self.partitioner_for(self.next_number(), name, one) for one in each]
+                name: [self.partitioner_for(self._process.next_number(), name, one) for one in each]
                 for name, each in lists.items()
             }
 
@@ -305,7 +318,7 @@ class Watcher:
         config = None
         if (planner := arguments["memory_planning"]) is not None:
             config = fresh_config(ExecutorchBackendConfig(memory_planning_pass=planner))
-        after = replace(before, number=self.next_number(take=True), backend_config=config)
+        after = replace(before, number=self._process.take_number(), backend_config=config)
         self.emitting(after)
         self._made(call, lambda: after)
         self._finished.append(after)
@@ -318,7 +331,7 @@ class Watcher:
             if inputs and len(seen := self._calls[len(self._finished), method]) <= MOST_CALLS:
                 copies = pytree.tree_map_only(Tensor, lambda x: x.detach().clone(), inputs[0])
                 seen.append(pytree.tree_leaves(copies))
-        with self.guard():
+        with self._process.guard():
             return call()
 
 

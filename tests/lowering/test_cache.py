@@ -1,9 +1,7 @@
-import json
 import os
 import subprocess
 import sys
-import zipfile
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -14,7 +12,9 @@ from executorch.exir.pass_base import ExportPass
 
 import ettap
 from ettap import demo
+from tests.support.lowering import lower
 from tests.support.nets import Function, decode_loop, mlp, net, transformer_block
+from tests.support.reports import but_for_builds
 
 pytestmark = pytest.mark.slow
 
@@ -23,18 +23,14 @@ def other(inputs):
     return tuple(torch.randn_like(x) for x in inputs)
 
 
-def but_for_builds(report):
-    return repr(asdict(replace(report, builds=0)))
-
-
 @pytest.mark.core
-def test_new_inputs_cost_no_lowering_and_give_the_report_of_a_fresh_one():
+def test_new_inputs_cost_no_tapped_build_and_give_the_report_of_a_fresh_one():
     model, inputs = demo.build()
     first, new = ettap.diagnose(model, inputs), other(inputs)
 
     second, fresh = ettap.diagnose(model, new), ettap.diagnose(model, new, cache=False)
 
-    assert (first.builds, second.builds, fresh.builds) == (2, 0, 2)
+    assert (first.builds, second.builds, fresh.builds) == (2, 1, 2)
     assert [culprit.module for culprit in second.culprits] == ["attention.weigh"]
     assert but_for_builds(second) == but_for_builds(fresh) != but_for_builds(first)
 
@@ -80,15 +76,17 @@ def test_a_kept_build_gives_the_same_report(case):
 
     first, second = (ettap.diagnose(model, inputs, **options) for _ in range(2))
 
-    assert (first.builds > 0, second.builds) == (True, 0)
+    assert (first.builds > 1, second.builds) == (True, 1)
     assert but_for_builds(second) == but_for_builds(first)
 
 
-def test_fix_starts_from_the_builds_of_diagnose_and_keeps_its_own():
+def test_fix_from_a_recording_keeps_its_builds(tmp_path):
     model, inputs = demo.build()
-    ettap.diagnose(model, inputs)
+    with ettap.capture() as captured:
+        lower(model, inputs)
+    captured.save(path := tmp_path / "m.ettap")
 
-    first, second = ettap.fix(model, inputs), ettap.fix(model, inputs)
+    first, second = ettap.fix(path), ettap.fix(path)
 
     assert (first.before.builds, first.after.builds, second.after.builds) == (0, 2, 0)
     assert second.verified and second.program.buffer == first.program.buffer
@@ -125,66 +123,80 @@ def test_another_process_uses_the_builds(tmp_path):
         assert done.returncode == 1, done.stderr
         return ettap.Report.load(tmp_path / "r.json").builds
 
-    assert [builds(), builds("--inputs", "x.pt"), builds("--no-cache")] == [2, 0, 2]
+    assert [builds(), builds("--inputs", "x.pt")] == [2, 1]
 
 
-def unchecked(model, inputs, **options):
-    report = ettap.diagnose(model, inputs, check_fidelity=False, repeat=1, **options)
+def builds_of(model, inputs, **options):
+    """One is the model's own program. A second is the tapped one, which the cache would spare."""
+    report = ettap.diagnose(model, inputs, repeat=1, **options)
     assert report.verdict == "healthy"
     return report.builds
 
 
-def test_the_flag_keeps_nothing(shelf):
-    unchecked(*mlp(), cache=False)
+def test_the_flag_keeps_nothing(cache):
+    builds_of(*mlp(), cache=False)
 
-    assert not shelf.exists()
+    assert not cache.exists()
 
 
-def test_the_inputs_are_not_kept(shelf):
+def test_nothing_is_kept_or_used_without_an_untapped_program_to_check_it(cache):
+    model, inputs = mlp()
+
+    assert [builds_of(model, inputs, check_fidelity=False) for _ in range(2)] == [1, 1]
+    assert not list(cache.rglob("*.zip"))
+
+
+def test_the_inputs_are_not_kept(cache):
     model, (x,) = mlp()
 
-    unchecked(model, (x,))
+    builds_of(model, (x,))
 
-    (file,) = shelf.iterdir()
+    (file,) = (cache / "builds").iterdir()
     assert x.numpy().tobytes() not in file.read_bytes()
     assert model.first.bias.detach().numpy().tobytes() in file.read_bytes()
 
 
-def test_a_damaged_build_or_one_of_another_version_is_made_again(shelf):
+def test_a_damaged_build_is_made_again(cache):
     model, inputs = mlp()
-    unchecked(model, inputs)
-    (file,) = shelf.iterdir()
+    builds_of(model, inputs)
+    (file,) = (cache / "builds").iterdir()
     whole, bias = file.read_bytes(), model.first.bias.detach().numpy().tobytes()
-    with zipfile.ZipFile(file) as archive:
-        header, program = json.loads(archive.read("header.json")), archive.read("program")
-    with zipfile.ZipFile(file, "w") as archive:
-        archive.writestr("header.json", json.dumps({**header, "version": 2}))
-        archive.writestr("program", program)
 
-    for data in (file.read_bytes(), whole.replace(bias, bytes(len(bias))), whole[:-99]):
+    for data in (whole.replace(bias, bytes(len(bias))), whole[:-99]):
         file.write_bytes(data)
-        assert unchecked(model, inputs) == 1
-    assert (header["version"], unchecked(model, inputs)) == (1, 0)
+        assert builds_of(model, inputs) == 2
+    assert builds_of(model, inputs) == 1
 
 
-def test_the_builds_that_were_used_longest_ago_make_room(shelf, monkeypatch):
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such modes.")
+@pytest.mark.parametrize("place", ["..", ".", "builds", "builds/*"])
+def test_what_others_can_write_to_is_not_read(place, cache):
+    model, inputs = mlp()
+    assert [builds_of(model, inputs) for _ in range(2)] == [2, 1]
+
+    next(cache.glob(place) if "*" in place else iter([cache / place])).chmod(0o777)
+
+    assert builds_of(model, inputs) == 2
+
+
+def test_the_builds_that_were_used_longest_ago_make_room(cache, monkeypatch):
     first, second, third = mlp(), mlp(), mlp()
-    unchecked(*first)
-    limit = 2.5 * next(shelf.iterdir()).stat().st_size
+    builds_of(*first)
+    limit = 2.5 * next((cache / "builds").iterdir()).stat().st_size
     monkeypatch.setenv("ETTAP_CACHE_MIB", f"{limit / 2**20:f}")
 
-    builds = [unchecked(*case) for case in (second, first, third, first, second)]
+    builds = [builds_of(*case) for case in (second, first, third, first, second)]
 
-    assert builds == [1, 0, 1, 0, 1]
-    assert sum(file.stat().st_size for file in shelf.iterdir()) <= limit
+    assert builds == [2, 1, 2, 1, 2]
+    assert sum(file.stat().st_size for file in (cache / "builds").iterdir()) <= limit
 
 
-def test_a_build_larger_than_the_limit_is_not_kept(shelf, monkeypatch):
+def test_a_build_larger_than_the_limit_is_not_kept(cache, monkeypatch):
     monkeypatch.setenv("ETTAP_CACHE_MIB", "0.001")
 
-    unchecked(*mlp())
+    builds_of(*mlp())
 
-    assert not os.listdir(shelf)
+    assert not os.listdir(cache / "builds")
 
 
 def test_a_limit_that_is_no_number_is_refused(monkeypatch):
@@ -198,4 +210,4 @@ def test_it_works_without_a_place_for_the_cache(tmp_path, monkeypatch):
     (tmp_path / "a file").touch()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "a file"))
 
-    assert unchecked(*mlp()) == 1
+    assert builds_of(*mlp()) == 2

@@ -16,31 +16,37 @@ from ettap.lowering.recorded import RecordedLowering
 from ettap.lowering.tapped import TapRequest
 from ettap.passes.thinning import DEFAULT_BUDGET
 from ettap.recording import file
-from ettap.recording.command_watcher import CommandWatcher
+from ettap.recording.apply import FixApplier
 from ettap.recording.exchange import FIX, IMPORTS, RECORDING, Summary, write_json
 from ettap.recording.exports import Exports
 from ettap.recording.format import StoredLowering
 from ettap.recording.hooks import unheard
+from ettap.recording.process import CommandProcess
 from ettap.recording.recording import checked
 from ettap.recording.storing import Builds, described, stored_lowering, tapped_builds
-from ettap.recording.watcher import not_followed
+from ettap.recording.watcher import Watcher, not_followed
+from ettap.report.fix_file import FixFile
 from ettap.workers.users_code import installed_homes_of
 
 
-def watcher_for(shared: Path, of_the_parent: CommandWatcher | None) -> CommandWatcher:
+def watcher_for(shared: Path, of_the_parent: Watcher | None) -> Watcher:
     """A fork may lower what its parent has exported."""
-    if (shared / FIX).exists():
-        from ettap.recording.apply import FixApplier
+    process, exports = CommandProcess(shared), of_the_parent.exports if of_the_parent else None
+    watcher: FixApplier | ProcessRecorder = (
+        FixApplier(FixFile.load(shared / FIX), exports, process)
+        if (shared / FIX).exists()
+        else ProcessRecorder(exports, process)
+    )
+    process.at_the_end(watcher.summary)
+    return watcher
 
-        return FixApplier(shared, of_the_parent)
-    return ProcessRecorder(shared, of_the_parent.exports if of_the_parent else None)
 
-
-class ProcessRecorder(CommandWatcher):
+class ProcessRecorder(Watcher):
     """Writes the recording as its process ends. On Linux a fork makes the tapped builds before."""
 
-    def __init__(self, shared: Path, exports: Exports | None) -> None:
-        super().__init__(shared, exports)
+    def __init__(self, exports: Exports | None, process: CommandProcess) -> None:
+        super().__init__(exports, process)
+        self.request, self.folder = process.request, process.folder
         self._taps = TapRequest(budget=self.request.tap_budget or DEFAULT_BUDGET)
         self._background: BackgroundBuild | None = None
         self._begun: RecordedLowering | None = None
@@ -109,6 +115,6 @@ class ProcessRecorder(CommandWatcher):
             )
             early = self._background.results if self._background and is_same else {}
             names = self._methods_of(recorded) * self.request.has_taps
-            return tapped_builds(recorded, self._taps, names, self.guard, early)
+            return tapped_builds(recorded, self._taps, names, self._process.guard, early)
 
         return stored_lowering(recorded, tapped)

@@ -12,7 +12,7 @@ import ettap
 from benchmarks.faults import Fault, planted
 from ettap import metrics
 from ettap.backends import backend_named
-from ettap.fixing import candidates as bench
+from ettap.fixing import candidates
 from ettap.lowering.lowering import Lowering
 from ettap.recording.apply import FixApplier
 from ettap.report.fix_file import FixFile
@@ -99,8 +99,8 @@ def test_a_search_resumes_and_runs_through_an_executor(tmp_path, monkeypatch):
 
     with ThreadPoolExecutor(2) as pool, pytest.raises(KeyboardInterrupt):
         ettap.fix(model, inputs, **options, executor=pool, workers=2, progress=interrupt)
-    kept, tried, harm = (tmp_path / "journal").read_text().count("\n"), [], bench._harm
-    monkeypatch.setattr(bench, "_harm", lambda *args: tried.append(1) or harm(*args))
+    kept, tried, harm = (tmp_path / "journal").read_text().count("\n"), [], candidates._harm
+    monkeypatch.setattr(candidates, "_harm", lambda *args: tried.append(1) or harm(*args))
 
     assert ettap.fix(model, inputs, **options).verified
     assert len(tried) < 9 < kept

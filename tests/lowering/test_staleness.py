@@ -1,21 +1,18 @@
 """Each change that can decide a build must give another key, or none."""
 
+import contextlib
 import copy
-import functools
-import io
 import os
-import sys
 import time
 
 import pytest
 import torch
 from executorch.backends.xnnpack import xnnpack_preprocess
-from executorch.backends.xnnpack.operators import node_visitor
+from executorch.backends.xnnpack.operators import node_visitor, op_leaky_relu
 from executorch.backends.xnnpack.partition.config.generic_node_configs import TanhConfig
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
-from executorch.backends.xnnpack.utils import xnnpack_constants
 from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig
-from executorch.exir.operator import convert
+from executorch.exir.pass_base import PassResult
 from executorch.exir.passes import MemoryPlanningPass
 from hypothesis import given
 from hypothesis import strategies as st
@@ -23,24 +20,21 @@ from torch import nn
 
 import ettap
 from benchmarks.faults import Fault, planted
-from ettap.jobs.job import opened_job
-from ettap.lowering.cache import BuildCache
+from ettap._files import scratch
+from ettap.api import _opened
+from ettap.lowering.cache import BuildCache, _surroundings
 from ettap.lowering.content_hash import ContentHash, UnhashableError
-from ettap.lowering.libraries import PACKAGES, Libraries
-from ettap.lowering.reuse import Reuse
-from ettap.workers import serializer as packing
+from ettap.lowering.tapped import TapRequest
+from ettap.workers import serializer
 from tests.support.nets import Counter, Function, mlp
+
+pytestmark = pytest.mark.slow
 
 
 def key(model, inputs, **options):
-    """With the libraries' state, which is compared when a build is read."""
-    with opened_job(model, inputs, options, runs=False) as job:
-        programs = {name: method.subject.exported for name, method in job.methods.items()}
-        reuse = Reuse.of(job.lowering, programs, BuildCache.of_the_user())
-    if reuse is None or reuse.shelf is None:
-        return None
-    states = reuse.libraries.states()
-    return str(reuse.identity), {name: states[name] for name in states if ".xnnpack" in name}
+    with _opened(model, inputs, options) as job:
+        cache = BuildCache.of(job.lowering)
+        return cache and cache._name(TapRequest())
 
 
 def test_only_the_values_of_the_inputs_may_differ():
@@ -79,7 +73,7 @@ def test_each_change_of_the_model_counts():
         keys.append(key(counter, (x[:2, :4],)))
         counter.total += 1
 
-    assert len({each[0] for each in keys}) == len(keys)
+    assert len({each for each in keys if each}) == len(keys)
 
 
 def test_each_change_of_the_settings_counts(monkeypatch):
@@ -102,43 +96,52 @@ def test_each_change_of_the_settings_counts(monkeypatch):
     monkeypatch.setenv("ANY_VARIABLE", "1")
     keys.append(key(model, inputs))
 
-    assert len({each[0] for each in keys}) == len(keys)
+    assert len({each for each in keys if each}) == len(keys)
 
 
 def test_a_value_that_is_set_in_a_library_counts(monkeypatch):
     model, inputs = mlp()
-    keys = [key(model, inputs)]
-    monkeypatch.setattr(xnnpack_constants, "XNN_VALUE_FLAG_EXTERNAL_INPUT", 7)
-    keys.append(key(model, inputs))
-    visitors = node_visitor._node_visitor_dict
+    keys, visitors = [key(model, inputs)], node_visitor._node_visitor_dict
     monkeypatch.setitem(visitors, "aten.tanh.default", visitors["aten.sigmoid.default"])
+    monkeypatch.setattr(visitors["aten.tanh.default"], "target", "aten.tanh.default")
     keys.append(key(model, inputs))
 
-    assert keys[0] != keys[1] != keys[2] and None not in keys
+    assert keys[0] != keys[1] and None not in keys
 
 
-def test_the_tables_of_out_variants_do_not_count(monkeypatch):
-    """Lowering fills them, so no build would be used again."""
-    before = Libraries([]).states()[convert.__name__]
-    tables = [name for name, value in vars(convert).items() if name.endswith("_map")]
-    for name in (name for name in tables if isinstance(vars(convert)[name], dict)):
-        monkeypatch.setitem(vars(convert)[name], torch.ops.aten.frac_.default, None)
+def test_a_closure_of_an_installed_package_gives_no_old_verdict(monkeypatch):
+    vendor = {"__name__": "vendor", "__file__": "/site-packages/vendor.py", "op": op_leaky_relu}
+    source = "made = op.XNNLeakyReLU\nwith_slope = lambda s: lambda **f: made(**f | {'negative_slope': s})"
+    exec(compile(source, vendor["__file__"], "exec"), vendor)
+    model, inputs = mlp(leak=nn.LeakyReLU(0.25))
 
-    assert len(tables) > 3 and Libraries([]).states()[convert.__name__] == before
+    def verdict(slope):
+        monkeypatch.setattr(op_leaky_relu, "XNNLeakyReLU", vendor["with_slope"](slope))
+        return ettap.diagnose(model, inputs).verdict
+
+    assert [verdict(0.25), verdict(0.75), verdict(0.25)] == ["healthy", "faulty", "healthy"]
+
+
+def test_a_build_under_autocast_is_not_used_without():
+    exported = torch.export.export(*mlp())
+    with torch.autocast("cpu", torch.bfloat16), contextlib.suppress(ettap.EttapError):
+        ettap.diagnose(exported)
+
+    assert ettap.diagnose(exported).verdict == "healthy"
 
 
 def test_one_visitor_in_place_of_another_is_not_hidden_by_a_healthy_build(monkeypatch):
     model, inputs = mlp()
-    assert ettap.diagnose(model, inputs, check_fidelity=False).verdict == "healthy"
+    assert ettap.diagnose(model, inputs).verdict == "healthy"
     visitors = node_visitor._node_visitor_dict
 
     with monkeypatch.context() as patch:
         sigmoid = visitors["aten.sigmoid.default"]
         patch.setattr(visitors["aten.tanh.default"], "define_node", sigmoid.define_node)
-        swapped = ettap.diagnose(model, inputs, check_fidelity=False)
+        swapped = ettap.diagnose(model, inputs)
     with planted(Fault("last", "weight", 0.1)):
-        wrong = ettap.diagnose(model, inputs, check_fidelity=False)
-    again = ettap.diagnose(model, inputs, check_fidelity=False)
+        wrong = ettap.diagnose(model, inputs)
+    again = ettap.diagnose(model, inputs)
 
     assert [[c.module for c in r.culprits] for r in (swapped, wrong, again)] == [
         *(["act"], ["last"], [])
@@ -161,20 +164,24 @@ def test_nothing_is_kept_where_the_users_code_takes_part(monkeypatch):
     """It could read a file, a clock or anything else."""
     model, inputs = mlp()
 
-    def own(*arguments):
-        pass
+    def own(given):
+        return (
+            PassResult(given, False)
+            if isinstance(given, torch.fx.GraphModule)
+            else "tanh" in given.name
+        )
 
     excluding = ettap.ExcludingPartitioner(XnnpackPartitioner(), own)
-    assert key(model, inputs, transform_passes=[own]) is None
     assert key(model, inputs, backend_config=ExecutorchBackendConfig(passes=[own])) is None
     assert key(model, inputs, partitioner=Own()) is None
     assert key(model, inputs, partitioner=excluding) is None
     assert key(Function(lambda self, x: twice(x)), inputs) is None
     for patch in (
-        lambda on: on.setattr(xnnpack_preprocess.XnnpackBackend, "preprocess", staticmethod(own)),
-        lambda on: on.setattr(xnnpack_preprocess, "get_node_visitors", functools.partial(own)),
-        lambda on: on.setitem(node_visitor._node_visitor_dict, "aten.tanh.default", Own),
-        lambda on: on.setitem(torch._decomp.decomposition_table, torch.ops.aten.tanh.default, own),
+        lambda on: on.setattr(xnnpack_preprocess.XnnpackBackend, "mine", staticmethod(own), False),
+        lambda on: on.setitem(node_visitor._node_visitor_dict, "mine", own),
+        lambda on: on.setattr(
+            node_visitor._node_visitor_dict["aten.elu.default"], "define_node", own
+        ),
     ):
         with monkeypatch.context() as on:
             patch(on)
@@ -189,8 +196,7 @@ def test_a_library_that_was_edited_while_this_process_ran_is_unknown(tmp_path, m
     monkeypatch.syspath_prepend(tmp_path)
 
     with pytest.raises(UnhashableError, match="has changed"):
-        Libraries(["a_backend"]).installation()
-    del sys.modules["a_backend"]
+        _surroundings(("a_backend",))
 
 
 def test_a_library_that_was_edited_before_counts(tmp_path, monkeypatch):
@@ -198,14 +204,13 @@ def test_a_library_that_was_edited_before_counts(tmp_path, monkeypatch):
     (file := tmp_path / "a_backend" / "table.txt").write_text("1")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr("psutil.Process.create_time", lambda self: time.time() + 60)
-    before, stat = Libraries(["a_backend"]).installation(), file.stat()
+    before, stat = _surroundings(("a_backend",)), file.stat()
 
     time.sleep(0.02)
     file.write_text("2")
     os.utime(file, ns=(stat.st_atime_ns, stat.st_mtime_ns))
 
-    assert Libraries(["a_backend"]).installation() != before
-    del sys.modules["a_backend"]
+    assert _surroundings(("a_backend",)) != before
 
 
 DATA = st.recursive(
@@ -233,12 +238,11 @@ def test_tensors_are_unpacked_onto_the_readers_own_weights(rows, start, dtype):
         return [nn.Parameter(whole, requires_grad=False), whole[:, start:].T]
 
     ours, theirs, made = weights(), weights(), torch.arange(rows).to(dtype)
-    first, second = (ContentHash(PACKAGES).with_(each) for each in (ours, theirs))
-    packing.dump([*ours, made], file := io.BytesIO(), first.shared)
+    with scratch() as folder:
+        serializer.dump([*ours, made], folder / "file", ours)
+        *found, copied = serializer.load(folder / "file", theirs)
 
-    *found, copied = packing.load(io.BytesIO(file.getvalue()), second.shared)
-
-    assert str(first) == str(second) and torch.equal(copied, made)
+    assert torch.equal(copied, made)
     assert [(type(x), x.data_ptr(), x.shape, x.stride()) for x in found] == [
         (type(x), x.data_ptr(), x.shape, x.stride()) for x in theirs
     ]

@@ -88,7 +88,7 @@ def test_weights_in_a_ptd_here_and_through_files(tmp_path):
     pte, record, run = (tmp_path / name for name in ("m.pte", "record", "run"))
 
     assert_healthy(ettap.diagnose(model, inputs, check_fidelity=False, **options))
-    command("lower", "tests.diagnose.test_exports:with_a_ptd", "--pte", pte, "--etrecord", record)
+    command("lower", "tests.diagnosis.test_exports:with_a_ptd", "--pte", pte, "--etrecord", record)
     command("run", pte, "--etrecord", record, "--outputs", run)
 
     assert_healthy(ettap.analyze(record, outputs=run))

@@ -44,7 +44,7 @@ def test_a_run_on_other_inputs_is_refused(route, tmp_path):
 
 
 def test_a_run_that_does_not_say_its_inputs_blames_no_first_layer(tmp_path):
-    from tests.diagnose.test_analyze import run_without_ettap
+    from tests.diagnosis.test_analyze import run_without_ettap
 
     model, tokens = nn.Sequential(nn.Embedding(9, 8), nn.Linear(8, 4)).eval(), torch.arange(4)
     program = lower_tapped(model, (tokens,))

@@ -15,6 +15,7 @@ from benchmarks.crashes import crashing
 from benchmarks.faults import backend_details
 from ettap.api import _opened
 from ettap.errors import StageError
+from ettap.jobs.builder import Builder
 from ettap.passes.graph.nodes import op_name
 from ettap.search.ablate import trials_of
 from ettap.search.crash.search import CrashSearch
@@ -88,7 +89,7 @@ def test_a_compiler_that_aborts_leaves_its_place_behind():
     failed = StageError("It crashed with SIGABRT.", "lowering")
 
     with _opened(*mlp(), {}) as job, raising(lambda graph: has(graph, "tanh") and os.abort()):
-        culprit = CrashSearch(job, trials_of(job, "forward"), failed).delegated_culprit()
+        culprit = CrashSearch(Builder(job), trials_of(job, "forward"), failed).delegated_culprit()
 
     assert culprit.module == "act"
 

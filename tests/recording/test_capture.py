@@ -1,7 +1,10 @@
 import copy
+import sys
+from unittest import mock
 
 import pytest
 import torch
+from executorch.backends.xnnpack.operators import node_visitor
 from executorch.backends.xnnpack.partition.config.xnnpack_config import ConfigPrecisionType
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir import EdgeProgramManager, ExecutorchBackendConfig, to_edge
@@ -18,6 +21,7 @@ import ettap
 from benchmarks.faults import Fault, planted
 from ettap import _upstream
 from ettap.recording import exports
+from ettap.recording.hooks import undecorated
 from tests.support import wrong_cases
 from tests.support.lowering import lower, quantized, tapping
 from tests.support.nets import Counter, Function, mlp
@@ -89,15 +93,14 @@ def test_delegates_that_were_made_out_of_sight_are_opened_again():
 def test_all_is_restored_even_after_an_error():
     def state():
         functions = (torch.export.export, to_edge, EdgeProgramManager.to_backend, quantize_)
-        inner = list(map(_upstream.undecorated, functions))
+        inner = list(map(undecorated, functions))
         own = [(f.__code__, f.__kwdefaults__, dict(vars(f))) for f in inner]
-        return own, [dict(vars(each)) for each in _upstream.runtime_classes()]
+        classes = portable_lib.ExecuTorchModule, portable_lib.ExecuTorchMethod
+        return own, [dict(vars(each)) for each in classes], list(sys.meta_path)
 
     before = state()
     with pytest.raises(KeyError), ettap.capture() as captured:
         assert state() != before
-        with pytest.raises(ettap.EttapError, match="open already"), ettap.capture():
-            pass
         with pytest.raises(ettap.EttapError, match="Leave its `with` block"):
             ettap.diagnose(captured)
         raise KeyError
@@ -105,6 +108,16 @@ def test_all_is_restored_even_after_an_error():
     assert state() == before
     with pytest.raises(ettap.EttapError, match="Nothing was lowered"):
         ettap.diagnose(captured)
+
+
+def test_captures_nest_and_hear_nothing_of_ettaps_own_lowerings():
+    model, inputs = mlp()
+    with ettap.capture() as outer:
+        assert ettap.diagnose(model, inputs).verdict == "healthy"
+        with ettap.capture() as inner:
+            program = at_once(model, inputs)
+
+    assert outer.programs == inner.programs == [program]
 
 
 def test_trouble_in_watching_never_reaches_the_export(monkeypatch):
@@ -117,13 +130,26 @@ def test_trouble_in_watching_never_reaches_the_export(monkeypatch):
         ettap.diagnose(captured)
 
 
-def test_a_fault_that_only_the_users_build_has_is_not_missed():
+def test_a_patch_that_was_in_place_only_while_lowering_is_replayed():
     with ettap.capture() as captured, planted(Fault("last", size=0.2)):
         at_once(*mlp())
 
     report = ettap.diagnose(captured)
 
+    assert (modules(report), report.fidelity) == (["last"], "bitwise")
+
+
+def test_a_fault_that_only_the_users_build_has_is_not_missed():
+    visitors = node_visitor._node_visitor_dict
+    swapped = mock.patch.dict(visitors, {"aten.tanh.default": visitors["aten.sigmoid.default"]})
+    target = mock.patch.object(visitors["aten.sigmoid.default"], "target", "aten.tanh.default")
+    with ettap.capture() as captured, swapped, target:
+        at_once(*mlp())
+
+    report = ettap.diagnose(captured)
+
     assert (report.verdict, report.fidelity) == ("faulty", "changed")
+    assert ettap.ablate(captured, workers=1).verdict == "faulty"
 
 
 def test_the_users_passes_are_checked_before_and_after_partitioning():

@@ -8,7 +8,7 @@ from torch.fx.passes.infra.pass_base import PassResult
 
 import ettap
 from benchmarks.faults import Fault, planted
-from tests.diagnose.test_budget import deep
+from tests.diagnosis.test_budget import deep
 from tests.support.lowering import lower, lower_tapped
 from tests.support.nets import Counter, Function, mlp
 from tests.support.reports import assert_healthy, named
