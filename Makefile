@@ -15,10 +15,10 @@ demo: $(VENV)/.ready
 	$(VENV)/bin/ettap demo
 
 test: $(VENV)/.ready
-	$(VENV)/bin/pytest -q -n $(JOBS) -m 'not slow and $(NO_EXTRAS)'
+	$(VENV)/bin/pytest -q -n $(JOBS) -m '(quick or not slow) and $(NO_EXTRAS)'
 
 test-slow: $(VENV)/.ready
-	$(VENV)/bin/pytest -q -n $(JOBS) -m 'slow and $(NO_EXTRAS)'
+	$(VENV)/bin/pytest -q -n $(JOBS) -m 'slow and not quick and $(NO_EXTRAS)'
 
 test-models: $(VENV)/.models
 	$(VENV)/bin/pytest -q -n $(JOBS) -m models -rP

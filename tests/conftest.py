@@ -49,11 +49,11 @@ def _seed():
 
 @pytest.fixture(scope="session", autouse=True)
 def _as_a_user_has_it(tmp_path_factory):
-    """The cache is on, but not in the real home. Builds overlap as a large model's do."""
+    """The cache is on, but not in the real home. Commands can import the tests' models."""
     with pytest.MonkeyPatch.context() as patch:
         for name in ("XDG_CACHE_HOME", "XDG_STATE_HOME"):
             patch.setenv(name, str(tmp_path_factory.mktemp("home")))
-        patch.setattr(background, "FEWEST_NODES", 0)
+        patch.setenv("PYTHONPATH", str(Path(__file__).parent.parent), prepend=os.pathsep)
         yield
 
 
@@ -64,6 +64,14 @@ def cache(_as_a_user_has_it, tmp_path_factory):
         patch.setenv("XDG_CACHE_HOME", str(home := tmp_path_factory.mktemp("a cache")))
         yield home / "ettap"
     shutil.rmtree(home, ignore_errors=True)
+
+
+@pytest.fixture(scope="module")
+def overlapped():
+    """A small model's builds overlap too, as a large one's do."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(background, "FEWEST_NODES", 0)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -156,7 +156,8 @@ def test_the_next_command_can_be_typed_as_it_is(pt2):
         result = command("diagnose", pt2, "--backend", "xnnpack", "--json", pt2.with_name("r.json"))
 
     (culprit,) = ettap.Report.load(pt2.with_name("r.json")).culprits
-    fix, repro = map(shlex.split, re.findall("`(.*?)`", culprit.advice))
+    fix, repro = map(shlex.split, re.findall("`(.*?)`", result.stdout))
+    assert "ettap fix MODEL" in culprit.advice
     assert fix == ["ettap", "fix", str(pt2), "--backend", "xnnpack"]
     assert repro[:3] == ["ettap", "repro", str(pt2)]
     assert (result.exit_code, "MODEL" in result.output) == (1, False)

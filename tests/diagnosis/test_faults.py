@@ -20,7 +20,7 @@ from tests.support.random_graphs import lower_plainly, random_graphs, random_inp
 from tests.support.reports import assert_healthy, named
 from tests.support.spoiling import Rewrite, aten
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("overlapped")]
 
 
 @pytest.mark.core
@@ -79,6 +79,7 @@ def test_a_culprit_says_where_it_is_and_what_differs():
     assert first.actual == pytest.approx(first.reference + 0.5, abs=1e-5)
 
 
+@pytest.mark.quick
 def test_independent_faults_are_all_named_worst_first():
     with planted(Fault("stem", size=0.01), Fault("head", size=0.5), Fault("right", size=0.1)):
         report = ettap.diagnose(*net(), check_fidelity=False)

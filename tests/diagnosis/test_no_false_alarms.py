@@ -23,7 +23,7 @@ from tests.support.random_graphs import RandomGraph, lower_plainly, random_graph
 from tests.support.reports import assert_healthy, named
 from tests.support.zoo import Zoo
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("overlapped")]
 
 
 def diagnose(*args, **options):
@@ -132,6 +132,7 @@ def attention(self, x, keep):
     return self.out(torch.softmax(scores.masked_fill(~keep, -torch.inf), -1) @ x)
 
 
+@pytest.mark.quick
 def test_a_masks_infinity_is_no_fault_and_hides_none():
     model = Function(attention, query=nn.Linear(8, 8), out=nn.Linear(8, 8))
     inputs = (torch.randn(5, 8), torch.ones(5, 5).tril().bool())

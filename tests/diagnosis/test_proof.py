@@ -166,7 +166,7 @@ def test_taps_that_the_user_has_thinned_do_not_vouch_for_fp16(tmp_path):
 
 def test_two_quantized_builds_that_are_wrong_in_different_ways():
     def another_factor(step):
-        if step == "Lowering without taps":
+        if step == "Lowering with taps":
             config.passes[:] = on_the_way_out(aten.mul.Scalar, 3.0).passes
 
     config = on_the_way_out(aten.neg.default)

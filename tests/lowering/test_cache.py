@@ -12,6 +12,7 @@ from executorch.exir.pass_base import ExportPass
 
 import ettap
 from ettap import demo
+from tests.support import wrong_cases
 from tests.support.lowering import lower
 from tests.support.nets import Function, decode_loop, mlp, net, transformer_block
 from tests.support.reports import but_for_builds
@@ -78,6 +79,17 @@ def test_a_kept_build_gives_the_same_report(case):
 
     assert (first.builds > 1, second.builds) == (True, 1)
     assert but_for_builds(second) == but_for_builds(first)
+
+
+@pytest.mark.usefixtures("overlapped")
+@pytest.mark.parametrize("case", [wrong_cases.wrong_axis, wrong_cases.lost_activation])
+def test_a_real_fault_is_named_alike_from_a_warm_cache(case):
+    wrong_cases.skip_unless_wrong(*(given := case()))
+
+    cold, warm = ettap.diagnose(*given), ettap.diagnose(*given)
+
+    assert (cold.verdict, warm.builds) == ("faulty", 1)
+    assert but_for_builds(warm) == but_for_builds(cold)
 
 
 def test_fix_from_a_recording_keeps_its_builds(tmp_path):

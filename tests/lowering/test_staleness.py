@@ -111,7 +111,8 @@ def test_a_value_that_is_set_in_a_library_counts(monkeypatch):
 
 def test_a_closure_of_an_installed_package_gives_no_old_verdict(monkeypatch):
     vendor = {"__name__": "vendor", "__file__": "/site-packages/vendor.py", "op": op_leaky_relu}
-    source = "made = op.XNNLeakyReLU\nwith_slope = lambda s: lambda **f: made(**f | {'negative_slope': s})"
+    source = "with_slope = lambda s, made=op.XNNLeakyReLU: lambda **f: made(**f | {KEY: s})"
+    vendor["KEY"] = "negative_slope"
     exec(compile(source, vendor["__file__"], "exec"), vendor)
     model, inputs = mlp(leak=nn.LeakyReLU(0.25))
 

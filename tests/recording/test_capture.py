@@ -227,6 +227,7 @@ def test_weights_that_were_overwritten_later_are_refused():
         ettap.diagnose(captured)
 
 
+@pytest.mark.quick
 def test_the_float_model_of_pt2e_is_the_reference():
     model, inputs = mlp()
     with ettap.capture() as captured:

@@ -71,6 +71,7 @@ def test_a_fault_that_needs_two_operators():
     )
 
 
+@pytest.mark.quick
 def test_a_native_crash_is_a_result():
     with lowering_with("tanh", os.abort):
         found = ettap.ablate(*mlp(), workers=1)

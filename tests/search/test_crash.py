@@ -22,7 +22,7 @@ from ettap.search.crash.search import CrashSearch
 from tests.support.nets import Function, mlp
 from tests.support.reports import named
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("overlapped")]
 
 
 def raising(find):
@@ -94,6 +94,7 @@ def test_a_compiler_that_aborts_leaves_its_place_behind():
     assert culprit.module == "act"
 
 
+@pytest.mark.quick
 def test_an_error_that_names_another_node():
     with raising(lambda graph: has(graph, "tanh") and "aten_linear_default_1 is bad"):
         report = ettap.diagnose(*mlp())

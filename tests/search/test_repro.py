@@ -1,15 +1,19 @@
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
 from executorch.extension.pybindings import portable_lib
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 
 import ettap
-from benchmarks.faults import Fault, planted
+from benchmarks.faults import Fault, backend_details, planted
 from ettap import taps
 from ettap.reproduction import folder, inline
+from ettap.reproduction.random_data import drawn_like
 from tests.support import wrong_cases
 from tests.support.lowering import quantized, same_bits
 from tests.support.nets import Function, mlp, net
@@ -33,7 +37,7 @@ def test_a_repro_fails_without_ettap_and_without_the_users_weights(tmp_path):
     model, inputs = wrong_cases.wrong_axis()
     wrong_cases.skip_unless_wrong(model, inputs)
 
-    made = ettap.repro(model, inputs, tmp_path / "bug", random_weights=True)
+    made = ettap.repro(model, inputs, tmp_path / "bug")
 
     assert (made.verified, made.ops) == (True, ("convolution", "_softmax"))
     assert {path.suffix for path in made.folder.iterdir()} == {
@@ -44,9 +48,9 @@ def test_a_repro_fails_without_ettap_and_without_the_users_weights(tmp_path):
         ".bpte",
         ".md",
     }
-    secret = model.first.weight.detach().numpy().tobytes()[:8]
+    secrets = [x.detach().numpy().tobytes()[:8] for x in (model.first.weight, inputs[0])]
     for path in made.folder.iterdir():
-        assert secret not in path.read_bytes()
+        assert not any(secret in path.read_bytes() for secret in secrets)
         assert b"wrong_cases" not in path.read_bytes()
     report = (made.folder / "report.md").read_text()
     for part in ("- executorch 1.", "| Expected | Got |", "`_softmax` delegated alone", "portable"):
@@ -60,6 +64,44 @@ def test_a_repro_fails_without_ettap_and_without_the_users_weights(tmp_path):
     )
     with pytest.raises(RuntimeError):
         bundle.verify_result_with_bundled_expected_output("forward", 0)
+
+
+def test_real_data_goes_in_only_if_asked_for(tmp_path):
+    """The fault is there only for one weight."""
+    model, inputs = mlp()
+    details, first = backend_details("xnnpack"), float(model.last.weight.data[0, 0])
+    own = details.preprocess
+
+    def spoiled(program, specs):
+        weights = [x for x in program.state_dict.values() if x.dim() == 2]
+        if any(float(x[0, 0]) == first for x in weights):
+            raise ValueError("not this weight")
+        return own(program, specs)
+
+    with mock.patch.object(details, "preprocess", spoiled):
+        with pytest.raises(ettap.EttapError, match="--no-random-weights"):
+            ettap.repro(model, inputs, tmp_path / "bug")
+        assert not (tmp_path / "bug").exists()
+        made = ettap.repro(model, inputs, tmp_path / "bug", random_weights=False)
+
+    assert "THE REAL ONES" in str(made)
+    assert model.last.weight.data.numpy().tobytes() in (made.folder / "model.pt2").read_bytes()
+
+
+@given(
+    st.sampled_from([torch.float32, torch.float16, torch.int64, torch.int8]),
+    st.sampled_from(["typical", "full", "offset"]),
+    st.sampled_from([0.01, 1, 2e4]),
+)
+def test_random_data_has_the_form_of_the_real_and_not_its_values(dtype, spread, size):
+    real = (torch.randn(2, 3, 4, 5) * (size if dtype.is_floating_point else 40)).clamp(-6e4, 6e4)
+    real = real.to(dtype).contiguous(memory_format=torch.channels_last)
+
+    drawn = drawn_like(real, spread, torch.Generator().manual_seed(1))
+
+    assert (drawn.dtype, drawn.stride(), drawn.isfinite().all()) == (dtype, real.stride(), True)
+    assert (drawn == real).float().mean() < 0.1
+    assert 0.2 < drawn.double().abs().mean() / real.double().abs().mean() < 5
 
 
 @pytest.mark.parametrize("form", ["float", "half", "int8"])

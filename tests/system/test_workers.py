@@ -152,9 +152,9 @@ def test_a_fault_that_only_this_process_has_is_still_found():
 
 def test_a_partitioner_that_cannot_be_pickled():
     partitioner = XnnpackPartitioner()
-    partitioner.lock = threading.Lock()
+    partitioner.steps = (each for each in "ab")
 
-    with pytest.warns(ettap.EttapWarning, match="lowered in this process.*lock"):
+    with pytest.warns(ettap.EttapWarning, match="lowered in this process.*generator"):
         found = ettap.ablate(*wrong_cases.fails_to_lower(), partitioner=partitioner)
 
     assert named(found) == [("bad", "backend")]

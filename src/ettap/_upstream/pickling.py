@@ -162,32 +162,45 @@ def class_restorer() -> tuple[Any, Callable[[type, Any], Any]]:
     return restore, lambda kind, state: kind if kind in alive else restore(kind, state)
 
 
-def operator_definitions(kernels: Kernels, is_wanted: Callable[[Any], bool]) -> list[Any]:
-    """For `define_operators`: those with `kernels`, and each wanted `torch.library.custom_op`."""
-    found = {name: dict(by_key) for name, by_key in kernels.items()}
-    for name, custom in OPDEFS.items():
-        if is_wanted(custom._init_fn):
-            found[name] = {"CompositeExplicitAutograd": custom._init_fn}
-    definitions = []
-    for name, by_key in found.items():
-        with contextlib.suppress(AttributeError):  # Its library has been deleted.
-            packet = _operator(".".join(name.replace("::", ".").split(".")[:2]), False)
-            schemas = [str(getattr(packet, each)._schema) for each in packet.overloads()]
-            fake = OPDEFS[name]._abstract_fn if name in OPDEFS else None
-            fake = fake or getattr(singleton.find(name).fake_impl.kernel, "func", None)
-            definitions.append((name, schemas, by_key, fake))
-    return definitions
+class PythonOperators:
+    """Operators that Python code defines. Unpickling this defines those that are missing."""
+
+    def __init__(self, kernels: Kernels, is_wanted: Callable[[Any], bool]) -> None:
+        """Those with `kernels`, and each `torch.library.custom_op` whose function is wanted."""
+        self._kernels = {
+            name: {"CompositeExplicitAutograd": custom._init_fn}
+            for name, custom in OPDEFS.items()
+            if is_wanted(custom._init_fn)
+        } | {**kernels}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The functions come second, since they may refer to the operators."""
+        schemas, functions = [], {}
+        for name, by_key in self._kernels.items():
+            with contextlib.suppress(AttributeError):  # Its library has been deleted.
+                packet = _operator(".".join(name.replace("::", ".").split(".")[:2]), False)
+                schemas += [str(getattr(packet, each)._schema) for each in packet.overloads()]
+                fake = getattr(singleton.find(name).fake_impl.kernel, "func", None)
+                functions[name] = by_key, OPDEFS[name]._abstract_fn if name in OPDEFS else fake
+        return _define, (list(dict.fromkeys(schemas)),), functions, None, None, _implement
 
 
-def define_operators(definitions: Sequence[Any]) -> None:
-    """What this process has defined already stays as it is."""
-    known = set(torch._C._dispatch_get_all_op_names())
-    for name, schemas, by_key, fake in (each for each in definitions if each[0] not in known):
-        _DEFINED.append(library := torch.library.Library(name.partition("::")[0], "FRAGMENT"))
-        for schema in schemas:
-            with contextlib.suppress(RuntimeError):  # It came with another overload.
-                library.define(schema.partition("::")[2])
+def _define(schemas: Sequence[str]) -> dict[str, Any]:
+    """The library of each operator that was missing."""
+    known, new = set(torch._C._dispatch_get_all_op_names()), {}
+    for schema in schemas:
+        if (name := schema.partition("(")[0]) not in known:
+            namespace, _, rest = schema.partition("::")
+            _DEFINED.append(library := torch.library.Library(namespace, "FRAGMENT"))
+            library.define(rest)
+            new[name] = library
+    return new
+
+
+def _implement(new: Mapping[str, Any], functions: Mapping[str, Any]) -> None:
+    for name in new.keys() & functions.keys():
+        by_key, fake = functions[name]
         for key, kernel in by_key.items():
-            library.impl(name, kernel, key)
+            new[name].impl(name, kernel, key)
         if fake:
-            torch.library.register_fake(name, fake, lib=library)
+            torch.library.register_fake(name, fake, lib=new[name])

@@ -46,7 +46,7 @@ from ettap.recording.secrets import hidden, hidden_in, own_secrets
 from ettap.recording.watcher import KnownCrash
 from ettap.workers.imports import WorkerImports
 from ettap.workers.serializer import TensorTable, as_tensor, is_plain
-from ettap.workers.shared_value import UsersOperators, users_backends
+from ettap.workers.shared_value import users_backends, users_operators
 
 STEPS = (
     "compile_config",
@@ -138,7 +138,7 @@ class _Storer:
         exports = self._exports.items()
         self._pickle(
             imports=vars(WorkerImports.of_this_process(kinds)),
-            operators=UsersOperators(),
+            operators=users_operators(),
             graphs=({n: (e.program, e.float_program) for n, e in exports}, dict(recorded.edges)),
             steps=(users_backends(), {name: getattr(recorded, name) for name in STEPS}),
             modules={name: (each.module, each.origin, each.settings) for name, each in exports},

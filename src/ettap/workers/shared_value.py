@@ -23,11 +23,8 @@ class NotSentError(Exception):
     """A value cannot be pickled, or a worker cannot read it."""
 
 
-class UsersOperators:
-    """Stands for the operators that the user's code defines. Unpickling it defines them."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return pickling.define_operators, (pickling.operator_definitions(PYTHON_KERNELS, is_users),)
+def users_operators() -> pickling.PythonOperators:
+    return pickling.PythonOperators(PYTHON_KERNELS, is_users)
 
 
 def users_backends() -> list[type]:
@@ -49,7 +46,7 @@ class SharedValue:
         def write(path: Path) -> None:
             try:
                 serializer.dump(
-                    (UsersOperators(), users_backends(), patches_in_place(), value), path
+                    (users_operators(), users_backends(), patches_in_place(), value), path
                 )
             except Exception as error:
                 if is_out_of_space(error):
