@@ -30,13 +30,14 @@ def measured(record, wrong, factor):
     def visit(index, node, values):
         value = evaluate(node, values)
         if node.name in observed:
-            taps[node.name] = value = value * (factor if module_of(node) == wrong else 1)
+            value = value * (factor if module_of(node) == wrong else 1)
+            taps[node.name] = value.clone()
         return value
 
     with torch.no_grad():
         (outputs,) = graph.results([call], visit)
         run = measure(record, Trace([TracedCall(call, taps, outputs)]), None, None)
-    return {each.row.module: each for each in run.measurements if each.row}
+    return {each.row.module: each for each in run.measurements if each.row and not each.skips}
 
 
 @given(wrong=st.sampled_from(LAYERS), digits=st.integers(1, 3))

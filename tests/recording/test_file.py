@@ -111,7 +111,7 @@ def test_a_module_a_capture_and_a_recording_give_one_report(case, elsewhere):
 
 def test_a_quantized_model_keeps_its_float_reference(elsewhere):
     model, inputs = net()
-    with planted(Fault("head", "scale", 0.3)):
+    with planted(Fault("head", "weight", 0.3)):
         captured = saved(lambda: lower(quantized(model, inputs), inputs))
     new = (torch.randn_like(inputs[0]),)
 

@@ -5,6 +5,9 @@
 
 import contextlib
 import functools
+import importlib
+import re
+import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,7 +15,7 @@ import cloudpickle
 import torch
 from executorch.exir.dialects._ops import ops as exir_ops
 from executorch.exir.dialects.backend._ops import BackendOpOverload
-from executorch.exir.dialects.edge._ops import EdgeOpOverload
+from executorch.exir.dialects.edge._ops import EdgeOpOverload, EdgeOpOverloadPacket
 from executorch.exir.passes.replace_view_copy_with_view_pass import _ViewSpec
 from executorch.exir.program._program import _register_no_decomp_op, transform_op_to_aten_op
 from executorch.exir.verification.verifier import EXIREdgeDialectVerifier
@@ -29,6 +32,7 @@ from ettap._upstream import pytree, unchecked_config
 Kernels = Mapping[str, Mapping[str, Callable[..., Any]]]
 """For each operator, such as "my_ops::mul3.out", its Python functions by dispatch key."""
 
+_NAMESPACE = re.compile(r"(torch|exir)\.ops\b\.?(.*)")
 _DEFINED: list[Any] = []
 """An operator lasts as long as its `Library` object."""
 
@@ -67,6 +71,12 @@ def reduced(value: Any) -> Any:
         return _operator, (str(value), False, _twin_of(value))
     if isinstance(value, torch._ops.HigherOrderOperator):
         return _operator, (f"higher_order.{value.name()}", False)
+    if isinstance(value, EdgeOpOverloadPacket):
+        return _operator, (f"edge.{value._parent_qualified_op_name.replace('::', '.')}", True)
+    if isinstance(value, types.ModuleType) and (found := _NAMESPACE.match(vars(value)["__name__"])):
+        return _operator, (found[2], found[1] == "exir")
+    if isinstance(value, types.ModuleType) and type(value) is not types.ModuleType:
+        return importlib.import_module, (value.__name__,)  # Such as torch.backends, or a lazy one.
     if isinstance(value, CustomOpDef):
         return _operator, (str(value._opoverload), False)
     if isinstance(value, pytree.TreeSpec) and value.type in pytree.SUPPORTED_NODES:
@@ -135,7 +145,9 @@ def _twin_of(op: Any) -> Any:
 def _operator(path: str, is_exir: bool, twin_of: Any = None) -> Any:
     if twin_of is not None:
         _register_no_decomp_op(twin_of)
-    return functools.reduce(getattr, path.split("."), exir_ops if is_exir else torch.ops)
+    return functools.reduce(
+        getattr, filter(None, path.split(".")), exir_ops if is_exir else torch.ops
+    )
 
 
 def _tree_spec(kind: type, context: Any, children: list[Any], *entries: Any) -> Any:

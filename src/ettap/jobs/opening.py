@@ -26,9 +26,9 @@ from ettap.targets.arithmetic_probes import has_fp16, probed
 from ettap.targets.target import Target
 from ettap.workers.pool import warm_up
 
-_DATA_ONLY = (
-    "Only the recording's data was used. Its code would add the module's own results on other "
-    "inputs, the check of a quantizer's passes, and further builds with closer taps. {}"
+_NO_CODE = (
+    "Nothing could be lowered again. Further builds would add closer taps where a row holds "
+    "several layers, and the search for the pass or the layer behind a crash. {}"
 )
 _PRECISIONS = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
@@ -84,7 +84,7 @@ def opened_job(
         )
         notes = ["The model is in training mode. Call model.eval() if it matters."] * is_training
         notes += [f"It ran on {target.device}."] * bool(target.device)
-        notes += [_DATA_ONLY.format(recorded.obstacle)] * bool(recorded.obstacle)
+        notes += [_NO_CODE.format(recorded.obstacle)] * bool(recorded.obstacle)
         taps = own.taps if get("taps") is None else as_selector(get("taps"))
         budget = own.budget if get("tap_budget") is None else checked_budget(get("tap_budget"))
         yield Job(

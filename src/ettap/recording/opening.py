@@ -42,6 +42,10 @@ _NOT_TRUSTED = (
     "Another account made this recording, so its code is not run. If you trust its maker, pass "
     "--trust (trust=True)."
 )
+_NO_MODULE = (
+    "The module itself was not run, so the export was checked only on the recorded inputs, and a "
+    "quantizer's own passes not at all."
+)
 _DEFINED_BY = {
     "llama": "executorch.extension.llm.custom_ops.custom_ops",
     "torchao": "torchao.quantization",
@@ -116,8 +120,8 @@ class _Opener:
                 if modules:
                     module, origin, settings = modules[name]
                     exports[name] = replace(export, module=module, origin=origin, settings=settings)
-                elif method.module_calls and not self._obstacle:
-                    note = f"The module was not run on these inputs. {no_modules}"
+                elif method.module_calls or method.float_model:
+                    note = f"{_NO_MODULE} {'' if self._obstacle else no_modules}".rstrip()
                     exports[name] = replace(export, notes=(*export.notes, note))
             if not graphs and isinstance(build, TappedProgram):
                 edges[name] = self._with_example(

@@ -31,7 +31,9 @@ def patches_in_place() -> list[Patch]:
     found: list[Patch] = []
     for name, module in list(sys.modules.items()):
         if name.partition(".")[0] in PATCHABLE and type(module) is types.ModuleType:
-            found += (Patch(name, *each) for each in _places_in(name, module) if _is_patch(each[1]))
+            found += (
+                Patch(name, *each) for each in _places_in(name, module) if _is_patch(name, *each)
+            )
     return found
 
 
@@ -51,15 +53,15 @@ def _places_in(name: str, module: types.ModuleType) -> Iterator[tuple[tuple[Any,
                 yield from with_attributes((key, entry), each, type(each) is type)
 
 
-def _is_patch(value: Any) -> bool:
-    """An installed package patches too: with a closure, which no import would bring back."""
+def _is_patch(module: str, path: tuple[Any, ...], value: Any) -> bool:
+    """An installed package may patch ExecuTorch too: with a closure, which no import brings back."""
     function = value.__func__ if type(value) in (staticmethod, classmethod) else value
-    if type(function) is not types.FunctionType or not function.__closure__:
+    if is_users(value) or type(function) is not types.FunctionType or not function.__closure__:
         return is_users(value)
     home = str(function.__globals__.get("__name__")).partition(".")[0]
-    is_generated = not function.__code__.co_filename.endswith(".py")
-    is_foreign = not (home in LIBRARIES or home in sys.stdlib_module_names or is_generated)
-    return is_users(value) or (is_foreign and "__wrapped__" not in vars(function))
+    is_decorators = "__wrapped__" in vars(function) or str(path[-1]).startswith("__")
+    is_foreign = home not in LIBRARIES and home not in sys.stdlib_module_names
+    return module.startswith("executorch") and is_foreign and not is_decorators
 
 
 @contextlib.contextmanager
