@@ -46,7 +46,7 @@ lint: $(VENV)/.ready
 
 benchmarks: $(VENV)/.models
 	$(VENV)/bin/python -m benchmarks.cost
-	$(VENV)/bin/python -m benchmarks.cost --cold
+	$(VENV)/bin/python -m benchmarks.commands
 	$(VENV)/bin/python -m benchmarks.crashes
 	$(VENV)/bin/python -m benchmarks.scaling
 	$(VENV)/bin/python -m benchmarks.comparison

@@ -167,6 +167,8 @@ def standard_script(*lines: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Backend:
+    """All that ettap knows of one backend."""
+
     name: str
     """What users type: `backend="xnnpack"`."""
     title: str

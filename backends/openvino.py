@@ -1,4 +1,4 @@
-"""OpenVINO."""
+"""Intel's OpenVINO: its fusions, its arithmetic and its payload."""
 
 import io
 import sys

@@ -1,4 +1,4 @@
-"""XNNPACK."""
+"""XNNPACK: its fusions, its arithmetic and its payload."""
 
 from collections.abc import Sequence
 from functools import partial

@@ -1,16 +1,13 @@
 """What tapping and diagnosing cost, as multiples of a plain export, lowering and run.
 
-Each round does every variant once, in a process of its own whose workers are up. With --cold, each
-is a command that starts from nothing.
+Each round does every variant once, in a process of its own whose workers are up. benchmarks/commands.py
+has whole commands.
 """
 
 import argparse
 import os
 import statistics
-import subprocess
-import sys
 import tempfile
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -23,17 +20,6 @@ import ettap
 from benchmarks.meter import Reading, lowered, measured, warm_up
 from benchmarks.models import MODELS
 from ettap._cache import LIMIT
-
-_PLAIN = """
-import torch
-from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
-from executorch.exir import to_edge_transform_and_lower
-from executorch.runtime import Runtime
-exported = torch.export.load("m.pt2")
-program = to_edge_transform_and_lower(exported, partitioner=[XnnpackPartitioner()]).to_executorch()
-loaded = Runtime.get().load_program(program.buffer)
-loaded.load_method("forward").execute(exported.example_inputs[0])
-"""
 
 
 def plain(model: Any, inputs: Any) -> None:
@@ -54,34 +40,16 @@ def diagnosed(model: Any, inputs: Any, *, builds: int, **options: Any) -> None:
     assert (report.verdict, report.builds) == ("healthy", builds), report
 
 
-def warm_round(model: Any, inputs: Any, new: Any, folder: Path) -> dict[str, Reading]:
-    def reading(cache: str, work: Callable[..., None], given: Any = inputs, **more: Any) -> Reading:
+def warm_round(model: Any, inputs: Any, folder: Path) -> dict[str, Reading]:
+    def reading(cache: str, work: Callable[..., None], **more: Any) -> Reading:
         os.environ["XDG_CACHE_HOME"] = str(folder / cache)
-        return measured(partial(work, model, given, **more), lowers_aside=more.get("builds") == 2)
+        return measured(partial(work, model, inputs, **more), lowers_aside=more.get("builds") == 2)
 
     return {
         "plain": reading("unused", plain),
         "tapped, with record and dump": reading("unused", tapped),
         "diagnose, unchecked": reading("its own", diagnosed, builds=1, check_fidelity=False),
         "diagnose": reading("shared", diagnosed, builds=2),
-        "diagnose, on new inputs": reading("shared", diagnosed, new, builds=0),
-    }
-
-
-def cold_round(model: Any, inputs: Any, new: Any, folder: Path) -> dict[str, Reading]:
-    def reading(*words: str) -> Reading:
-        start = time.perf_counter()
-        subprocess.run([sys.executable, *words], cwd=folder, check=True, capture_output=True)
-        return Reading(None, time.perf_counter() - start)
-
-    os.environ["XDG_CACHE_HOME"] = str(folder / "cache")
-    torch.export.save(torch.export.export(model, inputs), folder / "m.pt2")
-    torch.save(new, folder / "new.pt")
-    diagnose = ("-m", "ettap", "diagnose", "m.pt2")
-    return {
-        "plain": reading("-c", _PLAIN),
-        "diagnose": reading(*diagnose),
-        "diagnose, on new inputs": reading(*diagnose, "--inputs", "new.pt"),
     }
 
 
@@ -97,17 +65,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=["resnet18", "minilm"])
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--cold", action="store_true")
     options = parser.parse_args()
     warm_up()
     del os.environ[LIMIT]
     for name in options.models:
         model, inputs = MODELS[name]()
-        new, rounds = tuple(x.flip(-1) for x in inputs), []
+        rounds = []
         for _ in range(options.rounds):
             with tempfile.TemporaryDirectory() as folder:
-                one = cold_round if options.cold else warm_round
-                rounds.append(one(model, inputs, new, Path(folder)))
+                rounds.append(warm_round(model, inputs, Path(folder)))
         for label in rounds[0]:
             seconds = statistics.median(each[label].seconds for each in rounds)
             ratios = (

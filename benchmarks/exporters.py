@@ -26,15 +26,20 @@ _QUIET = {
     "QNN_SDK_ROOT": os.environ.get("QNN_SDK_ROOT", ""),
 }
 _WITH_A_FAULT = """
-import sys
+import runpy, shutil, sys
 from benchmarks.faults import Fault, planted
 from ettap.backends import backend_named
-from ettap.cli import app
-backend, module, kind, *arguments = sys.argv[1:]
+backend, module, kind, program, *rest = sys.argv[1:]
 backend_named(backend).set_up()
 with planted(Fault(module, kind, 0.3), backend=backend):
-    app(arguments)
+    if rest[:1] == ["-m"]:
+        sys.argv = rest[1:]
+        runpy.run_module(rest[1], run_name="__main__", alter_sys=True)
+    else:
+        sys.argv = rest if program == "python" else [shutil.which(program), *rest]
+        runpy.run_path(sys.argv[0], run_name="__main__")
 """
+_ETTAP = [sys.executable, "-m", "ettap"]
 _SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _PROMPT = ["--prompt", "The capital of France is", "--new-tokens", "3"]
 
@@ -247,15 +252,19 @@ def tried(name: str, folder: Path, *, small: bool) -> tuple[Case, Result]:
 
     command = ["--", *case.command]
     alone, plain_time = written(case.command)
-    diagnose = [sys.executable, "-m", "ettap", "diagnose", "--json", "r.json", *case.flags]
+    diagnose = [*_ETTAP, "diagnose", "--json", "r.json", *case.flags]
     watched, own_time = written([*diagnose, *command], (0, 1, 3))
     same = watched == alone or (False if written(case.command)[0] == alone else None)
 
     faulty = [sys.executable, "-c", _WITH_A_FAULT, case.backend, case.module, case.kind]
+    faulty += case.command
     flags = ["--save", "fix.json", "--out", "verified.pte", *case.flags]
-    fixed = _run(folder, [*faulty, "fix", *flags, *command], (0, 3))
-    mended, _ = written([*faulty, "apply", "fix.json", *command])
+    written([*_ETTAP, "record", "-o", "faulty.ettap", "--", *faulty])
+    fixed = _run(folder, [*_ETTAP, "fix", "faulty.ettap", *flags], (0, 3))
+    said = _run(folder, [*_ETTAP, "apply", "fix.json", "--", *faulty]).stderr
+    mended = next(folder.glob(case.pte)).read_bytes()
     applied = _is_the_same(mended, (folder / "verified.pte").read_bytes(), is_steady=bool(same))
+    applied &= "The program is the one" in said or fixed.returncode != 0
     report = ettap.Report.load(folder / "r.json")
     seconds = plain_time, own_time
     return case, Result(report, same, fixed.stdout, fixed.returncode == 0, applied, seconds)

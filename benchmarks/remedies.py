@@ -31,7 +31,7 @@ def main() -> None:
         program = lowered(torch.export.export(model, inputs), script["partitioner"])
         error = compare(reference=model(*inputs).detach(), actual=ettap.run(program, inputs)[0])
         with tempfile.TemporaryDirectory() as folder:
-            repro = ettap.repro(model, inputs, folder, random_weights=True)
+            repro = ettap.repro(model, inputs, folder)
         print(
             f"{file.stem:32} verified {fix.verified}, only the culprit "
             f"{fix.modules == (case['CULPRIT'],)}, {len(fix.nodes)} node(s) off, "

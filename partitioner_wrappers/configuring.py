@@ -76,6 +76,8 @@ def with_specs(partitioner: Any, change: Callable[[Sequence[Any]], Sequence[Any]
 
 
 class _InFp32(Wrapper):
+    """A partitioner that gives the selected nodes delegates of their own, in fp32."""
+
     def __init__(self, inner: Partitioner, selector: Selector) -> None:
         super().__init__(inner)
         self.selector = selector

@@ -64,7 +64,7 @@ def reopened(program: ExportedProgram) -> tuple[ExportedProgram, Partitioner]:
 
 
 class WholeModule(Partitioner):  # type: ignore[misc]
-    """Makes one delegate of all of a program, as `to_backend(backend_id, program, specs)` does."""
+    """A partitioner that delegates a whole program, as `to_backend(id, program, specs)` does."""
 
     def __init__(self, spec: DelegationSpec) -> None:
         super().__init__()
@@ -79,7 +79,7 @@ class WholeModule(Partitioner):  # type: ignore[misc]
 
 
 class _AsBefore(Partitioner):  # type: ignore[misc]
-    """Gives each node back to the delegate that it was taken out of."""
+    """A partitioner that gives each node back to the delegate that it was taken out of."""
 
     def __init__(self, delegates: list[tuple[DelegationSpec, set[int]]]) -> None:
         super().__init__()

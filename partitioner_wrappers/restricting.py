@@ -34,7 +34,7 @@ _KEPT_OFF = "ettap_kept_off"
 
 
 class Restricting(Wrapper):
-    """Lets `inner` partition, then takes whole units out again."""
+    """A partitioner that lets `inner` partition, and then takes whole units out again."""
 
     def __init__(self, inner: Partitioner) -> None:
         super().__init__(inner)

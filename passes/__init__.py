@@ -1,1 +1,1 @@
-"""Graph in, graph out. Nothing here knows a backend."""
+"""Graph passes and queries. Nothing here knows a backend."""

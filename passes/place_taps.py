@@ -15,6 +15,8 @@ _MOST_NAMED = 6
 
 @dataclass(frozen=True)
 class Placement:
+    """The nodes that are tapped, and what the user is told about that."""
+
     taps: list[Node]
     """Nodes inside partitions whose values must be outputs of their delegates."""
     notices: list[str]

@@ -17,6 +17,8 @@ Predicate = Callable[[Node], bool]
 
 @dataclass(frozen=True)
 class Selection:
+    """The nodes that a selector has chosen."""
+
     nodes: frozenset[Node]
     forced: frozenset[Node] = frozenset()
     """Those of `nodes` to tap where they are, even inside a fused group."""

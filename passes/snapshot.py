@@ -33,7 +33,7 @@ _serials = itertools.count()
 
 
 class _Shared:
-    """Lowering deep-copies `node.meta` many times; these objects are meant to be shared."""
+    """An object that is never copied, although lowering deep-copies `node.meta` many times."""
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
@@ -93,6 +93,8 @@ class Snapshot(_Shared):
 
 @dataclass(frozen=True, eq=False)
 class Mark(_Shared):
+    """A node's link to the snapshot, and its name and debug handle there."""
+
     snapshot: Snapshot
     name: str
     handle: int

@@ -51,6 +51,8 @@ def _seed():
 def _as_a_user_has_it(tmp_path_factory):
     """The cache is on, but not in the real home. Commands can import the tests' models."""
     with pytest.MonkeyPatch.context() as patch:
+        home = os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")
+        patch.setenv("HF_HOME", os.environ.get("HF_HOME", f"{home}/huggingface"))
         for name in ("XDG_CACHE_HOME", "XDG_STATE_HOME"):
             patch.setenv(name, str(tmp_path_factory.mktemp("home")))
         patch.setenv("PYTHONPATH", str(Path(__file__).parent.parent), prepend=os.pathsep)

@@ -42,7 +42,10 @@ _LOG_LINES = 4
 
 
 class ReferenceModel:
-    """Tensors go in and out as their memory, which is all that Arm's runtimes copy."""
+    """A TOSA graph, loaded in Arm's reference model.
+
+    Tensors go in and out as their memory, which is all that Arm's runtimes copy.
+    """
 
     def __init__(self, graph: bytes) -> None:
         self._graph, blocks = graph, blocks_of(graph)

@@ -22,6 +22,8 @@ _GRAPH, _GRAPH_INPUT, _SET_OUTPUT = 4183, 4184, 4185
 
 @dataclass(frozen=True)
 class _Table:
+    """One table of a flatbuffer, read without its schema."""
+
     data: bytes
     at: int
 

@@ -18,6 +18,8 @@ _REFERENCE = b"CMJR"
 
 @dataclass(frozen=True)
 class Variable:
+    """A value of a MIL program, with its type and shape."""
+
     name: str
     dtype: str
     """As MIL's schema spells it: FLOAT16, INT32, BOOL."""
@@ -27,6 +29,8 @@ class Variable:
 
 @dataclass(frozen=True)
 class Operation:
+    """One operator of a MIL program, with its inputs and outputs."""
+
     kind: str
     inputs: Mapping[str, Sequence[str]]
     outputs: Sequence[Variable]
@@ -38,6 +42,8 @@ class Operation:
 
 @dataclass(frozen=True)
 class Function:
+    """A MIL function: its inputs, operations and outputs."""
+
     inputs: Sequence[Variable]
     """In the order of the delegate's arguments, and then the states."""
     operations: Sequence[Operation]

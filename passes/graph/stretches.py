@@ -123,6 +123,8 @@ def main_operator(stretch: Sequence[Node]) -> Node:
 
 @dataclass(frozen=True)
 class Stretch:
+    """The nodes between an observed value and the observed values that feed it."""
+
     end: Node
     nodes: tuple[Node, ...]
     """In an order that runs, the weights' path included. Empty if `end` itself is known."""

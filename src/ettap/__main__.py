@@ -1,3 +1,5 @@
+"""`python -m ettap`."""
+
 import os
 import sys
 

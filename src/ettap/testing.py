@@ -1,4 +1,4 @@
-"""For the test suites of models and backends."""
+"""Assertions and checks for the test suites of models and backends."""
 
 from ettap.conformance.assertion import assert_lowers_correctly
 from ettap.conformance.checks import CheckResult, check_backend

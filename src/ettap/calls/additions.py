@@ -6,6 +6,8 @@ from typing import Any
 
 @dataclass(frozen=True)
 class AddedCall:
+    """One call that ettap adds, and what it is for."""
+
     inputs: list[Any]
     purpose: str
     """Such as "at the largest size, with 'x' of shape [16, 4]"."""
@@ -13,6 +15,8 @@ class AddedCall:
 
 @dataclass(frozen=True)
 class AddedCalls:
+    """The calls that ettap adds to a method's own, and what even they cannot show."""
+
     given: int
     """How many calls the user gave. The added ones are numbered on from there."""
     before: tuple[list[Any], ...] = ()

@@ -53,6 +53,8 @@ def placeholders_of(method: Method) -> list[Placeholder]:
 
 
 class _Chooser:
+    """Chooses the calls to add for one method."""
+
     def __init__(self, method: Method, edge: Interpreter) -> None:
         self._method, self._edge, self._given = method, edge, method.subject.calls
         program = method.subject.exported

@@ -18,6 +18,8 @@ _Style = Literal["signed", "positive", "binary"]
 
 @dataclass(frozen=True)
 class Placeholder:
+    """An input that has only the right shape, such as one of zeros."""
+
     index: int
     role: Role
     looks: str

@@ -20,6 +20,8 @@ _CASTS = ("to", "_to_copy", "_to_dim_order_copy")
 
 @dataclass(frozen=True)
 class Role:
+    """What an input stands for, such as data, a mask or positions."""
+
     name: str
     kind: Literal["data", "mask", "positions", "other"]
     """A number, an empty tensor or a complex one is "other", and keeps its value."""

@@ -26,6 +26,8 @@ class MethodBuffer:
 
 @dataclass(frozen=True)
 class SharedBuffer:
+    """A buffer that one method writes and another has too."""
+
     holders: tuple[MethodBuffer, ...]
     is_certain: bool
     """Whether it is one tensor in PyTorch. Otherwise only its name says that it is shared."""
@@ -33,6 +35,8 @@ class SharedBuffer:
 
 @dataclass(frozen=True)
 class Turn:
+    """One call of one method, in a sequence of several methods' calls."""
+
     method: str
     inputs: Call
 

@@ -41,7 +41,10 @@ class _Place:
 
 
 class Sizes:
-    """Shared and derived dimensions follow from their symbols, so they always agree."""
+    """The dynamic sizes of a program's inputs, by their symbols.
+
+    Shared and derived dimensions follow from their symbols, so they always agree.
+    """
 
     def __init__(self, program: ExportedProgram) -> None:
         self._program = program

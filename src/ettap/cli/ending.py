@@ -1,4 +1,7 @@
-"""However the command ends, its exit code says so. Python's own code, 1, would mean "faulty"."""
+"""Exit codes, and the handling of signals and of output that cannot be written.
+
+However the command ends, its exit code says so. Python's own code, 1, would mean "faulty".
+"""
 
 import contextlib
 import io
@@ -35,7 +38,10 @@ def signalled_code() -> int:
 
 
 class _Interrupt(KeyboardInterrupt):
-    """If the class itself passes through `exec`, Python ends by the signal, whatever its code."""
+    """The exception by which a signal unwinds a command.
+
+    If the class itself passes through `exec`, Python ends by the signal, whatever its code.
+    """
 
 
 def stop_if_signalled() -> None:
@@ -70,6 +76,8 @@ def exit_code_of(command: Callable[[], int]) -> int:
 
 
 class _Forgiving(io.FileIO):
+    """A file whose failed writes are noted, and not raised."""
+
     failure: str | None = None
 
     def write(self, data: Any) -> int:

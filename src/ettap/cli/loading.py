@@ -35,7 +35,7 @@ _TOKENIZERS_OWN = ("transformers.tokenization_utils_base.BatchEncoding", "tokeni
 
 
 class _Tokens(UserDict[str, Any]):
-    """Stands in for a tokenizer's classes, so that its saved output is read as plain data."""
+    """A stand-in for a tokenizer's classes, so that its saved output is read as plain data."""
 
     def __setstate__(self, state: Any) -> None:
         self.data = state.get("data", {}) if isinstance(state, dict) else {}

@@ -28,7 +28,7 @@ def refuse_to_replace(force: bool, *paths: Path) -> None:
 
 
 class Forms:
-    """The forms in which a report is wanted. An earlier report of the same form is replaced."""
+    """The files that a command is to write, by form. An earlier one of that form is replaced."""
 
     def __init__(self, force: bool, **paths: Path | None) -> None:
         self._paths = {form: path for form, path in paths.items() if path}

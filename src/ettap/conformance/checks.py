@@ -1,4 +1,4 @@
-"""`ettap check-backend`: can this backend be tapped truthfully?"""
+"""`ettap check-backend`: the checks of whether a backend can be tapped truthfully."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -51,6 +51,8 @@ _WITHOUT_A_RUN = ("arrival", "operators")
 
 @dataclass(frozen=True)
 class CheckResult:
+    """The result of one check: passed, failed or skipped, and why."""
+
     name: str
     """A key of `CHECKS`."""
     status: Literal["passed", "failed", "skipped"]
@@ -87,6 +89,8 @@ def check_backend(
 
 
 class _WithRules(TappingPartitioner):
+    """A tapping partitioner with the fusion rules of the backend under test."""
+
     def __init__(self, backend: Backend, is_quantized: bool) -> None:
         assert backend.partitioner is not None
         super().__init__(backend.partitioner(is_quantized))

@@ -17,6 +17,8 @@ from ettap.targets.api import run
 
 @dataclass(frozen=True)
 class Health:
+    """Whether one backend lowers and runs here."""
+
     backend: str
     lowers: bool
     runs: bool

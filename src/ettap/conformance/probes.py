@@ -39,6 +39,8 @@ def _batch_norm() -> nn.Module:
 
 
 class _WithConstant(nn.Module):
+    """An operator of two inputs, one of which is a constant."""
+
     def __init__(self, operation: Callable[[Tensor, Tensor], Tensor]) -> None:
         super().__init__()
         self.operation = operation
@@ -49,7 +51,7 @@ class _WithConstant(nn.Module):
 
 
 class Siblings(nn.Module):
-    """Many taps of one shape, whose sizes all differ, so that any mix-up gives other numbers."""
+    """A model with many taps of one shape and of different sizes, so that any mix-up shows."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -65,7 +67,7 @@ class Siblings(nn.Module):
 
 
 class Pairs(nn.Module):
-    """Each pair of operators on a branch of its own, with an output of its own."""
+    """A model with each pair of operators on a branch of its own, with an output of its own."""
 
     def __init__(self, pairs: Sequence[tuple[str, str]]) -> None:
         super().__init__()

@@ -9,7 +9,7 @@ from ettap.targets.runners import Command
 
 
 class BackendSuite:
-    """Subclass this in a pytest file, under a name that starts with `Test`::
+    """The checks as tests. Subclass it in a pytest file, under a name that starts with `Test`::
 
     class TestMyBackend(ettap.testing.BackendSuite):
         backend = MY_BACKEND  # Or a registered name.

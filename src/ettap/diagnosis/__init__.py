@@ -1,1 +1,1 @@
-"""The steps of a diagnosis, and the searches that take more builds."""
+"""A diagnosis: its steps, and the further builds that look closer at a fault."""

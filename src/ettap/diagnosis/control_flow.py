@@ -102,7 +102,7 @@ def _look_inside(
 
 
 class _AsInTheBranch(Partitioner):  # type: ignore[misc]
-    """Gives each node to the delegate that it had in the model."""
+    """A partitioner that gives each node to the delegate that it had in the model."""
 
     def __init__(self, specs: Specs) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Where in its converter a backend goes wrong: in one pass, or in translating the operator.
+"""The search for the converter's pass, or the translation, that brings a fault in.
 
 The culprit is cut out, and lowered with ever shorter beginnings of the converter's pipeline. These
 trials are simulated, whatever the diagnosis ran on.
@@ -27,7 +27,7 @@ _MOST_SEARCHES, _MOST_PASSES, _WIDEST_REACH = 4, 3, 2
 
 @dataclass(frozen=True)
 class _Origin:
-    """Neither, if the layer is right in a wider float type."""
+    """Where a converter brings a fault in. Nowhere, if a wider float type mends the layer."""
 
     is_translation: bool = False
     passes: tuple[str, ...] = ()
@@ -103,6 +103,8 @@ def _described(culprit: Culprit, origin: _Origin | None, job: Job, crashes: bool
 
 
 class _Search:
+    """A bisection over a converter's passes, on one failing subgraph."""
+
     def __init__(self, job: Job, part: FailingSubgraph, converter: Converter) -> None:
         self._job, self._part, self._converter = job, part, converter
         self.trials = 0

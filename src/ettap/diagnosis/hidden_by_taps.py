@@ -1,4 +1,4 @@
-"""When the taps hide a fault, the tap that hides it is the clue."""
+"""The search for a fault that shows only without taps, by the tap that hides it."""
 
 import bisect
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Is the fault in the memory plan? Then any tap may move it, and no layer computes wrongly."""
+"""The check of the memory plan. If that is at fault, no layer computes wrongly."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,4 @@
-"""The one loop: while the evidence asks for closer taps, build again."""
+"""Further builds with closer taps, for as long as the evidence asks for them."""
 
 import math
 from collections.abc import Callable, Iterable, Set

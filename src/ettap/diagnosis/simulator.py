@@ -1,4 +1,4 @@
-"""Did the backend's converter make a fault, or its runtime? Its simulator has only the first."""
+"""A second run in simulation, which tells a fault of the converter from one of the runtime."""
 
 from dataclasses import replace
 

@@ -28,7 +28,7 @@ from ettap.search.trial import Trials
 
 @dataclass(frozen=True)
 class SubgraphExtractor:
-    """A method's edge graph, and its values in one call."""
+    """Cuts subgraphs out of a method's edge graph, fed with its values in one call."""
 
     graph: Interpreter
     value_of: Callable[[Node], Any]
@@ -59,6 +59,8 @@ class SubgraphExtractor:
 
 @dataclass(frozen=True)
 class FailingSubgraph:
+    """The smallest subgraph that was found to fail by itself."""
+
     trials: Trials
     """Of the part as a model of its own."""
     outcome: Outcome

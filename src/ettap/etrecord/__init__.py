@@ -1,1 +1,1 @@
-"""Describe a lowered program: which node each instruction puts out."""
+"""The description of a lowered program, as an ETRecord: which node each instruction puts out."""

@@ -42,6 +42,8 @@ def comparator(distance: str | NumericalComparatorBase = "SNR") -> NumericalComp
 
 
 class _NamingComparator(NumericalComparatorBase):  # type: ignore[misc]
+    """A comparator for the Inspector that names its rows, and puts them in order."""
+
     def __init__(self, distance: NumericalComparatorBase) -> None:
         super().__init__()
         self._distance = distance

@@ -28,6 +28,8 @@ _EMITTER_OPS = {"alloc", "free", "view", "copy_", "_to_dim_order_copy", "_h2d_co
 
 @dataclass(frozen=True)
 class Output:
+    """One output of an instruction, and the node whose value it is."""
+
     node: str | None
     """None if the graph does not use this output, or it is no tensor."""
     dtype: str | None

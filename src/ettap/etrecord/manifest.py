@@ -22,6 +22,8 @@ _ARITHMETIC_OF_VERSION_1 = ("dtype", "wide_products", "requantize_slack", "appro
 
 @dataclass(frozen=True, kw_only=True)
 class Instruction(EmittedInstruction):
+    """An instruction, with the arithmetic of what computes it."""
+
     arithmetic: Arithmetic
 
 
@@ -41,6 +43,8 @@ class LateRead:
 
 @dataclass(frozen=True)
 class Manifest:
+    """What ettap adds to an ETRecord: the instructions of one method, and their nodes."""
+
     method: str
     program_sha256: str
     instructions: tuple[Instruction, ...]

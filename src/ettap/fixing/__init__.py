@@ -1,1 +1,1 @@
-"""Giving a quantized model its accuracy back, by a search in PyTorch."""
+"""`ettap.fix`: a search for a mix of precisions, and changes to the partitioners."""

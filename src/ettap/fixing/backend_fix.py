@@ -1,4 +1,4 @@
-"""Keep the fewest nodes off the delegate, and measure that this is enough."""
+"""The fix for a backend's faults: the fewest nodes off the delegate, and the check of that."""
 
 import math
 from dataclasses import dataclass
@@ -34,6 +34,8 @@ _TIMED_CALLS = 10
 
 @dataclass(frozen=True)
 class _Attempt:
+    """The diagnosis of the model with some remedies."""
+
     report: Report
     cost: Cost | None
     program: LoweredProgram | None = None
@@ -54,6 +56,8 @@ class _Attempt:
 
 @dataclass(frozen=True)
 class MendedMethod:
+    """One method's fix, and its job with that fix in place."""
+
     job: Job
     """With the fix."""
     fix: Fix
@@ -116,7 +120,7 @@ def fix_of_the_backend(job: Job, diagnosis: Diagnosis) -> MendedMethod:
 
 
 class _Search:
-    """Each attempt is a whole diagnosis of the model as the remedies leave it."""
+    """A search among remedies. Each attempt is a whole diagnosis."""
 
     def __init__(self, job: Job, method: str, first: _Attempt) -> None:
         self.ranking: list[tuple[str, float]] = []

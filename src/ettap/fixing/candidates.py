@@ -1,4 +1,4 @@
-"""Tries candidates in PyTorch, each once, here or through an executor."""
+"""The evaluation of candidate mixes in PyTorch, each once, here or through an executor."""
 
 import json
 import math
@@ -30,6 +30,8 @@ def rounders_of(sites: Sequence[QuantizationPoint]) -> dict[Spot, FakeQuantizer]
 
 @dataclass
 class CandidateEvaluator:
+    """Scores mixes of precisions, and measures the harm of each quantization point."""
+
     layout: QuantizationLayout
     scorer: Scorer
     probe: list[Call]

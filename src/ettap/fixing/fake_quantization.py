@@ -21,6 +21,8 @@ FakeQuantizer = Callable[[Tensor], Tensor]
 
 @dataclass(frozen=True)
 class StaticQuantizer:
+    """A fake quantizer with a fixed scale and zero point."""
+
     scale: float
     zero: int
     least: int
@@ -33,7 +35,7 @@ class StaticQuantizer:
 
 @dataclass(frozen=True)
 class DynamicQuantizer:
-    """With a range of its own for each call, or for each row."""
+    """A fake quantizer with a range of its own for each call, or for each row."""
 
     steps: int
     by_row: bool
@@ -47,6 +49,8 @@ class DynamicQuantizer:
 
 @dataclass(frozen=True)
 class FloatCast:
+    """A fake quantizer that rounds to a narrower float type."""
+
     dtype: torch.dtype
 
     def __call__(self, value: Tensor) -> Tensor:
@@ -70,7 +74,7 @@ class QuantizedWeight:
 
 @dataclass(frozen=True)
 class FakeQuantizedGraph:
-    """It can be sent to another machine."""
+    """A picklable float graph with hooks for fake quantization."""
 
     source: str
     names: Mapping[str, Any]

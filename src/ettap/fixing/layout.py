@@ -26,7 +26,7 @@ Limits = tuple[float, float]
 
 @dataclass(frozen=True)
 class PrecisionConfig:
-    """A candidate, by the names of layers and values."""
+    """A candidate mix of precisions, by the names of layers and values."""
 
     in_float: frozenset[str] = frozenset()
     finer: frozenset[str] = frozenset()
@@ -53,6 +53,8 @@ class QuantizationPoint:
 
 
 class QuantizationLayout(ABC):
+    """Where a model is rounded under each candidate mix, and what that costs in bytes."""
+
     network: FakeQuantizedGraph
     layers: Mapping[str, str]
     """The module of each layer that is quantized."""
@@ -77,6 +79,8 @@ class QuantizationLayout(ABC):
 
 
 class WeightLayout(QuantizationLayout):
+    """The layout of a model that torchao's `quantize_` has given other weights."""
+
     def __init__(self, scheme: WeightScheme, program: ExportedProgram) -> None:
         """`program` is the float model's."""
         module: Any = program.module(check_guards=False)

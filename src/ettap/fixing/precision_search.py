@@ -30,6 +30,8 @@ _ENOUGH_FOR_A_MARGIN, _MARGIN = 20, 2.0
 
 @dataclass(frozen=True)
 class _Point:
+    """A candidate that the search has reached."""
+
     choice: PrecisionConfig
     sites: tuple[QuantizationPoint, ...]
     harm: float
@@ -37,6 +39,8 @@ class _Point:
 
 
 class PrecisionSearch:
+    """The search for the cheapest mix of precisions whose score passes."""
+
     def __init__(
         self, bench: CandidateEvaluator, part: Part, progress: Callable[[str], None]
     ) -> None:

@@ -40,6 +40,8 @@ _MOST_LOWERINGS = 3
 
 @dataclass(frozen=True)
 class SearchOptions:
+    """Where a search's trials run, and where they are kept."""
+
     executor: Any = None
     workers: int | None = None
     journal: StrPath | None = None
@@ -130,7 +132,7 @@ def _probe(scorer: Scorer, part: Part) -> list[Call]:
 
 
 class _Enough(BaseException):
-    """No `except Exception` in the user's loop catches it."""
+    """Stops the user's loop once it has given enough calls. No `except Exception` catches it."""
 
 
 @contextlib.contextmanager

@@ -39,7 +39,7 @@ _TAILS = (0.0, 1e-4, 1e-3, 1e-2)
 
 
 class _Annotating(QuantizerWrapper):
-    """Lets `prepare_pt2e` fold the graph, and put no observers into it."""
+    """A quantizer that lets `prepare_pt2e` fold the graph, and puts no observers into it."""
 
     def annotate(self, model: GraphModule) -> GraphModule:
         self.annotations = taken_from(model := super().annotate(model))
@@ -50,6 +50,8 @@ class _Annotating(QuantizerWrapper):
 
 
 class Pt2eLayout(QuantizationLayout):
+    """The layout of a model that a PT2E quantizer has annotated."""
+
     def __init__(self, scheme: Pt2eScheme, probe: list[Call]) -> None:
         """`probe` are some calls of the data that counts."""
         if not scheme.calibrated:

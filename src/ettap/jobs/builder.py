@@ -51,7 +51,7 @@ class Build:
 
 
 class Builder:
-    """Takes each build from the recording, the cache or a worker, or else lowers it.
+    """The source of a method's builds: the recording, the cache, a worker, or a new lowering.
 
     Attributes:
         builds: How many programs were lowered for this question.

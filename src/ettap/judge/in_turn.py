@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from ettap.judge.wording import AGAIN
 from ettap.noise.constants import MAIN_SOURCE_DB, SAME_FAULT_DB
 from ettap.report.report import Report
 from ettap.report.types import Culprit
@@ -11,7 +12,6 @@ _SHARE = (
     "Pass MemoryPlanningPass(share_mutable_buffers=True) as the memory_planning_pass of "
     "ExecutorchBackendConfig"
 )
-_AGAIN = "and run `ettap diagnose MODEL` again."
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,8 @@ class TurnEvidence:
 
 @dataclass(frozen=True)
 class SharedStateEvidence:
+    """What calling a program's methods in turn has shown."""
+
     methods: tuple[str, ...]
     """In the order of the calls."""
     buffer: str
@@ -101,9 +103,9 @@ def _blamed(turn: TurnEvidence, evidence: SharedStateEvidence) -> Culprit:
     else:
         problem = f"does not find in the buffer {turn.buffer!r} what it shares with {writer}()"
         witness = f"loaded by itself, {method}() is at {decibels_or_why(turn.alone)}"
-    advice = f"{_SHARE}, {_AGAIN}"
+    advice = f"{_SHARE}, {AGAIN}"
     if evidence.is_asked:
-        advice = f"Give the buffer the same name in each method, keep it off the delegate, {_AGAIN}"
+        advice = f"Give the buffer the same name in each method, keep it off the delegate, {AGAIN}"
     return replace(
         turn.suspect,
         local_sqnr=turn.in_turn,

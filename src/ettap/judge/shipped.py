@@ -1,4 +1,4 @@
-"""The user's own .pte: does the host show its fault, or only the device?"""
+"""The verdict on the user's own .pte: whether the host shows its fault, or only the device."""
 
 from collections.abc import Iterator
 

@@ -33,6 +33,8 @@ class Witness:
 
 @dataclass(frozen=True)
 class Finding:
+    """A measurement, and what it means."""
+
     measurement: Measurement
     status: Status
     witness: Witness | None = None

@@ -10,29 +10,29 @@ from ettap.report.types import Culprit, Loss
 from ettap.report.words import MOST_LISTED, OR_ANOTHER, decibels_or_why, full_name
 
 _KEEP_OFF = "`ettap fix MODEL` keeps it off the delegate and checks the result"
-_AGAIN = "and run `ettap diagnose MODEL` again."
+AGAIN = "and run `ettap diagnose MODEL` again."
 _ADVICE = {
     "backend": f"{_KEEP_OFF}; `ettap repro MODEL` writes a bug report.",
     "converter": "`ettap fix MODEL` leaves that pass out and checks the result; "
     "`ettap repro MODEL` writes a bug report.",
     "kernel": "`ettap repro MODEL` writes a bug report for ExecuTorch.",
-    "pass": f"Leave out your graph passes one by one, or write the layer otherwise, {_AGAIN}",
-    "export": f"Write the layer otherwise, {_AGAIN}",
+    "pass": f"Leave out your graph passes one by one, or write the layer otherwise, {AGAIN}",
+    "export": f"Write the layer otherwise, {AGAIN}",
     "quantization": "`ettap fix MODEL` finds the cheapest mix of precisions that is good enough.",
     "precision": "Give it a wider float type, or scale its inputs. If it is delegated, "
     "`ettap fix MODEL` keeps it in fp32 or off the delegate, and checks the result.",
 }
 _CANCELS = (
     "Write it so that no two nearly equal values are subtracted, as (x - x.mean()) ** 2 does for a "
-    f"variance, or compute all that leads to it in a wider type, {_AGAIN}"
+    f"variance, or compute all that leads to it in a wider type, {AGAIN}"
 )
 _COARSE_SCALES = (
     "Its blocks differ too much in size for that format. Even them out, or quantize this layer per "
-    f"channel with more bits, {_AGAIN}"
+    f"channel with more bits, {AGAIN}"
 )
 _NO_BITS_HELP = (
     "No number of bits cures this. Write the layer otherwise, or take that pass out of the "
-    f"quantizer, {_AGAIN}"
+    f"quantizer, {AGAIN}"
 )
 _UNSET = f"Write to the buffer before you read it, or mask what is unwritten. Or {_KEEP_OFF}."
 _A_TARGET = "--metric top1 --min-score 0.9, for example, or evaluate= with max_drop="

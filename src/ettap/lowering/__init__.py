@@ -1,1 +1,1 @@
-"""From the user's question to programs that run."""
+"""Lowering a recorded model again, with taps or other changes; and keeping those builds."""

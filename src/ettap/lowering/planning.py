@@ -29,8 +29,9 @@ def without_reuse(config: ExecutorchBackendConfig | None) -> ExecutorchBackendCo
 
 
 class _OneAfterAnother:
-    """A planner that puts each value behind the last. Upstream's `naive` starts each branch of
-    control flow at the same address.
+    """A planner that puts each value behind the last.
+
+    Upstream's `naive` starts each branch of control flow at the same address.
     """
 
     def __init__(self) -> None:

@@ -30,7 +30,7 @@ Programs = Mapping[str, ExportedProgram]
 
 @dataclass
 class Pt2eCalibration:
-    """A model's way from `prepare_pt2e` to `convert_pt2e`."""
+    """What a model was given between `prepare_pt2e` and `convert_pt2e`."""
 
     graph: Any
     quantizer: Any
@@ -41,7 +41,7 @@ class Pt2eCalibration:
 
 @dataclass(frozen=True)
 class QuantizationOrigin:
-    """What is known of a quantized module."""
+    """The float form of a quantized module, and how it was quantized."""
 
     in_float: nn.Module
     pt2e: Pt2eCalibration | None = None

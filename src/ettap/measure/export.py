@@ -1,4 +1,4 @@
-"""Does the exported graph already differ from the module?"""
+"""The check of the exported graph against the module."""
 
 import math
 from collections.abc import Iterable

@@ -41,6 +41,8 @@ _WIDER = "Compute it in fp32, or scale its inputs down, and run `ettap diagnose 
 
 @dataclass(frozen=True)
 class Losses:
+    """Each layer's loss against the float model."""
+
     influence: Influence
     """Of the reference, run on from the runtime's values."""
     by_node: Mapping[Node, Culprit]

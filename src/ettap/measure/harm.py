@@ -53,6 +53,8 @@ def ranked(losses: Losses) -> tuple[Culprit, ...]:
 
 
 class _Meter:
+    """Measures what one loss alone does to the float model's outputs."""
+
     def __init__(self, losses: Losses) -> None:
         self._losses, self._calls = losses, losses.influence.calls
         order = list(range(len(self._calls)))

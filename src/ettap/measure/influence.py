@@ -23,6 +23,8 @@ from ettap.report.types import Culprit
 
 @dataclass(frozen=True)
 class Influence:
+    """The harm that local errors do at the outputs, each added alone to a run in PyTorch."""
+
     graph: Interpreter
     calls: Sequence[ForcedCall]
     expected: Results

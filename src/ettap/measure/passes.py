@@ -1,4 +1,4 @@
-"""Did a decomposition or a graph pass change the result before partitioning?
+"""The check of the edge graph against the exported one, for a pass that changes the result.
 
 The edge graph is held against the exported one as a program is against the edge graph: its values
 stand for taps.

@@ -1,4 +1,4 @@
-"""Did a quantizer's own passes change the model, before anything was rounded?
+"""The check of a quantizer's own passes, which may change the model before anything is rounded.
 
 No number of bits cures that, so it is a fault of a pass and no loss to quantization.
 """
@@ -40,6 +40,8 @@ def measure_quantizer(scheme: Pt2eScheme, subject: ExportedModel) -> Run:
 
 
 class _OnlyItsPasses(QuantizerWrapper):
+    """A quantizer that runs another's passes, and annotates nothing."""
+
     def annotate(self, model: GraphModule) -> GraphModule:
         return model
 

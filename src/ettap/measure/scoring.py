@@ -34,6 +34,8 @@ _ONE_IN = 3
 
 
 class Score(NamedTuple):
+    """A metric's value, and how many calls it was taken over."""
+
     value: float
     calls: int = 0
     """How many it is taken over, if that is known."""
@@ -113,7 +115,7 @@ class _Tally:
 
 @dataclass(frozen=True)
 class Scorer:
-    """The data is gone through anew for each score, and none of it is kept."""
+    """Scores any form of the model on the user's data, which is gone through anew each time."""
 
     criteria: Criteria
     signature: Signature
@@ -153,7 +155,7 @@ class Scorer:
 
 
 class _StandIn(nn.Module):
-    """Takes batches of any size."""
+    """The callable that the user's loop gets for the model. It takes batches of any size."""
 
     def __init__(self, signature: Signature, run: Run) -> None:
         super().__init__()

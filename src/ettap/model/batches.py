@@ -13,6 +13,8 @@ from ettap.etrecord.inputs import Call, flat_calls, laid_out
 
 
 class Piece(NamedTuple):
+    """One call that was cut from the user's batch."""
+
     call: Call
     rows: int | None = None
     """How many of its rows are the user's, if it was cut from a batch. The others are padding."""

@@ -20,6 +20,8 @@ class Tolerance:
 
 @dataclass(frozen=True)
 class Criteria:
+    """The user's tolerance, metric and target."""
+
     tolerance: Tolerance | None = None
     metric: Callable[[Any, Any], Any] | None = None
     min_score: float | None = None

@@ -32,6 +32,8 @@ _MADE_UP = "The inputs were made up, and many faults show only on real data. Giv
 
 @dataclass(frozen=True)
 class ExportedModel:
+    """An exported program with its calls, and the module behind it if that is known."""
+
     exported: ExportedProgram
     module: nn.Module | None
     """A copy of the user's module, as it was before export."""

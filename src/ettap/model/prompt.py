@@ -18,6 +18,8 @@ _ROLES = {"attention_mask": "mask", "token_type_ids": "type", "pos": "position"}
 
 @dataclass(frozen=True)
 class Tokenizer:
+    """The two functions that ettap needs of a tokenizer."""
+
     encode: Callable[[str], list[int]]
     decode: Callable[[list[int]], str]
 
@@ -114,7 +116,7 @@ def likeliest(outputs: Sequence[Any], position: int) -> int:
 
 @dataclass(frozen=True)
 class Prompt:
-    """Each call is fed the reference's tokens, so all runs see the same inputs."""
+    """A prompt and its continuation by the reference, whose tokens every run is fed."""
 
     text: str
     tokenizer: Tokenizer

@@ -39,7 +39,7 @@ def key_of(values: Iterable[str], observer: Any) -> GroupKey:
 
 @dataclass(frozen=True)
 class Pt2eScheme:
-    """With a PT2E quantizer."""
+    """A model's quantization by a PT2E quantizer."""
 
     graph: GraphModule
     """In float. It is only ever copied."""
@@ -78,6 +78,8 @@ class Pt2eScheme:
 
 
 class _Reusing(QuantizerWrapper):
+    """A quantizer that puts in the observers which an earlier calibration has filled."""
+
     def __init__(self, inner: Any, known: Mapping[GroupKey, Any]) -> None:
         super().__init__(inner)
         self._known, self.new = known, dict[GroupKey, Any]()
@@ -99,7 +101,7 @@ class _Reusing(QuantizerWrapper):
 
 @dataclass(frozen=True)
 class WeightScheme:
-    """With torchao's `quantize_`, which gives layers other weights."""
+    """A model's quantization by torchao's `quantize_`, which gives layers other weights."""
 
     module: nn.Module
     """In float."""

@@ -20,6 +20,8 @@ from ettap.noise.rounding import format_of, unit_of
 
 @dataclass(frozen=True)
 class Explanation:
+    """How much of an error rounding explains."""
+
     excess: float
     """The error, as a multiple of the most that rounding explains."""
     noise_floor: float

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 
 class Format(NamedTuple):
+    """The constants for one float type."""
+
     operand_units: int
     """How far an operator's inputs are perturbed: what it rounds on the way to its result."""
     result_units: int

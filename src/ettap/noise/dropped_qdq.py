@@ -29,6 +29,8 @@ def as_it_was_read(
 
 
 class _WithDropped(FusedStretch):
+    """A stretch that is evaluated without some of its Q/DQ pairs."""
+
     def __init__(
         self, rounding: Rounding, stretch: Sequence[Node], values: Values, actual: Tensor
     ) -> None:

@@ -36,6 +36,8 @@ def format_of(dtype: torch.dtype) -> Format:
 
 @dataclass(frozen=True)
 class Rounding:
+    """The arithmetic of each node of a program."""
+
     arithmetic: Mapping[Node, Arithmetic]
     """A node that is missing is computed as PyTorch computes it."""
     constants: Set[Node]

@@ -36,7 +36,7 @@ def has_the_mark(path: Path) -> bool:
 
 @dataclass(frozen=True)
 class StoredFailure:
-    """A `StageError`."""
+    """A lowering's or a build's failure: a `StageError`, as data."""
 
     message: str
     stage: Stage
@@ -55,7 +55,7 @@ class StoredGraph:
 
 @dataclass(frozen=True)
 class StoredPte:
-    """A `StoredProgram`, with each method's `StoredFacts` as a dict."""
+    """A program's bytes and facts: a `StoredProgram`, as data."""
 
     pte: Bytes
     ptd: Bytes
@@ -64,7 +64,7 @@ class StoredPte:
 
 @dataclass(frozen=True)
 class StoredTapped:
-    """A `TappedProgram`."""
+    """A tapped build: a `TappedProgram`, as data."""
 
     program: StoredPte
     manifest: dict[str, Any]

@@ -8,13 +8,15 @@ from ettap.report.words import borne_out, headline, printable, qualified
 
 @dataclass(frozen=True)
 class OperatorCount:
+    """How often an operator occurs, and how often it is delegated."""
+
     total: int
     delegated: int
 
 
 @dataclass(frozen=True, repr=False)
 class Ablation:
-    """Print it to read it."""
+    """The result of a search by ablation. Print it to read it."""
 
     verdict: Verdict
     counts: dict[str, OperatorCount]

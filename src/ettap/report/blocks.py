@@ -16,6 +16,8 @@ _BLOCK = re.compile(r"(?<![^.])[0-9]{1,9}(?![^.])")
 
 @dataclass(frozen=True)
 class Group(Generic[Item]):
+    """Modules whose names differ only in the number of their block."""
+
     module: str
     worst: Item
     size: int

@@ -24,6 +24,8 @@ _ORDER: tuple[Change, ...] = ("worse", "better", "added", "removed", "same")
 
 @dataclass(frozen=True)
 class LayerChange:
+    """How one layer has changed from one report to the other."""
+
     method: str
     module: str
     change: Change
@@ -35,7 +37,7 @@ class LayerChange:
 
 @dataclass(frozen=True, repr=False)
 class Diff:
-    """Print it to read it."""
+    """The comparison of two reports. Print it to read it."""
 
     verdicts: tuple[Verdict, Verdict]
     outputs: tuple[float, float]
@@ -93,6 +95,8 @@ class Diff:
 
 @dataclass
 class _Layer:
+    """One module's figures in one report."""
+
     local: float = math.inf
     reference: float = math.inf
     at_fault: bool = False

@@ -23,6 +23,8 @@ from ettap.report.words import (
 
 @dataclass(frozen=True)
 class Cost:
+    """A program's delegates, latency and size."""
+
     delegates: int
     seconds: float | None
     """The least of several calls on this machine. None through a runner, or in simulation."""
@@ -32,7 +34,7 @@ class Cost:
 
 @dataclass(frozen=True, repr=False)
 class Fix:
-    """Print it to read it."""
+    """A change that mends a model, with the reports before and after. Print it to read it."""
 
     verified: bool
     """Whether the model was lowered again in this way, run, and found right."""

@@ -32,7 +32,7 @@ class Place:
 @_strict
 @dataclass(frozen=True)
 class Change:
-    """To the partitioners of one method."""
+    """A change to the partitioners of one method."""
 
     off: tuple[Place, ...] = ()
     fp32: tuple[Place, ...] = ()
@@ -43,6 +43,8 @@ class Change:
 @_strict
 @dataclass(frozen=True)
 class MethodFix:
+    """One method's change, and what it was made for."""
+
     graph: str
     """A digest of the edge graph's structure. Weights and scales do not enter it."""
     partitioners: tuple[str, ...]
@@ -64,6 +66,8 @@ class Mix:
 @_strict
 @dataclass(frozen=True)
 class MixFix:
+    """A mix of precisions, and the model that it was made for."""
+
     model: str
     """A digest of what is quantized: of its graph for PT2E, and else of these layers' shapes."""
     backend: str
@@ -73,6 +77,8 @@ class MixFix:
 @_strict
 @dataclass(frozen=True)
 class FixFile:
+    """All that `ettap apply` needs of a fix."""
+
     verified: bool
     lowering: int
     """Counted from 1, in the order in which the command's lowerings reach a partitioner."""

@@ -10,6 +10,8 @@ from ettap.report.report import FORMAT, FORMAT_VERSION, Report
 
 
 class _WithNonFinite(GenerateJsonSchema):
+    """A schema generator for which a float may be the name of a non-finite number."""
+
     def float_schema(self, schema: Any) -> dict[str, Any]:
         return {"type": ["number", "string"], "pattern": "^(-?Infinity|NaN)$"}
 

@@ -21,6 +21,8 @@ _MARKUP = re.compile(r"[\\`*\[\]<>|&~$#@]|(?<![^\W_])_|_(?![^\W_])|(?<=www)\.|:(
 
 @dataclass(frozen=True)
 class Table:
+    """Rows of text, for the terminal or for Markdown."""
+
     headings: Sequence[str]
     lines: Sequence[Sequence[str]]
     numbers: range

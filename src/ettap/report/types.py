@@ -51,6 +51,8 @@ class Error:
 
 @dataclass(frozen=True)
 class Mismatch:
+    """One element that differs from its reference."""
+
     index: tuple[int, ...]
     reference: int | float
     actual: int | float
@@ -231,6 +233,8 @@ class Cause:
 
 @dataclass(frozen=True)
 class OutputCheck:
+    """How the outputs compare with the reference, and with the user's criteria."""
+
     sqnr: float
     """Of the worst output against PyTorch, in the worst call."""
     problems: tuple[str, ...] = ()
@@ -243,6 +247,8 @@ class OutputCheck:
 
 @dataclass(frozen=True)
 class Runs:
+    """How many runs there were, how many were wrong, and the worst."""
+
     count: int
     wrong: int
     sqnr: float

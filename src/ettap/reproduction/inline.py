@@ -23,7 +23,7 @@ _SIZES_WRITTEN_OUT = (0, 16, 256, 2048)
 
 
 class _NotWritableError(Exception):
-    pass
+    """A graph has something that cannot be written as Python source."""
 
 
 def sources(program: ExportedProgram) -> list[str]:

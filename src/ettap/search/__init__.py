@@ -1,1 +1,1 @@
-"""From a failing model to the least that fails, a fix, and a bug report."""
+"""Searches by trials: ablation, and the layer behind a crash. Their results are evidence."""

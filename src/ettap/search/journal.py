@@ -20,14 +20,14 @@ _FORMAT, _VERSION = "ettap-journal", 2
 
 
 class SearchDigests(NamedTuple):
-    """They tell one search from another."""
+    """Hashes of a journal's model, inputs and settings."""
 
     subject: str
     settings: str = ""
 
 
 class Journal:
-    """Lines of JSON: which search this is, then one for each trial. Without a path, only memory.
+    """A search's finished trials, as lines of JSON after a header. Without a path, only memory.
 
     Attributes:
         resumed: How many trials the file held already.
@@ -95,6 +95,8 @@ class Journal:
 
 @dataclass(frozen=True, kw_only=True)
 class _Line(Outcome):
+    """One trial in a journal."""
+
     delegated: frozenset[str]
 
 

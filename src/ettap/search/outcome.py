@@ -23,11 +23,13 @@ _DIED = re.compile(r"^It (crashed with .*|did not finish within .*|failed)\.\Z",
 
 
 class TrialError(EttapError):
-    """It has no outcome."""
+    """A trial could not be run."""
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """How a trial ended: it passed, gave wrong outputs, or failed at a stage."""
+
     kind: Stage | Literal["passed", "wrong"]
     message: str = ""
     time_limit: float | None = None

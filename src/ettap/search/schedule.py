@@ -35,6 +35,8 @@ class OutdatedJournalError(Exception):
 
 @dataclass(frozen=True)
 class Schedule:
+    """Trials that go through an executor and a journal."""
+
     trials: Trials
     executor: Executor
     width: int

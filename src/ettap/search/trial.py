@@ -235,7 +235,7 @@ def _trial(trials: Trials, delegated: Set[str] | None) -> Outcome:
 
 
 class AllowlistPartitioner(Restricting):
-    """Delegates only the units that have one of these nodes."""
+    """A partitioner that delegates only the units that have one of these nodes."""
 
     def __init__(self, inner: Partitioner, names: Set[str]) -> None:
         super().__init__(inner)

@@ -1,1 +1,1 @@
-"""Run a program on the real runtime, and bring the tapped values home."""
+"""Where programs run: this machine's runtime, a runner, a phone or a simulator."""

@@ -33,7 +33,8 @@ Start = Callable[[Callable[[str], str], float], int | None]
 
 
 class Phone:
-    """
+    """An Android phone that adb reaches.
+
     Attributes:
         chip: Its system on a chip, such as "SM8650"; empty before Android 12.
         description: Its model, chip, system and graphics driver.

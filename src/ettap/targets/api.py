@@ -1,4 +1,4 @@
-"""`ettap.run`."""
+"""`ettap.run`, which runs a program and brings its outputs and taps home."""
 
 import warnings
 from collections.abc import Mapping, Sequence

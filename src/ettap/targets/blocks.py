@@ -23,6 +23,8 @@ SCALARS = {
 
 @dataclass(frozen=True)
 class Block:
+    """A run of instructions between simulated delegates, as a method of its own."""
+
     method: schema.ExecutionPlan
     values: list[int]
     """Its inputs and its outputs, as indices in the whole plan. A number goes in as a tensor."""

@@ -63,6 +63,8 @@ def seal(debug_buffer: Path, *, etdump: Path, program_sha256: str, calls: list[C
 
 @dataclass(frozen=True)
 class DumpedCall:
+    """The inputs, taps and outputs of one call in an ETDump."""
+
     taps: Mapping[str, torch.Tensor]
     """Each observed value, by its node's name."""
     inputs: Mapping[int, torch.Tensor]

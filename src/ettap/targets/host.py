@@ -28,7 +28,7 @@ _UNAVAILABLE = re.compile(r"Backend (\w+) is not available")
 
 @dataclass(frozen=True)
 class CallResult:
-    """Of one call."""
+    """The outputs of one call, and how long it took."""
 
     values: Sequence[Callable[[], Any]]
     """Each output, read when it is asked for."""

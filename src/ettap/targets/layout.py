@@ -16,7 +16,7 @@ from ettap.targets.tensor_file import LazyTensors
 
 @dataclass(frozen=True)
 class OutputLayout:
-    """In the order of `expose_taps`. By default nothing was added."""
+    """The outputs that `expose_taps` has added to a program, in its order. By default, none."""
 
     taps: Sequence[str] = ()
     buffers: Sequence[str] = ()

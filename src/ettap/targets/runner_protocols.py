@@ -23,6 +23,8 @@ _SERVER_MODE = "--server_mode"
 
 @dataclass(frozen=True)
 class Input:
+    """One input of a call, as a runner is given it."""
+
     data: Callable[[], bytes]
     value: Shape | int | float | bool | None
     """Of a tensor, its shape."""
@@ -30,7 +32,7 @@ class Input:
 
 @dataclass(frozen=True)
 class RunOrder:
-    """Calls in order, on one loaded program. The program has no other method."""
+    """What a runner is to run: calls in order, on one loaded program of one method."""
 
     method: str
     calls: Sequence[Sequence[Input]]
@@ -59,6 +61,8 @@ class Launch:
 
 
 class RunnerProtocol:
+    """The flags and files that one kind of runner understands."""
+
     name = ""
     mark = b""
     """Of the three programs, only its own holds these bytes."""
@@ -79,7 +83,7 @@ class RunnerProtocol:
 
 
 class EttapRunnerProtocol(RunnerProtocol):
-    """runner/ettap_runner.cpp, whose head describes its files."""
+    """The protocol of runner/ettap_runner.cpp, whose head describes its files."""
 
     name, mark = "ettap_runner", b"ettap-calls"
 
@@ -113,7 +117,7 @@ def read_result(line: str) -> Any:
 
 
 class QnnRunnerProtocol(RunnerProtocol):
-    """ExecuTorch's examples/qualcomm/executor_runner. Each file of shapes holds for every call."""
+    """The protocol of ExecuTorch's qnn_executor_runner. A file of shapes holds for all calls."""
 
     name, mark = "qnn_executor_runner", b"input_list_path"
 
@@ -137,7 +141,7 @@ class QnnRunnerProtocol(RunnerProtocol):
 
 
 class CommandTemplateProtocol(RunnerProtocol):
-    """The user's own command, with the files of ExecuTorch's executor_runner."""
+    """The protocol of the user's own command, with the files of ExecuTorch's executor_runner."""
 
     fixes_sizes = True
 
@@ -199,7 +203,7 @@ def _feeder(order: RunOrder, inputs: Sequence[str], output: str) -> str:
 
 
 class ExecutorRunnerProtocol(RunnerProtocol):
-    """ExecuTorch's examples/portable/executor_runner."""
+    """The protocol of ExecuTorch's examples/portable/executor_runner."""
 
     name, mark, fixes_sizes = "executor_runner", b"output_file", True
     FLAGS = (

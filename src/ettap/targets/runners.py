@@ -35,7 +35,10 @@ _QNN_DELEGATE = "../../../backends/qualcomm/libqnn_executorch_backend.so"
 
 
 class Runner:
-    """Its words are given to no shell, or else quoted, so paths stay text."""
+    """A program that runs a .pte for ettap, here or on a phone.
+
+    Its words are given to no shell, or else quoted, so paths stay text.
+    """
 
     def __init__(self, command: Command | None, device: str | None) -> None:
         self.phone = None if device is None else Phone(device)

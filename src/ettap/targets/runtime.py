@@ -16,6 +16,8 @@ from ettap.workers.worker import log_to
 
 @dataclass(frozen=True)
 class RunRequest:
+    """A program, and the calls that a worker is to make on it."""
+
     program: Path
     method: str
     calls: list[list[Any]]

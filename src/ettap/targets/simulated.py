@@ -36,7 +36,7 @@ _INSTRUCTION = re.compile(r"(?<=failed at instruction )(\d+:)?(\d+)")
 
 
 class SimulatedProgram:
-    """One plan, loaded. `backends` are the ids of those that are simulated."""
+    """A loaded plan, in which the simulators of `backends` take their delegates."""
 
     def __init__(self, job: RunRequest, backends: Set[str], given: Program) -> None:
         """`given` is the program that the job's file was written from."""

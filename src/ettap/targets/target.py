@@ -10,7 +10,7 @@ from ettap.targets.runners import Command, Runner
 
 @dataclass(frozen=True)
 class Target:
-    """Through a runner; or else on the installed runtime, with simulators for some backends."""
+    """Where programs run: a runner, or the installed runtime with simulators for some backends."""
 
     runner: Runner | None = None
     timeout: float | None = None

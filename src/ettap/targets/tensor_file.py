@@ -17,7 +17,7 @@ Reader = Callable[[], Tensor]
 
 
 class LazyTensors(Mapping[Key, Tensor]):
-    """Holds no tensor, so each is gone as soon as its user drops it."""
+    """A mapping that reads each tensor anew, so that it is gone as soon as its user drops it."""
 
     def __init__(self, readers: Mapping[Key, Reader]) -> None:
         self._readers = readers
@@ -36,7 +36,7 @@ class LazyTensors(Mapping[Key, Tensor]):
 
 
 class TensorFile:
-    """Keeps its file open while a reader is left, so its folder may be removed."""
+    """A file of tensors. It stays open while a reader is left, so its folder may be removed."""
 
     def __init__(self, path: Path, *, is_temporary: bool = False) -> None:
         self._file, self._lock = io.FileIO(path), threading.Lock()

@@ -13,6 +13,8 @@ from ettap.targets.results import Outputs
 
 @dataclass(frozen=True)
 class TracedCall:
+    """The inputs of one call, and all that was observed in it."""
+
     inputs: Call
     taps: Mapping[str, Tensor]
     outputs: Sequence[Any] | None = None
@@ -27,7 +29,7 @@ class TracedCall:
 
 @dataclass(frozen=True)
 class Trace:
-    """Calls in order, on one loaded program."""
+    """What one run has shown: calls in order, on one loaded program."""
 
     calls: Sequence[TracedCall]
     wide_sums: frozenset[str] = frozenset()

@@ -25,7 +25,7 @@ _SCALARS = {bool: schema.Bool, int: schema.Int, float: schema.Double}
 
 
 class UnrolledPlan:
-    """The plan while it is edited.
+    """A plan that is being edited to make several calls in one.
 
     Attributes:
         copies: For each call, the value that each output is copied to; None unless it is a tensor.

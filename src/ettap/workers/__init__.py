@@ -1,1 +1,1 @@
-"""Work that may crash or hang is done in another process."""
+"""Worker processes for what may crash or hang, and the serializer that feeds them."""

@@ -29,6 +29,8 @@ _CHATTER = re.compile(r"^\s*$|cpuinfo|arg \d+ with type id")
 
 @dataclass(frozen=True)
 class WorkerResult:
+    """How a worker's job ended, and what it returned."""
+
     status: int | None
     """0 if the work returned; otherwise as of a process, or None if its time ran out."""
     result: Any = None
@@ -82,6 +84,8 @@ def last_words(log: Path) -> str:
 
 
 class _Worker:
+    """One worker process, which takes a job at a time."""
+
     def __init__(self, kind: str) -> None:
         with contextlib.ExitStack() as stack:
             self._home = home = stack.enter_context(scratch())

@@ -100,6 +100,8 @@ class TensorTable:
         restore, sparing = pickling.class_restorer()
 
         class Unpickler(pickle.Unpickler):
+            """An unpickler that takes tensors from this table."""
+
             def find_class(self, module: str, name: str) -> Any:
                 found = super().find_class(module, name)
                 return tensor if found is _tensor else sparing if found is restore else found
@@ -132,6 +134,8 @@ def load(path: Path, shared: Sequence[Tensor] = ()) -> Any:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """A pickler that knows exported programs, and leaves tensors' memory to a table."""
+
     def __init__(self, file: io.BytesIO, table: TensorTable) -> None:
         super().__init__(file, protocol=5)
         self._table = table

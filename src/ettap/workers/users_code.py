@@ -54,7 +54,7 @@ def _places_in(name: str, module: types.ModuleType) -> Iterator[tuple[tuple[Any,
 
 
 def _is_patch(module: str, path: tuple[Any, ...], value: Any) -> bool:
-    """An installed package may patch ExecuTorch too: with a closure, which no import brings back."""
+    """An installed package may patch ExecuTorch too, with a closure that no import restores."""
     function = value.__func__ if type(value) in (staticmethod, classmethod) else value
     if is_users(value) or type(function) is not types.FunctionType or not function.__closure__:
         return is_users(value)

@@ -106,6 +106,8 @@ def _not_installed(trials: Trials, failure: Failure) -> str:
 
 
 class _Sum(nn.Module):
+    """The control: a model that any working backend takes."""
+
     def forward(self, x: Tensor) -> Tensor:
         return x + x
 

@@ -26,7 +26,7 @@ from ettap.targets.target import Target
 
 @dataclass(frozen=True)
 class FailureLocation:
-    """Empty if it is not known."""
+    """The delegate or kernel where a failure occurred. It is empty if that is not known."""
 
     delegate: Sequence[str] = ()
     """The nodes of one delegate."""

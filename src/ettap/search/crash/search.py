@@ -1,4 +1,4 @@
-"""The layer that a crash is proved to lie in.
+"""The search for the layer that a crash is proved to lie in.
 
 An error's words and frames only choose the trials. A delegated layer is blamed if
 

@@ -38,6 +38,8 @@ SHIELD = "maximum"
 
 @dataclass(frozen=True)
 class Arrangement:
+    """Which groups of nodes are delegates in one trial."""
+
     groups: Sequence[Set[str]]
     """Nodes of the edge graph. All others run on portable kernels."""
     shielded: Set[str] = frozenset()
@@ -117,7 +119,7 @@ def _shield(edge: ExportedProgram, names: Set[str]) -> None:
 
 
 class SplittingPartitioner(Wrapper):
-    """Splits the partitions of `inner`, so that no group shares one with other nodes."""
+    """A partitioner that splits those of `inner`, so that no group shares a delegate."""
 
     def __init__(self, inner: Partitioner, groups: Sequence[Set[str]]) -> None:
         super().__init__(inner)
