@@ -1,7 +1,7 @@
 """What tapping and diagnosing cost, as multiples of a plain export, lowering and run.
 
-Each round does every variant once, in a process of its own whose workers are up. benchmarks/commands.py
-has whole commands.
+Each round does every variant once, in a process of its own whose workers are up.
+benchmarks/commands.py has whole commands.
 """
 
 import argparse

@@ -23,7 +23,9 @@ class _AwaitsTorch:
     def find_spec(self, name: str, *place: object) -> None:
         if name == "torch" and not self._has_started and os.path.isdir(self._folder):
             self._has_started = True
-            _module("ettap.recording.listener", self._folder).listen(self._folder)
+            others = (each for each in sys.meta_path if each is not self)
+            if any(each.find_spec(name, None) for each in others):
+                _module("ettap.recording.listener", self._folder).listen(self._folder)
 
 
 def _module(name: str, folder: str):  # type: ignore[no-untyped-def]

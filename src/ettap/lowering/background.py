@@ -150,6 +150,7 @@ def _build(begun: RecordedLowering, request: TapRequest, folder: Path) -> None:
         with tap_notices(notices[name]):
             edges[name] = request.on(lowering).edge({name: graph})
     while not (folder / _LATER_STEPS).exists():
+        folder.stat()  # It is removed when the other process ends, however that does.
         time.sleep(_POLL)
     steps, config = serializer.load(folder / _LATER_STEPS)
     later, builds = replace(begun, steps=steps, backend_config=config), {}
