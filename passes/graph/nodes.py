@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 from torch.export.graph_signature import ExportGraphSignature, InputKind
 from torch.fx import Graph, GraphModule, Node
 
@@ -127,6 +128,22 @@ def constant_nodes(graph: Graph, signature: ExportGraphSignature) -> set[Node]:
         if found.issuperset(node.all_input_nodes):
             found.add(node)
     return found
+
+
+def mutates_buffers(program: ExportedProgram) -> bool:
+    """Before decomposition, only an operator that writes to a buffer's memory tells."""
+
+    def memory(node: Any) -> Any:
+        return (
+            node.meta["val"].untyped_storage()
+            if isinstance(node, Node) and is_tensor(node)
+            else None
+        )
+
+    signature, nodes = program.graph_signature, program.graph.nodes
+    held = [memory(node) for node in nodes if node.name in signature.inputs_to_buffers]
+    written = (memory(n.args[0]) for n in nodes if _upstream.mutates(n.target) and n.args)
+    return bool(signature.buffers_to_mutate) or any(a is b for a in written for b in held)
 
 
 def ancestors(node: Node) -> Iterator[Any]:

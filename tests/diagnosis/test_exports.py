@@ -42,7 +42,7 @@ def test_several_methods_share_one_program_and_one_report():
 
     assert [(c.method, c.module) for c in report.culprits] == [("decode", "decoder")]
     assert {row.method for row in report.rows} == {"encode", "decode"}
-    assert (report.builds, report.fidelity) == (2, "bitwise")
+    assert (report.builds, report.fidelity) == (3, "bitwise")
     assert str(report).startswith("FAULTY: decoder in decode() is")
 
 

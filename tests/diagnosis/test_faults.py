@@ -161,12 +161,13 @@ def test_when_taps_hide_the_fault_the_place_is_still_found():
     assert "hides the fault" in str(report)
 
 
-def test_a_fault_that_only_the_tapped_program_has_blames_no_layer():
+def test_a_fault_that_only_the_tapped_program_has_blames_no_layer(monkeypatch):
     def plant_once(step):
-        if step == "Lowering without taps":
-            fault.size = 0.0
+        if step == "Lowering with taps":
+            fault.size = 0.5
 
-    with planted(fault := Fault("left", size=0.5)):
+    monkeypatch.setattr("ettap.lowering.background.FEWEST_NODES", 100)
+    with planted(fault := Fault("left", size=0.0)):
         report = ettap.diagnose(*net(), progress=plant_once)
 
     assert (report.verdict, report.fidelity, report.culprits) == ("inconclusive", "changed", [])

@@ -177,7 +177,7 @@ def test_a_runtime_whose_results_differ_from_run_to_run(monkeypatch):
 
     def unsteady(job, folder, **options):
         runs.append(results := run_job(job, folder, **options))
-        if len(runs) == 2:
+        if len(runs) == 3:  # The first is of the untapped program.
             moved = results[0].values[2]().nextafter(torch.tensor(9.0))
             results[0].values[2] = lambda: moved
         return results

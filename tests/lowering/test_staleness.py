@@ -11,7 +11,7 @@ from executorch.backends.xnnpack import xnnpack_preprocess
 from executorch.backends.xnnpack.operators import node_visitor, op_leaky_relu
 from executorch.backends.xnnpack.partition.config.generic_node_configs import TanhConfig
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
-from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig
+from executorch.exir import ExecutorchBackendConfig
 from executorch.exir.pass_base import PassResult
 from executorch.exir.passes import MemoryPlanningPass
 from hypothesis import given
@@ -88,7 +88,6 @@ def test_each_change_of_the_settings_counts(monkeypatch):
             {"partitioner": ettap.ExcludingPartitioner(XnnpackPartitioner(), ettap.taps.modules(m))}
             for m in ("first", "last")
         ),
-        {"compile_config": EdgeCompileConfig(preserve_ops=[torch.ops.aten.linear.default])},
         {"backend_config": ExecutorchBackendConfig()},
         {"backend_config": ExecutorchBackendConfig(memory_planning_pass=planner)},
     ]

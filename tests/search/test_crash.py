@@ -60,7 +60,7 @@ def test_a_captured_error_names_its_node_too():
 
     report = ettap.diagnose(captured)
 
-    assert (named(report), report.builds) == ([("bad", "backend")], 2)
+    assert (named(report), report.builds) == ([("bad", "backend")], 1)
 
 
 def test_a_log_that_names_a_delegate_of_one_layer():
@@ -125,8 +125,11 @@ def test_a_crash_that_does_not_come_again_blames_no_layer(tmp_path):
         (tmp_path / "once").touch()
         return is_first and "tanh is bad"
 
-    with raising(once), pytest.raises(ettap.EttapError, match="Without taps it runs"):
-        ettap.diagnose(*mlp())
+    with raising(once):
+        report = ettap.diagnose(*mlp())
+
+    assert (report.failure.stage, report.culprits) == ("lowering", [])
+    assert "lowers when ettap makes it again" in report.doubts[0]
 
 
 def test_a_pass_that_names_a_node_does_not_put_the_blame_on_the_backend():

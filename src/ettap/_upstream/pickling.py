@@ -23,6 +23,7 @@ from torch._export.verifier import Verifier
 from torch._library.custom_ops import OPDEFS, CustomOpDef
 from torch._library.simple_registry import singleton
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.export._unlift import GuardsFn
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -77,6 +78,8 @@ def reduced(value: Any) -> Any:
         return _operator, (found[2], found[1] == "exir")
     if isinstance(value, types.ModuleType) and type(value) is not types.ModuleType:
         return importlib.import_module, (value.__name__,)  # Such as torch.backends, or a lazy one.
+    if isinstance(value, GuardsFn):  # It only checks inputs, with a function that cannot travel.
+        return GuardsFn, ()
     if isinstance(value, CustomOpDef):
         return _operator, (str(value._opoverload), False)
     if isinstance(value, pytree.TreeSpec) and value.type in pytree.SUPPORTED_NODES:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ettap.diagnosis.procedure import Diagnosis, examine
-from ettap.errors import CannotLowerError, NotSimulatedError, StageError
+from ettap.errors import CannotLowerError, NotSimulatedError, RunError, StageError
 from ettap.jobs.builder import Builder
 from ettap.jobs.job import Job
 from ettap.judge.ablation import report_without_taps
@@ -24,6 +24,7 @@ from ettap.search.crash.search import CrashSearch
 from ettap.search.outcome import TrialError
 from ettap.search.schedule import scheduled
 from ettap.search.trial import Trials
+from ettap.targets.session import Session
 
 # A trial's time limit is that of a run, and this many times what the edge graph took to make.
 _LOWERING_ALLOWANCE = 10
@@ -55,8 +56,9 @@ def diagnosis_of(job: Job) -> Diagnosis:
 
     if (known := checks.before_any_build(trials)).is_explained_away:
         return counted(judge_failure(known))
-    if isinstance(own, StageError) and (report := _explained(builder, trials, own)):
-        return counted(report)  # No build is tried in this process, which it might take down.
+    # No build is tried in this process then, which it might take down.
+    if (failed := _own_failure(job, trials)) and (report := _explained(builder, trials, failed)):
+        return counted(report)
     builder.builds += len(trials.made)
     trials.made.clear()
     try:
@@ -67,6 +69,21 @@ def diagnosis_of(job: Job) -> Diagnosis:
         failed = error
     of_the_taps = FailureEvidence(_failure(failed), {"taps": f"{failed}\n{_ONLY_WITH_TAPS}"})
     return counted(_explained(builder, trials, failed) or judge_failure(of_the_taps))
+
+
+def _own_failure(job: Job, trials: Trials) -> StageError | None:
+    """Of the user's own program. It is run first only where that is cheap, and spares a build."""
+    own = job.lowering.own_build
+    if own is None or isinstance(own, StageError):
+        return own
+    if job.recorded.tapped or job.target.runner or job.is_simulated:
+        return None
+    try:
+        with Session(own, trials.method, job.target) as session:
+            session.call(trials.calls)
+    except RunError as error:
+        return error
+    return None
 
 
 def _failure(error: StageError) -> Failure:

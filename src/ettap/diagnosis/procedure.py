@@ -68,7 +68,7 @@ class Diagnosis:
 
 
 class _DisagreementError(Exception):
-    """A tapped build from another process does not give the untapped program's bits."""
+    """A tapped build from another process is not seen to give the untapped program's bits."""
 
 
 def examine(builder: Builder) -> Diagnosis:
@@ -152,7 +152,8 @@ def _of_the_program(
     doubts = list(method.all_doubts)
     if any(varies) or probe.measured.is_random:
         planned["untapped"] = 0  # No two runs agree, so the taps cannot be told from chance.
-        _require_agreement(debugger, probe, [])
+        if debugger.builder.is_borrowed and probe.at_fault:
+            raise _DisagreementError
     else:
         layout, notes = _input_layout(method, first)
         found += layout
@@ -160,7 +161,9 @@ def _of_the_program(
             job.progress("Lowering without taps")
             own = early or debugger.untapped_runs(debugger.builder.untapped, build, job.repeat)
             untapped = list(map(probe.measured.graph.own, own))
-            _require_agreement(debugger, probe, untapped)
+            agrees = any(same_results(run, probe.measured.outputs) for run in untapped)
+            if debugger.builder.is_borrowed and not agrees:
+                raise _DisagreementError
             varies += ["the outputs" for run in untapped if not same_results(run, untapped[0])]
             _compare_operators(debugger, probe, untapped[0], notes, doubts)
         found += _fidelity(debugger, probe, untapped, planned, notes, is_steady=not any(varies))
@@ -196,14 +199,6 @@ def _of_the_program(
         closest.measured,
         min(runs, key=lambda run: worst_sqnr(reference=expected, actual=run)),
     )
-
-
-def _require_agreement(
-    debugger: MethodDebugger, probe: MeasuredBuild, untapped: list[Results]
-) -> None:
-    agrees = untapped and all(same_results(run, probe.measured.outputs) for run in untapped)
-    if debugger.builder.is_borrowed and not agrees:
-        raise _DisagreementError
 
 
 def _closest(debugger: MethodDebugger, probe: MeasuredBuild, notes: list[str]) -> MeasuredBuild:

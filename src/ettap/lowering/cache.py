@@ -49,6 +49,7 @@ class BuildCache:
         modules = lowering.modules
         packages = tuple(sorted({*_PACKAGES, *(name.partition(".")[0] for name in modules or ())}))
         own = [*recorded.partitioners(lowering.method), recorded.backend_config]
+        changes = lowering.partitioners, lowering.backend_config  # Before a build has used them.
         try:
             if recorded.file_digest:
                 key = ContentHash(packages, own).with_(recorded.file_digest)
@@ -61,7 +62,7 @@ class BuildCache:
             if patches or (recorded.patches and not recorded.file_digest):
                 return None
             return BuildCache(
-                lowering, cache, key.with_((lowering.method, _surroundings(packages)))
+                lowering, cache, key.with_((lowering.method, changes, _surroundings(packages)))
             )
         except UnhashableError:
             return None
@@ -86,8 +87,7 @@ class BuildCache:
         return self._lowering.recorded.weights if self._lowering.recorded else []
 
     def _name(self, variation: Any) -> str:
-        own = self._lowering
-        return f"builds/{self._key.with_((own.partitioners, own.backend_config, variation))}.zip"
+        return f"builds/{self._key.with_(variation)}.zip"
 
 
 def _content_of(recorded: RecordedLowering, packages: tuple[str, ...]) -> ContentHash:

@@ -7,6 +7,7 @@ their tensors goes into a table beside the pickle, once, and is mapped when it i
 import contextlib
 import copy
 import io
+import operator
 import os
 import pickle
 import sys
@@ -143,6 +144,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if is_plain(value):
             return _tensor, (self._table.describe(value), value.requires_grad, vars(value))
+        if type(value) is torch.UntypedStorage and value.device.type == "cpu":
+            whole = torch.empty(0, dtype=torch.uint8).set_(value)
+            return operator.methodcaller("untyped_storage"), (whole,)
         if value is os.environ:  # It may hold secrets.
             return getattr, (os, "environ")
         if type(value) in _LOCKS:

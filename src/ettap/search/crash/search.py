@@ -15,6 +15,7 @@ from collections.abc import Iterator, Sequence, Set
 from functools import cached_property
 
 import torch
+from executorch.exir import ExecutorchProgramManager
 from torch.fx import Node
 
 from ettap.errors import RunError, StageError
@@ -33,7 +34,7 @@ from ettap.passes.graph.units import Unit
 from ettap.report.types import Culprit
 from ettap.search.ablate import culprit_on_a_backend, delegable_units
 from ettap.search.crash import clues
-from ettap.search.crash.location import FailureLocation
+from ettap.search.crash.location import FailureLocation, location_in_log
 from ettap.search.crash.narrow import failing_alone
 from ettap.search.crash.split_delegates import SHIELD, Arrangement, shield_of, tried_apart
 from ettap.search.outcome import Outcome
@@ -50,7 +51,7 @@ class CrashSearch:
 
     def __init__(self, builder: Builder, trials: Trials, failed: StageError) -> None:
         self._builder, self._job, self._trials, self._failed = builder, builder.job, trials, failed
-        self._had_taps = failed is not trials.lowering.own_build
+        self._had_taps = builder.asked > 0
         # Of the last trial. It has a place only if it failed in the same way.
         self._place, self._said, self._had_company = FailureLocation(), "", False
 
@@ -117,9 +118,11 @@ class CrashSearch:
         """The nodes of the one that has failed already, if that shows."""
         if self._failed.stage == "lowering":
             return self._failed.site.partition if self._failed.site else ()
-        if (build := self._builder.last) is None or clues.is_silent(self._failed):
+        trials, own = self._trials, self._trials.lowering.own_build
+        if (build := self._builder.last) is None and isinstance(own, ExecutorchProgramManager):
+            return location_in_log(own, trials.method, self._failed.said).delegate
+        if build is None or clues.is_silent(self._failed):
             return ()
-        trials = self._trials
         try:  # Bringing the taps home had added instructions, and so changed their numbers.
             with Session(
                 build.program, trials.method, trials.target, graph=trials.exported
