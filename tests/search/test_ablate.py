@@ -46,7 +46,7 @@ def lowering_with(op, misbehave):
     ("case", "stage", "words", "builds"),
     [
         (wrong_cases.fails_to_lower, "lowering", "NHWC", 2),
-        (wrong_cases.fails_to_execute, "execute", "xnn_status", 4),
+        (wrong_cases.fails_to_execute, "execute", "xnn_status", 3),
     ],
 )
 def test_diagnose_falls_back_on_it(case, stage, words, builds):
