@@ -1,7 +1,6 @@
 """The functions that take a model: `diagnose`, `fix`, `ablate`, `extract` and `repro`."""
 
 import contextlib
-import gc
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -12,6 +11,7 @@ from torch.export import ExportedProgram
 
 from ettap import _upstream
 from ettap._files import StrPath, space_checked
+from ettap._garbage import libraries_not_collected
 from ettap.backends import backend_of, known_backends
 from ettap.diagnosis.accuracy import with_float_score
 from ettap.diagnosis.added_calls import ablated_with_added_calls
@@ -40,24 +40,6 @@ from ettap.reproduction.folder import Repro, check_folder, write_repro
 from ettap.search.ablate import ablation, trials_of
 from ettap.search.schedule import scheduled
 
-_YOUNG_OBJECTS = 10_000
-
-
-@contextlib.contextmanager
-def _libraries_not_collected() -> Iterator[None]:
-    """Lowering makes many objects, and each full collection would walk all of torch's too."""
-    if gc.get_freeze_count():
-        yield
-        return
-    thresholds = gc.get_threshold()
-    gc.freeze()
-    gc.set_threshold(thresholds[0] and max(thresholds[0], _YOUNG_OBJECTS))
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
-        gc.unfreeze()
-
 
 @contextlib.contextmanager
 def _opened(
@@ -73,7 +55,7 @@ def _opened(
     given = {name: value for name, value in options.items() if value is not None}
     options = cast(Options, given | FIXED.get(command, {}))
     with contextlib.ExitStack() as stack:
-        for each in (_upstream.exclusive, unheard, space_checked, _libraries_not_collected):
+        for each in (_upstream.exclusive, unheard, space_checked, libraries_not_collected):
             stack.enter_context(each())
         if is_recording(model):
             model = RecordingFile(cast(StrPath, model), trust=options.get("trust", False))

@@ -1,5 +1,6 @@
 """The `ettap` command. torch is imported only once there is work to do."""
 
+import atexit
 import sys
 from typing import Annotated
 
@@ -8,7 +9,7 @@ from typer import Option
 
 import ettap
 from ettap.cli import backends, commands, devices, diagnosing, reducing, watching
-from ettap.cli.ending import exit_code_of
+from ettap.cli.ending import end_quickly, exit_code_of
 
 __all__ = ["app", "main"]
 
@@ -54,4 +55,7 @@ def _options(
 
 
 def main() -> None:
-    sys.exit(exit_code_of(lambda: app(prog_name="ettap")))
+    codes: list[int] = []
+    atexit.register(lambda: end_quickly(*codes))  # The first to be registered is called last.
+    codes.append(exit_code_of(lambda: app(prog_name="ettap")))
+    sys.exit(*codes)

@@ -43,7 +43,8 @@ def diagnose(
         forms = Forms(force, json=json, html=html, csv=csv, markdown=markdown)
         given = given_model(context, model, flags)
     with working(verbose) as progress:
-        report = ettap.diagnose(**given.arguments(), progress=progress)
+        arguments = given.arguments()
+        report = ettap.diagnose(**arguments, progress=progress)
         given.check(report.verdict == "faulty")
     _finish(report, all_rows, forms, verbose, given.in_advice)
 

@@ -4,12 +4,16 @@ However the command ends, its exit code says so. Python's own code, 1, would mea
 """
 
 import contextlib
+import gc
 import io
 import signal
 import sys
 import time
 from collections.abc import Callable
 from typing import Any
+
+from ettap._processes import end_at_once
+from ettap.cli.importing import has_loaded_users_code
 
 BAD_INPUT = 2
 _ENDING = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")]
@@ -73,6 +77,17 @@ def exit_code_of(command: Callable[[], int]) -> int:
         print(f"Error: cannot write to standard output: {output.failure}.", file=sys.stderr)
         return BAD_INPUT
     return code
+
+
+def end_quickly(code: int = BAD_INPUT) -> None:
+    """Python takes seconds to unload torch. Only the open files of the user's code need that."""
+    if has_loaded_users_code():
+        gc.unfreeze()
+        return
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+    end_at_once(code)
 
 
 class _Forgiving(io.FileIO):

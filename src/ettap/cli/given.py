@@ -10,7 +10,6 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +17,7 @@ import typer
 
 from ettap._cache import UserCache, account_key
 from ettap._files import existing, scratch
+from ettap._garbage import import_for_good
 from ettap._logs import output_hidden
 from ettap._processes import cores, line_of
 from ettap.cli.commands import command_of
@@ -48,6 +48,7 @@ class GivenModel:
 
     def arguments(self) -> dict[str, Any]:
         """A command's flags are the arguments of its function, name for name."""
+        import_for_good("ettap.api")
         from ettap.cli.loading import load_case
 
         flags = {"inputs": None, **self.flags, **self.in_their_place}
@@ -135,7 +136,7 @@ def _record(
         key=key.hex() if key else "",
     )
     steps: list[Callable[[], object]] = [
-        partial(import_module, "ettap.api"),
+        partial(import_for_good, "ettap.api"),
         partial(_warm_up_the_runtime, name, flags),
     ]
     done = set[Path]()
@@ -145,7 +146,7 @@ def _record(
         lists = [each / IMPORTS for each in numbered(shared, "process")]
         for new in (each for each in lists if each not in done and each.exists()):
             done.add(new)
-            steps.extend(partial(import_module, each) for each in json.loads(new.read_text()))
+            steps.extend(partial(import_for_good, each) for each in json.loads(new.read_text()))
         if steps:
             with output_hidden(), contextlib.suppress(Exception):
                 steps.pop(0)()

@@ -17,6 +17,10 @@ _folders: list[Path] = []
 """Those that code was loaded from."""
 
 
+def has_loaded_users_code() -> bool:
+    return bool(_folders)
+
+
 def load_attribute(name: str) -> Any:
     """`package.module:attribute`, or `path/to/file.py:attribute`."""
     where, _, attribute = name.rpartition(":")

@@ -41,7 +41,8 @@ def fix(
         Forms(force, fix=save, program=out, html=html)
         given = given_model(context, model, flags)
     with working(verbose) as progress, _cluster(flags["dask"]) as client:
-        found = ettap.fix(**given.arguments(), executor=client, progress=progress)
+        arguments = given.arguments()
+        found = ettap.fix(**arguments, executor=client, progress=progress)
         given.check(found.before.verdict == "faulty")
     print(found)
     with errors_reported(verbose):
@@ -92,7 +93,8 @@ def ablate(
     with errors_reported(verbose):
         given = given_model(context, model, flags)
     with working(verbose) as progress, _cluster(flags["dask"]) as client:
-        found = ettap.ablate(**given.arguments(), executor=client, progress=progress)
+        arguments = given.arguments()
+        found = ettap.ablate(**arguments, executor=client, progress=progress)
         given.check(found.verdict == "faulty")
     print(found)
     raise typer.Exit(EXIT_CODES[found.verdict])
@@ -119,7 +121,8 @@ def repro(
         check_folder(folder, force=force)
         given = given_model(context, model, flags)
     with working(verbose) as progress:
-        written = ettap.repro(**given.arguments(), folder=folder, force=force, progress=progress)
+        arguments = given.arguments()
+        written = ettap.repro(**arguments, folder=folder, force=force, progress=progress)
     print(written)
     raise typer.Exit(EXIT_CODES["healthy" if written.verified else "inconclusive"])
 

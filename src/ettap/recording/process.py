@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ettap._garbage import libraries_not_collected
 from ettap._logs import output_hidden
 from ettap.errors import EttapError, first_line
 from ettap.recording.exchange import (
@@ -71,7 +72,7 @@ class CommandProcess(WatchedProcess):
             return
         self._has_ended = True
         try:
-            with unheard(), output_hidden():
+            with unheard(), output_hidden(), libraries_not_collected():
                 said = summary()
         except EttapError as error:
             said = Summary(str(error))

@@ -8,7 +8,6 @@ itself. It answers with a line as the job begins, and with its status at the end
 import contextlib
 import faulthandler
 import gc
-import importlib
 import json
 import logging
 import os
@@ -22,6 +21,7 @@ from pathlib import Path
 
 from ettap import _processes, _watch
 from ettap._files import is_out_of_space
+from ettap._garbage import import_for_good
 
 NO_SPACE = 28
 """The status of a job that could not write."""
@@ -99,7 +99,7 @@ def serve() -> None:
     faulthandler.disable()
     logging.disable(logging.CRITICAL)
     warnings.simplefilter("ignore")
-    importlib.import_module(sys.argv[1])
+    import_for_good(sys.argv[1])
     for line in jobs:
         folder = Path(json.loads(line))
         with (folder / "job").open("rb") as job:
