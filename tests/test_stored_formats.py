@@ -1,6 +1,7 @@
 """What users have stored opens in every later release. Never regenerate the files in data/."""
 
 import shutil
+import sys
 from importlib import metadata
 from pathlib import Path
 
@@ -18,6 +19,8 @@ from tests.support.nets import mlp
 from tests.support.reports import named
 
 pytestmark = pytest.mark.core
+
+HAS_THEIR_VERSIONS = list(map(metadata.version, ("executorch", "torch"))) == ["1.6.0", "2.15.0"]
 
 
 @pytest.mark.parametrize("version", ["v1", "v2", "v3", "v4"])
@@ -63,9 +66,27 @@ def test_a_stored_fix():
     assert applied.buffer == lower(*case, [partitioner]).buffer
 
 
+def test_a_stored_fix_that_names_its_program():
+    stored = FixFile.load(Path(__file__).with_name("data") / "v2" / "fix.json")
+
+    partitioner = mended(XnnpackPartitioner(), stored.methods["forward"].change)
+
+    assert (str(partitioner.selector), stored.program[:8]) == ("modules('1')", "cddc357b")
+
+
+def test_a_stored_recording():
+    stored = Path(__file__).with_name("data") / "v1" / "m.ettap"
+
+    report = ettap.diagnose(stored, (torch.randn(1, 3, 8, 8),))
+
+    assert (named(report), report.builds) == ([("1", "backend")], 0)
+    if HAS_THEIR_VERSIONS and sys.version_info[:2] == (3, 11):  # Its code needs them.
+        assert ettap.fix(stored, trust=True).verified
+
+
 @pytest.mark.parametrize("stored", ["v1", "v2"])
 def test_a_stored_journal(stored, tmp_path):
-    if [metadata.version(name) for name in ("executorch", "torch")] != ["1.6.0", "2.15.0"]:
+    if not HAS_THEIR_VERSIONS:
         pytest.skip("A journal belongs to the versions that made its trials.")
     journal = shutil.copy(Path(__file__).with_name("data") / stored / "journal.jsonl", tmp_path)
 
