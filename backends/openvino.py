@@ -102,6 +102,7 @@ OPENVINO = Backend(
     name="openvino",
     title="OpenVINO",
     backend_id="OpenvinoBackend",
+    has_steady_payload=False,
     fusion=_FUSION,
     set_up=_set_up,
     partitioner=_partitioner,

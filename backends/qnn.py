@@ -287,6 +287,7 @@ QNN = Backend(
     name="qnn",
     title="QNN",
     backend_id="QnnBackend",
+    has_steady_payload=False,
     # Outputs are bound in the order in which they are written, and the pass that joins transposes
     # moves them: one that is an output shifts its neighbours into each other's tensors.
     fusion=FusionRules(_FUSIONS, passed_over={"permute_copy"}, copy="view_copy"),

@@ -40,8 +40,8 @@ def _module(name: str, folder: str):  # type: ignore[no-untyped-def]
     return importlib.import_module(name)
 
 
-def before_writing(path: object) -> None:
-    """Back up a file of the user's, or a folder's files, if this command must not replace them."""
+def before_writing(path: object, *, and_inside: bool = False) -> None:
+    """Back up a file of the user's, if this command must not replace it."""
     folder = _FOLDER
     is_path = isinstance(path, (str, bytes, os.PathLike))
     if (
@@ -57,7 +57,8 @@ def before_writing(path: object) -> None:
     _busy.append(True)
     try:
         since = os.stat(os.path.join(folder, PATHS)).st_mtime_ns
-        inside = [os.path.join(top, each) for top, _, names in os.walk(name) for each in names]
+        tree = os.walk(name) if and_inside else ()
+        inside = [os.path.join(top, each) for top, _, names in tree for each in names]
         for file in inside or [name]:
             _module("ettap._janitor", folder).back_up(file, backups, since)
     finally:
@@ -65,12 +66,12 @@ def before_writing(path: object) -> None:
 
 
 def _audit(event: str, given: tuple) -> None:  # type: ignore[type-arg]
-    if event == "open":
+    if event == "open":  # tempfile opens its whole folder so.
         if given[2] & _WRITES and not given[2] & _LEAVES_THE_REST:
             before_writing(given[0])
     elif event in _DESTROYING:
         for path in given[: _DESTROYING[event]]:
-            before_writing(path)
+            before_writing(path, and_inside=True)
 
 
 _DESTROYING = {"os.rename": 2, "os.remove": 1, "os.truncate": 1, "shutil.rmtree": 1}

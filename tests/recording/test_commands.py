@@ -12,6 +12,8 @@ import torch
 
 import ettap
 from ettap._processes import cores
+from ettap.recording.command import watched_run
+from ettap.recording.exchange import WatchRequest
 from tests.support.lowering import lower
 from tests.support.nets import mlp
 from tests.support.processes import left_behind, started, wait_until
@@ -215,6 +217,22 @@ def test_other_questions_leave_the_commands_files_as_they_were():
     assert done.exit_code == 0, done.output
     assert {name: Path(name).read_text() for name in files} == files
     assert all(Path(name).exists() for name in ("new.txt", "t.pte", "t.etrecord"))
+
+
+def test_only_what_the_command_destroys_is_backed_up():
+    for name in ("removed/file", "beside a temporary file"):
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text("old")
+    code = (
+        "import shutil, tempfile; shutil.rmtree('removed'); tempfile.TemporaryFile(dir='.');"
+        "tempfile.NamedTemporaryFile(dir='.')"
+    )
+
+    with watched_run([sys.executable, "-c", code], WatchRequest(), puts_files_back=True):
+        Path("beside a temporary file").write_text("by another program")
+
+    assert Path("removed/file").read_text() == "old"
+    assert Path("beside a temporary file").read_text() == "by another program"
 
 
 def test_they_are_put_back_even_if_ettap_is_killed(tmp_path):
