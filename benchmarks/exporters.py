@@ -31,7 +31,7 @@ from benchmarks.faults import Fault, planted
 from ettap.backends import backend_named
 backend, module, kind, program, *rest = sys.argv[1:]
 backend_named(backend).set_up()
-with planted(Fault(module, kind, 0.3), backend=backend):
+with planted(Fault(module, kind, 0.3, planted=1), backend=backend):  # A fix leaves it no place.
     if rest[:1] == ["-m"]:
         sys.argv = rest[1:]
         runpy.run_module(rest[1], run_name="__main__", alter_sys=True)

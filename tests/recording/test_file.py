@@ -2,6 +2,7 @@
 
 import threading
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -20,7 +21,7 @@ from ettap.recording.secrets import hidden_in, secrets_in
 from ettap.workers import serializer
 from tests.support import wrong_cases
 from tests.support.lowering import lower, quantized
-from tests.support.nets import Function, decode_loop, mlp, net, transformer_block
+from tests.support.nets import Counter, Function, decode_loop, mlp, net, transformer_block
 from tests.support.reports import but_for_builds, named
 from tests.test_cli import command
 
@@ -107,6 +108,17 @@ def test_a_module_a_capture_and_a_recording_give_one_report(case, elsewhere):
     assert (foreign.verdict, named(foreign)) == (own.verdict, named(own))
     assert [(r.module, r.local) for r in foreign.rows] == [(r.module, r.local) for r in own.rows]
     assert "--trust" in foreign.notes[-1]
+
+
+def test_state_that_has_a_gradient_is_lowered_again():
+    model, calls = Counter(0).requires_grad_(True), [(torch.randn(2, 4),), (torch.randn(2, 4),)]
+    exported = torch.export.export(model, calls[0], strict=True)
+    edge = partial(to_edge_transform_and_lower, exported, partitioner=[XnnpackPartitioner()])
+    saved(lambda: edge().to_executorch())
+
+    report = ettap.diagnose("m.ettap", calls, taps=ettap.taps.modules("head"))
+
+    assert report.builds and not report.failure, report
 
 
 def test_a_quantized_model_keeps_its_float_reference(elsewhere):

@@ -55,7 +55,8 @@ def reduced(value: Any) -> Any:
         return object.__new__, (_ViewSpec,), vars(value), None, None, _fill_spec
     if isinstance(value, FakeTensor):
         layout = tuple(value.shape), value.stride(), value.dtype, value.device
-        return _fake, (value.fake_mode, *layout, value.requires_grad, value.constant)
+        made = _fake, (value.fake_mode, *layout, value.requires_grad, value.constant)
+        return made if value.is_leaf else (*made, (), None, None, _give_a_history)
     if isinstance(value, FakeTensorMode):
         names = ("shape_env", "allow_non_fake_inputs", "allow_fallback_kernels", "static_shapes")
         return functools.partial(FakeTensorMode, **{n: getattr(value, n) for n in names}), ()
@@ -138,6 +139,20 @@ def _fake(mode: FakeTensorMode, *layout: Any) -> Any:
             fake = torch.empty_strided(shape, strides, dtype=dtype, device=device)
     fake.constant = constant
     return fake.requires_grad_(requires_grad)
+
+
+class _Computed(torch.autograd.Function):
+    """An operation whose result is the very tensor that it is handed in a list."""
+
+    @staticmethod
+    def forward(context: Any, leaf: torch.Tensor, result: list[torch.Tensor]) -> torch.Tensor:
+        return result[0]
+
+
+def _give_a_history(fake: FakeTensor, state: tuple[()]) -> None:
+    """Autograd forbids writing into a leaf, and passes write into a buffer's value again."""
+    with torch.enable_grad():
+        _Computed.apply(torch.empty(0, requires_grad=True), [fake.requires_grad_(False)])
 
 
 def _twin_of(op: Any) -> Any:
