@@ -21,7 +21,7 @@ from ettap.recording.secrets import hidden_in, secrets_in
 from ettap.workers import serializer
 from tests.support import wrong_cases
 from tests.support.lowering import lower, quantized
-from tests.support.nets import Counter, Function, decode_loop, mlp, net, transformer_block
+from tests.support.nets import Function, decode_loop, mlp, net, transformer_block
 from tests.support.reports import but_for_builds, named
 from tests.test_cli import command
 
@@ -111,14 +111,28 @@ def test_a_module_a_capture_and_a_recording_give_one_report(case, elsewhere):
 
 
 def test_state_that_has_a_gradient_is_lowered_again():
-    model, calls = Counter(0).requires_grad_(True), [(torch.randn(2, 4),), (torch.randn(2, 4),)]
-    exported = torch.export.export(model, calls[0], strict=True)
+    model, calls, shapes = decode_loop()
+    model.requires_grad_(True)
+    exported = torch.export.export(model, calls[0], dynamic_shapes=shapes, strict=True)
     edge = partial(to_edge_transform_and_lower, exported, partitioner=[XnnpackPartitioner()])
     saved(lambda: edge().to_executorch())
 
     report = ettap.diagnose("m.ettap", calls, taps=ettap.taps.modules("head"))
 
-    assert report.builds and not report.failure, report
+    assert report.builds and report.verdict == "healthy", report
+
+
+def test_loading_leaves_no_namesake_of_a_live_class():
+    class Base:
+        pass
+
+    class Own(Base):
+        pass
+
+    table = serializer.TensorTable()
+
+    assert table.loads(serializer.as_tensor(table.dumps(Own))) is Own
+    assert Base.__subclasses__() == [Own]
 
 
 def test_a_quantized_model_keeps_its_float_reference(elsewhere):

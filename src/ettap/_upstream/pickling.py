@@ -182,14 +182,24 @@ def _tree_spec(kind: type, context: Any, children: list[Any], *entries: Any) -> 
     return pytree.TreeSpec(kind, context, children)
 
 
-def class_restorer() -> tuple[Any, Callable[[type, Any], Any]]:
-    """cloudpickle's function that fills a class, and one for its place that spares live classes.
+def sparing_live_classes() -> dict[int, Callable[..., Any]]:
+    """What to call in place of cloudpickle's functions that make and fill a class, by their ids.
 
-    Loading what this process has pickled would put copies in place of the user's own methods.
+    Loading what this process has pickled would put copies in place of the user's own methods, and
+    leave an empty namesake among the subclasses, where ExecuTorch looks for a backend.
     """
     module = cloudpickle.cloudpickle
-    alive, restore = set(module._DYNAMIC_CLASS_TRACKER_BY_CLASS), module._class_setstate
-    return restore, lambda kind, state: kind if kind in alive else restore(kind, state)
+    alive = dict(module._DYNAMIC_CLASS_TRACKER_BY_ID)
+    make, fill = module._make_skeleton_class, module._class_setstate
+
+    def made(*parts: Any) -> Any:
+        *_, tracking_id, _extra = parts
+        return alive[tracking_id] if tracking_id in alive else make(*parts)
+
+    def filled(kind: type, state: Any) -> Any:
+        return kind if kind in alive.values() else fill(kind, state)
+
+    return {id(make): made, id(fill): filled}
 
 
 class PythonOperators:

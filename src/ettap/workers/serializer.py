@@ -98,14 +98,14 @@ class TensorTable:
             vars(made := self.tensor(*description)).update(attributes)
             return made.requires_grad_(requires_grad)
 
-        restore, sparing = pickling.class_restorer()
+        stand_ins = {id(_tensor): tensor, **pickling.sparing_live_classes()}
 
         class Unpickler(pickle.Unpickler):
             """An unpickler that takes tensors from this table."""
 
             def find_class(self, module: str, name: str) -> Any:
                 found = super().find_class(module, name)
-                return tensor if found is _tensor else sparing if found is restore else found
+                return stand_ins.get(id(found), found)
 
         return Unpickler(io.BytesIO(data.numpy().data)).load()
 
