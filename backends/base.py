@@ -180,6 +180,8 @@ class Backend:
     """Makes its SDK usable in this process, or raises an `EttapError` that says how to get it."""
     partitioner: Callable[[bool], Partitioner] | None = None
     """The default partitioner, given whether the model is quantized."""
+    variants: Mapping[str, Callable[[bool], Partitioner]] = field(default_factory=dict)
+    """As `partitioner`, with a setting that has an attention rewritten. The checks try each."""
     lower: Callable[..., EdgeProgramManager] = standard_lowering
     """Its flow, given each method's program, the partitioners, the passes and compile config."""
     script: str | None = None

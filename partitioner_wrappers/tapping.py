@@ -133,8 +133,15 @@ class TappingPartitioner(Wrapper):
         constants = snapshot.constant_nodes()
         taps: list[Node] = []
         for backend_id in dict.fromkeys(specs[tag].backend_id for tag in tags.values()):
-            groups = Groups(self.rules_for(backend_id), tags, constants)
+            rules = self.rules_for(backend_id)
             nodes = [node for node, tag in tags.items() if specs[tag].backend_id == backend_id]
+            barred = {
+                node
+                for tag in {tags[node] for node in nodes}
+                for node in rules.barred(snapshot.graph, specs[tag].compile_specs)
+                if tags.get(node) == tag
+            }
+            groups = Groups(rules, tags, constants, barred)
             if selection is None:
                 placement = default_placement(nodes, groups)
             else:

@@ -40,11 +40,13 @@ def selected_placement(nodes: Iterable[Node], groups: Groups, selection: Selecti
     places = {node: places_of(node) for node in nodes if node in selection.nodes}
     taps = _unique(end for ends in places.values() for end in ends)
     # A tap that lands on another selected node loses a row too, so the user hears of each one.
-    moved = [
-        f"{_label(node)} -> {', '.join(end.name for end in ends)}"
+    moves = {
+        node: f"{_label(node)} -> {', '.join(end.name for end in ends)}"
         for node, ends in places.items()
         if ends and ends != values_of(node) and not is_quantization(node)
-    ]
+    }
+    moved = [text for node, text in moves.items() if not groups.bars(node)]
+    barred = [text for node, text in moves.items() if groups.bars(node)]
     dropped = [_label(node) for node, ends in places.items() if not ends]
     splitting = [_label(tap) for tap in taps if groups.places(tap) != [tap]]
     notices = [
@@ -55,6 +57,12 @@ def selected_placement(nodes: Iterable[Node], groups: Groups, selection: Selecti
                 "selected node(s) are inside a fused group or have a twin with the same value, "
                 "so the tap moved",
                 "To force a tap inside a group, select it with `everything() & ...`.",
+            ),
+            (
+                barred,
+                "selected node(s) are where a tap could make the backend compute wrongly, so the "
+                "tap moved",
+                "",
             ),
             (
                 dropped,

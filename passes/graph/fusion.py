@@ -1,10 +1,10 @@
 """Where a backend's fused groups end, and so where a tap disturbs nothing."""
 
-from collections.abc import Callable, Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from ettap.passes.graph.nodes import (
@@ -53,6 +53,9 @@ class FusionRules:
     """Which of the two nodes that hold a quantized value can be a delegate's output."""
     is_inner: Callable[[Node], bool] = lambda node: False
     """Whether a value lies inside a larger pattern that the backend rewrites as a whole."""
+    barred: Callable[[Graph, Sequence[Any]], Set[Node]] = lambda graph, compile_specs: frozenset()
+    """The values at which a tap makes the backend compute wrongly. Not even a forced one is put
+    there."""
     copy: Literal["alias_copy", "view_copy"] = "alias_copy"
     """An operator that the backend compiles, with which a tap can copy a value."""
 
@@ -93,6 +96,8 @@ class Groups:
     rules: FusionRules
     partition_of: Mapping[Node, str]
     constants: Set[Node]
+    barred: Set[Node] = frozenset()
+    """What `rules.barred` gives for this graph."""
 
     def places(self, node: Node, *, force: bool = False) -> list[Node]:
         """The nodes to tap in order to see `node`, which is in a partition.
@@ -117,8 +122,14 @@ class Groups:
         if outputs := [copy for copy in copies if self.leaves_partition(copy)]:
             return outputs[:1]
         users = [user for copy in (node, *copies) for user in copy.users if user not in copies]
+        if self.bars(node):
+            return self._places_of(users, force=force)
         stand_ins = None if force else self._stand_ins(node, users)
         return [node] if stand_ins is None else self._places_of(stand_ins, force=False)
+
+    def bars(self, node: Node) -> bool:
+        """Whether not even a forced tap may be there."""
+        return node in self.barred or op_name(node) in self.rules.passed_over
 
     def leaves_partition(self, node: Node) -> bool:
         return len(self._inside(node, node.users)) < len(node.users)
@@ -150,7 +161,7 @@ class Groups:
 
     def _stand_ins(self, node: Node, users: list[Node]) -> list[Node] | None:
         """The nodes to look at in place of `node`, or None if a group ends at `node`."""
-        if is_dynamic_quantization(node) or op_name(node) in self.rules.passed_over:
+        if is_dynamic_quantization(node):
             return users
         twins = same_dequantizations(node) if is_dequantize(node) else []
         readers = self._inside(node, [*users, *(user for twin in twins for user in twin.users)])

@@ -113,6 +113,7 @@ def diagnose(
             else made-up ones.
         prompt: In place of inputs, for a language model: a text, which the reference continues.
         tokenizer: For `prompt`: an object, a file, a folder or a name.
+        chat: Put `prompt` into the tokenizer's chat template, as a user's turn.
         new_tokens: How many follow the prompt. 8 by default.
         recipe: An `ExportRecipe`, which then quantizes and lowers.
         lowering: Which of a recording's lowerings, counted from 1.

@@ -223,6 +223,11 @@ OPTIONS = {
         _FOR_A_PROMPT,
         flag=Flag(str, "For --prompt: its tokenizer's file, folder or Hugging Face name."),
     ),
+    "chat": Option(
+        _BUILD,
+        _FOR_A_PROMPT,
+        flag=Flag(bool, "Put --prompt into the tokenizer's chat template, as a user's turn."),
+    ),
     "new_tokens": Option(
         _BUILD, _FOR_A_PROMPT, flag=Flag(int, "How many tokens follow --prompt. 8 by default.")
     ),

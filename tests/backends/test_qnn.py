@@ -1,6 +1,7 @@
 """QNN's chips, its other processors, and its 16-bit recipes."""
 
 import pickle
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,6 +13,8 @@ from benchmarks import architectures
 from benchmarks.faults import Fault, planted
 from benchmarks.models import SMALL
 from ettap.backends.qnn import QNN, htp_version
+from ettap.conformance.checks import ConformanceChecks
+from ettap.conformance.probes import Attention
 from tests.support import lossy, wrong_cases
 from tests.support.backends import available
 from tests.support.nets import Function, mlp
@@ -298,3 +301,49 @@ def test_a_cancellation_is_found_behind_values_that_are_exact():
     report = ettap.diagnose(model, (x[None],), backend="qnn", repeat=1)
 
     assert named(report) == [("shift", "precision")]
+
+
+def split_into_heads(quantized=False):
+    return QNN.variants["use_mha2sha"](quantized)
+
+
+@pytest.mark.parametrize(("key_heads", "tokens"), [(4, 3), (2, 3), (2, 1), (1, 3)])
+def test_not_even_forced_taps_spoil_the_split_into_heads(key_heads, tokens):
+    model = Attention(key_heads=key_heads).eval()
+    inputs = model.example_inputs(tokens)
+
+    def outputs(partitioner):
+        exported = {"forward": torch.export.export(model, inputs)}
+        return ettap.run(QNN.lower(exported, [partitioner], None, None).to_executorch(), inputs)[0]
+
+    plain = outputs(split_into_heads())
+    with pytest.warns(ettap.EttapWarning) as notices:
+        forced = outputs(ettap.TappingPartitioner(split_into_heads(), ettap.taps.everything()))
+
+    torch.testing.assert_close(plain, model(*inputs), atol=0.01, rtol=0)
+    assert torch.equal(outputs(ettap.TappingPartitioner(split_into_heads())), plain)
+    assert torch.equal(forced, plain)
+    assert any("could make the backend compute wrongly" in str(n.message) for n in notices)
+
+
+@pytest.mark.parametrize("recipe", [None, "16a8w"])
+def test_an_attention_that_is_split_into_heads_is_healthy_until_a_fault_is_planted(recipe):
+    model = Attention().eval()
+    case = model, model.example_inputs()
+    options = {"partitioner": split_into_heads(bool(recipe)), "quantize": recipe, "repeat": 1}
+
+    healthy = ettap.diagnose(*case, **options)
+    with planted(Fault("key", "weight", 0.3), backend="qnn"):
+        faulty = ettap.diagnose(*case, **options)
+
+    assert_healthy(healthy)
+    assert healthy.fidelity == "bitwise"
+    assert named(faulty) == [("key", "backend")]
+
+
+def test_the_checks_notice_taps_that_spoil_the_split_into_heads():
+    careless = replace(QNN, fusion=replace(QNN.fusion, barred=lambda graph, specs: set()))
+
+    result = ConformanceChecks(careless).check("results")
+
+    assert result.status == "failed"

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import torch
 from executorch.exir import ExecutorchProgramManager
+from executorch.exir.backend.partitioner import Partitioner
 from executorch.exir.lowered_backend_module import get_lowered_submodules
 from torch import Tensor, nn
 
@@ -17,6 +18,7 @@ from ettap.conformance.probes import (
     CONSUMERS,
     PRODUCERS,
     RIGHT_DB,
+    Attention,
     Pairs,
     Siblings,
     probe_input,
@@ -91,9 +93,8 @@ def check_backend(
 class _WithRules(TappingPartitioner):
     """A tapping partitioner with the fusion rules of the backend under test."""
 
-    def __init__(self, backend: Backend, is_quantized: bool) -> None:
-        assert backend.partitioner is not None
-        super().__init__(backend.partitioner(is_quantized))
+    def __init__(self, backend: Backend, inner: Partitioner) -> None:
+        super().__init__(inner)
         self._rules = backend.fusion
 
     def rules_for(self, backend_id: str) -> FusionRules:
@@ -108,8 +109,10 @@ class _Probe:
         kit: "ConformanceChecks",
         make: Callable[[], tuple[nn.Module, Any]],
         recipe: str | None = None,
+        partitioner: Callable[[bool], Partitioner] | None = None,
     ) -> None:
         self._kit, self._is_quantized = kit, recipe is not None
+        self._partitioner = partitioner or kit.backend.partitioner
         with torch.random.fork_rng(devices=[]), torch.no_grad():
             torch.manual_seed(0)
             model, self.inputs = make()
@@ -119,7 +122,8 @@ class _Probe:
             ).exported
 
     def _lower(self, *, tapped: bool) -> ExecutorchProgramManager:
-        wrapper = _WithRules(self._kit.backend, self._is_quantized)
+        assert self._partitioner is not None
+        wrapper = _WithRules(self._kit.backend, self._partitioner(self._is_quantized))
         partitioners = [wrapper if tapped else wrapper.inner]
         return Lowering(self._kit.backend, partitioners).program({"forward": self._exported})
 
@@ -191,7 +195,14 @@ class ConformanceChecks:
     @cached_property
     def _probes(self) -> dict[str, _Probe]:
         recipes = [self._plainest, *(r for r in ("int8", "16a8w") if r in self.backend.quantizers)]
-        return {r or "float": _Probe(self, lambda: (Siblings(), probe_input()), r) for r in recipes}
+        found = {
+            r or "float": _Probe(self, lambda: (Siblings(), probe_input()), r) for r in recipes
+        }
+        for setting, partitioner in self.backend.variants.items():
+            for recipe in (recipes[0], recipes[-1]):
+                label = f"{recipe or 'float'} with {setting}"
+                found[label] = _Probe(self, _attention, recipe, partitioner)
+        return found
 
     def _arrival(self) -> Iterator[str]:
         for label, probe in self._probes.items():
@@ -270,6 +281,11 @@ class ConformanceChecks:
             return []
         half = len(pairs) // 2
         return self._missed(pairs[:half]) + self._missed(pairs[half:]) if half else list(pairs)
+
+
+def _attention() -> tuple[nn.Module, Any]:
+    model = Attention()
+    return model, model.example_inputs()
 
 
 def _delegates(program: ExecutorchProgramManager) -> list[Any]:

@@ -66,6 +66,53 @@ class Siblings(nn.Module):
         return result
 
 
+class Attention(nn.Module):
+    """A language model's attention as NPUs want it: 1x1 convolutions, and the past as an input."""
+
+    def __init__(self, heads: int = 4, key_heads: int = 2, size: int = 8) -> None:
+        super().__init__()
+        self.heads, self.key_heads, self.size = heads, key_heads, size
+        self.query, self.key, self.value, self.out = (
+            nn.Conv2d(heads * size, count * size, 1, bias=False)
+            for count in (heads, key_heads, key_heads, heads)
+        )
+
+    def example_inputs(self, tokens: int = 3, past: int = 5) -> tuple[Tensor, ...]:
+        angles = torch.rand(tokens, self.size // 2) * 6
+        mask = torch.full((1, 1, tokens, past + tokens), -20.0).triu(past + 1)
+        keys = torch.randn(1, self.key_heads, self.size, past)
+        values = torch.randn(1, self.key_heads, past, self.size)
+        x = torch.randn(1, tokens, self.heads * self.size)
+        return x, angles.cos(), angles.sin(), mask, keys, values
+
+    def forward(
+        self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor, keys: Tensor, values: Tensor
+    ) -> Tensor:
+        tokens = x.shape[1]
+        image = x.reshape(1, tokens, 1, -1).transpose(1, 3)
+
+        def by_head(projection: nn.Module) -> Tensor:
+            rows: Tensor = projection(image).permute(0, 3, 1, 2).squeeze(-1)
+            return rows.view(1, tokens, -1, self.size).transpose(1, 2)
+
+        def rotated(heads: Tensor) -> Tensor:
+            low, high = heads[..., : self.size // 2], heads[..., self.size // 2 :]
+            return torch.cat([low * cos - high * sin, low * sin + high * cos], -1)
+
+        def for_each_head(shared: Tensor) -> Tensor:
+            if self.heads == self.key_heads:
+                return shared
+            copies = shared[:, :, None].expand(-1, -1, self.heads // self.key_heads, -1, -1)
+            return copies.reshape(1, self.heads, *shared.shape[2:])
+
+        keys = torch.cat([keys, rotated(by_head(self.key)).transpose(2, 3)], -1)
+        values = torch.cat([values, by_head(self.value)], 2)
+        scores = rotated(by_head(self.query)) @ for_each_head(keys) / self.size**0.5
+        mixed = (scores + mask).softmax(-1) @ for_each_head(values)
+        result: Tensor = self.out(mixed.transpose(1, 2).reshape(1, tokens, 1, -1).transpose(1, 3))
+        return result
+
+
 class Pairs(nn.Module):
     """A model with each pair of operators on a branch of its own, with an output of its own."""
 

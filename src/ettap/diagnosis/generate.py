@@ -24,7 +24,8 @@ def with_prompt(job: Job) -> Job:
     for name, method in job.methods.items():
         if interface := Interface.of(slots_of_graph(method.subject.exported)):
             job.progress("Continuing the prompt in PyTorch")
-            tokenizer = Tokenizer.of(job.options.get("tokenizer") or _own_tokenizer(method))
+            given = job.options.get("tokenizer") or _own_tokenizer(method)
+            tokenizer = Tokenizer.of(given, is_chat=job.options.get("chat", False))
             methods[name] = _prompted(method, interface, text, tokenizer, count)
     if not any(method.prompt for method in methods.values()):
         raise EttapError(

@@ -1,6 +1,6 @@
 """Build the manifest of a finished program, and check that it can be trusted."""
 
-from collections.abc import Iterator
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,9 +10,9 @@ from torch.fx import Node
 
 from ettap import _upstream
 from ettap.backends import backend_for
-from ettap.backends.base import PORTABLE
+from ettap.backends.base import PORTABLE, CompileSpecs
 from ettap.errors import EttapError, MissingTapError
-from ettap.etrecord.instructions import InstructionDescriber
+from ettap.etrecord.instructions import EmittedInstruction, InstructionDescriber
 from ettap.etrecord.late_passes import late_reads
 from ettap.etrecord.manifest import Instruction, Manifest, Record, skipped_taps
 from ettap.etrecord.plans import plan_of
@@ -59,11 +59,14 @@ def describe(program: ExecutorchProgramManager, method: str) -> Record:
         )
     graph = program.exported_program(method).graph
     describer = InstructionDescriber(program, method, snapshot)
-    instructions = tuple(_with_arithmetic(describer))
+    calls = filter(is_delegate_call, describer.graph.nodes)
+    specs = {call.meta["debug_handle"]: lowered_module(call).compile_specs for call in calls}
+    instructions = tuple(_with_arithmetic(item, specs) for item in describer.instructions())
     if not snapshot.by_wrapper:
         _refuse_spoiled(list(describer.spoiled(instructions)))
     reference = snapshot.program()
-    skipped = tuple(n for n in skipped_taps(reference, instructions) if n not in snapshot.twins)
+    untapped = skipped_taps(reference, instructions, specs)
+    skipped = tuple(name for name in untapped if name not in snapshot.twins)
     held = _held(graph)
     late = tuple(late_reads(graph, instructions, describer.twin, plan, reference))
     instructions = tuple(_with_quantization(item, reference) for item in instructions)
@@ -84,14 +87,11 @@ def describe(program: ExecutorchProgramManager, method: str) -> Record:
     return Record(manifest, reference)
 
 
-def _with_arithmetic(describer: InstructionDescriber) -> Iterator[Instruction]:
-    calls = filter(is_delegate_call, describer.graph.nodes)
-    modules = {call.meta["debug_handle"]: lowered_module(call) for call in calls}
-    for item in describer.instructions():
-        arithmetic = PORTABLE
-        if item.kind == "delegate":
-            arithmetic = backend_for(item.name).arithmetic(modules[item.id].compile_specs)
-        yield Instruction(**vars(item), arithmetic=arithmetic)
+def _with_arithmetic(item: EmittedInstruction, specs: Mapping[int, CompileSpecs]) -> Instruction:
+    arithmetic = PORTABLE
+    if item.kind == "delegate":
+        arithmetic = backend_for(item.name).arithmetic(specs[item.id])
+    return Instruction(**vars(item), arithmetic=arithmetic)
 
 
 def _with_quantization(instruction: Instruction, reference: ExportedProgram) -> Instruction:

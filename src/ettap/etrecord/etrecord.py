@@ -129,5 +129,5 @@ def load_record(path: StrPath) -> Record:
         ) from error
     _restore(reference := etrecord.edge_dialect_program, manifest)
     if manifest.skipped is None:
-        manifest = replace(manifest, skipped=skipped_taps(reference, manifest.instructions))
+        manifest = replace(manifest, skipped=skipped_taps(reference, manifest.instructions, {}))
     return Record(manifest, reference, [_upstream.inputs_of(etrecord), *later])

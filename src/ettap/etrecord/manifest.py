@@ -1,6 +1,6 @@
 """The manifest: which node of the reference graph each output of each instruction is."""
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -107,15 +107,19 @@ class Record:
 
 
 def skipped_taps(
-    reference: ExportedProgram, instructions: Sequence[Instruction]
+    reference: ExportedProgram,
+    instructions: Sequence[Instruction],
+    compile_specs: Mapping[int, Sequence[Any]],
 ) -> tuple[str, ...]:
-    """The ends of fused groups that the delegates do not put out."""
+    """The ends of fused groups that the delegates do not put out. The specs are by instruction."""
     nodes = {node.name: node for node in reference.graph.nodes}
     constants = constant_nodes(reference.graph, reference.graph_signature)
     skipped: list[str] = []
     for item in (item for item in instructions if item.kind == "delegate"):
         inside = {nodes[name]: item.name for name in item.nodes if name in nodes}
-        groups = Groups(backend_for(item.name).fusion, inside, constants)
+        rules = backend_for(item.name).fusion
+        barred = rules.barred(reference.graph, compile_specs.get(item.id, ()))
+        groups = Groups(rules, inside, constants, barred)
         shown = {output.node for output in item.outputs}
         skipped += (n.name for n in default_placement(inside, groups).taps if n.name not in shown)
     return tuple(skipped)

@@ -64,6 +64,7 @@ class Options(TypedDict, total=False):
     lowering: int | None
     prompt: str | None
     tokenizer: Any
+    chat: bool
     new_tokens: int | None
     cache: bool
     trust: bool

@@ -14,11 +14,13 @@ import torch
 from executorch.exir import EdgeProgramManager, to_edge, to_edge_transform_and_lower
 from executorch.exir.backend.partitioner import Partitioner
 from torch.export import ExportedProgram
+from torch.fx import Graph, Node
 
 from ettap import _upstream
 from ettap._files import scratch
 from ettap.backends.base import Arithmetic, Backend, Payload, Step
 from ettap.backends.generic import ACTIVATIONS, GENERIC_FUSION
+from ettap.backends.qnn.heads import inside_the_split
 from ettap.errors import EttapError, first_line
 from ettap.passes.graph.fusion import Fusion, FusionRules
 from ettap.passes.graph.nodes import all_operators, arguments_of, is_dequantize, op_name
@@ -106,13 +108,13 @@ def _chipset(chip: str) -> Any:
     return known[name]
 
 
-def _htp_partitioner(chip: str, *, use_fp16: bool) -> Partitioner:
+def _htp_partitioner(chip: str, *, use_fp16: bool, **settings: Any) -> Partitioner:
     chipset = _chipset(chip)
     from executorch.backends.qualcomm.partition.qnn_partitioner import QnnPartitioner
     from executorch.backends.qualcomm.utils import utils
 
     options = utils.generate_htp_compiler_spec(use_fp16=use_fp16)
-    return QnnPartitioner(utils.generate_qnn_executorch_compiler_spec(chipset, options))
+    return QnnPartitioner(utils.generate_qnn_executorch_compiler_spec(chipset, options, **settings))
 
 
 @functools.cache
@@ -126,13 +128,13 @@ def _has_fp16(chip: str) -> bool:
         return bool(partitioner(edge.exported_program()).partition_tags)
 
 
-def _partitioner(chip: str, quantized: bool) -> Partitioner:
+def _partitioner(chip: str, quantized: bool, **settings: Any) -> Partitioner:
     if not quantized and chip != _DEFAULT_CHIP and not _has_fp16(chip):
         raise EttapError(
             f"The {chip}'s HTP has no fp16, so QNN would take no layer of a float model. Pass "
             'quantize="8a8w" (--quantize 8a8w), or choose another chip.'
         )
-    return _htp_partitioner(chip, use_fp16=not quantized)
+    return _htp_partitioner(chip, use_fp16=not quantized, **settings)
 
 
 def _check_16_bit_products(programs: dict[str, ExportedProgram], specs: Sequence[Any]) -> None:
@@ -198,6 +200,7 @@ def _defaults(chip: str) -> dict[str, Any]:
     """The fields of a `Backend` that depend on the chip. They hold its name, and so pickle."""
     return {
         "partitioner": functools.partial(_partitioner, chip),
+        "variants": {"use_mha2sha": functools.partial(_partitioner, chip, use_mha2sha=True)},
         "quantizers": {
             name: functools.partial(_quantizer, chip, bits) for name, bits in _RECIPES.items()
         },
@@ -236,6 +239,11 @@ def _arithmetic(compile_specs: Sequence[Any]) -> Arithmetic:
     """What was measured on the HTP excuses neither the GPU nor the LPAI. Old records name none."""
     is_htp = not compile_specs or htp_version(compile_specs) is not None
     return _HTP if is_htp else Arithmetic(is_known=False)
+
+
+def _barred(graph: Graph, compile_specs: Sequence[Any]) -> set[Node]:
+    options = _options(compile_specs)
+    return inside_the_split(graph) if options and options.use_mha2sha else set()
 
 
 def _libraries(compile_specs: Sequence[Any], android: bool) -> list[Path]:
@@ -290,7 +298,7 @@ QNN = Backend(
     has_steady_payload=False,
     # Outputs are bound in the order in which they are written, and the pass that joins transposes
     # moves them: one that is an output shifts its neighbours into each other's tensors.
-    fusion=FusionRules(_FUSIONS, passed_over={"permute_copy"}, copy="view_copy"),
+    fusion=FusionRules(_FUSIONS, passed_over={"permute_copy"}, barred=_barred, copy="view_copy"),
     set_up=_set_up,
     lower=_lower,
     script_set_up=_SCRIPT_SET_UP,
