@@ -10,8 +10,8 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from ettap import _upstream
+from ettap._cpython import libraries_not_collected
 from ettap._files import StrPath, space_checked
-from ettap._garbage import libraries_not_collected
 from ettap.backends import backend_of, known_backends
 from ettap.diagnosis.accuracy import with_float_score
 from ettap.diagnosis.added_calls import ablated_with_added_calls

@@ -8,6 +8,7 @@ import typer
 from typer import Option
 
 import ettap
+from ettap._cpython import on_a_roomy_stack
 from ettap.cli import backends, commands, devices, diagnosing, reducing, watching
 from ettap.cli.ending import end_quickly, exit_code_of
 
@@ -57,5 +58,5 @@ def _options(
 def main() -> None:
     codes: list[int] = []
     atexit.register(lambda: end_quickly(*codes))  # The first to be registered is called last.
-    codes.append(exit_code_of(lambda: app(prog_name="ettap")))
+    codes.append(exit_code_of(lambda: on_a_roomy_stack(lambda: app(prog_name="ettap"))))
     sys.exit(*codes)

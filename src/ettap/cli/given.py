@@ -16,8 +16,8 @@ from typing import Any
 import typer
 
 from ettap._cache import UserCache, account_key
+from ettap._cpython import import_for_good
 from ettap._files import existing, scratch
-from ettap._garbage import import_for_good
 from ettap._logs import output_hidden
 from ettap._processes import cores, line_of
 from ettap.cli.commands import command_of

@@ -16,6 +16,7 @@ from typing import Any
 import psutil
 import torch
 
+from ettap._cpython import on_a_roomy_stack
 from ettap._files import scratch
 from ettap._janitor import is_alive, kill
 from ettap._limits import GIB
@@ -115,7 +116,7 @@ class BackgroundBuild(contextlib.ExitStack):
                     gc.freeze()  # Or collecting would copy most of the parent's memory.
                     torch.set_num_threads(1)
                     _let_go_of_descriptors()
-                    _build(begun, request, self._folder)
+                    on_a_roomy_stack(partial(_build, begun, request, self._folder))
             finally:
                 end_at_once(0)
         os.waitpid(child, 0)

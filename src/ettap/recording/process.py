@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ettap._garbage import libraries_not_collected
+from ettap._cpython import libraries_not_collected, on_a_roomy_stack
 from ettap._logs import output_hidden
 from ettap.errors import EttapError, first_line
 from ettap.recording.exchange import (
@@ -73,7 +73,7 @@ class CommandProcess(WatchedProcess):
         self._has_ended = True
         try:
             with unheard(), output_hidden(), libraries_not_collected():
-                said = summary()
+                said = on_a_roomy_stack(summary)
         except EttapError as error:
             said = Summary(str(error))
         except Exception as error:

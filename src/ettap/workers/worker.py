@@ -20,8 +20,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ettap import _processes, _watch
+from ettap._cpython import import_for_good, on_a_roomy_stack
 from ettap._files import is_out_of_space
-from ettap._garbage import import_for_good
 
 NO_SPACE = 28
 """The status of a job that could not write."""
@@ -90,6 +90,10 @@ def _in_a_fork(folder: Path, work: bytes, answers: int) -> int:
 
 def serve() -> None:
     """The command line names a module to import while there is no job yet."""
+    on_a_roomy_stack(_serve)
+
+
+def _serve() -> None:
     jobs, answers = open(os.dup(0), "rb"), os.dup(1)  # noqa: SIM115
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     own_log = os.dup(2)
