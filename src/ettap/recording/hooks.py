@@ -15,6 +15,8 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from ettap._cpython import on_a_roomy_stack
+
 Call = Callable[[], Any]
 Listener = Callable[[str, Call, dict[str, Any]], Any]
 """Is given the event, the call that is not yet made, and its arguments, which it may replace.
@@ -87,7 +89,7 @@ def unheard() -> Iterator[None]:
 def _told(event: str, call: Call, arguments: dict[str, Any]) -> Any:
     for listener in (each for each in [*_LISTENERS] if each not in _DEAF.get()):
         call = functools.partial(listener, event, call, arguments)
-    return call()
+    return on_a_roomy_stack(call)
 
 
 class _HookingFinder:
