@@ -344,6 +344,43 @@ class Thrice(ExportPass):
     assert named(ettap.Report.load("r.json")) == [("own", "pass")], done.output
 
 
+def test_the_packages_that_define_its_operators_are_imported_again(tmp_path, monkeypatch):
+    (installed := tmp_path / "site-packages").mkdir()
+    (installed / "by_decorator.py").write_text("""
+import torch
+@torch.library.custom_op("of_a_package::twice", mutates_args=())
+def twice(x: torch.Tensor) -> torch.Tensor:
+    return x + x
+twice.register_fake(torch.empty_like)
+""")
+    (installed / "by_library.py").write_text("""
+import torch
+library = torch.library.Library("of_another", "DEF")
+library.define("twice(Tensor x) -> Tensor")
+library.impl("twice", lambda x: x + x, "CompositeExplicitAutograd")
+""")
+    use = """
+import by_decorator, by_library
+from executorch.exir.dialects._ops import ops
+from executorch.exir.pass_base import ExportPass
+both = lambda self, x: torch.ops.of_another.twice(torch.ops.of_a_package.twice(x))
+model.add_module("own", nets.Function(both))
+class Twice(ExportPass):
+    def call_operator(self, op, args, kwargs, meta):
+        op, args = (ops.edge.aten.mul.Scalar, (*args, 2.0)) if "twice" in str(op) else (op, args)
+        return super().call_operator(op, args, kwargs, meta)
+"""
+    flow = "to_edge_transform_and_lower(exported, [Twice()], [XnnpackPartitioner()])"
+    script(flow=flow, before=use)
+    monkeypatch.syspath_prepend(installed)
+    monkeypatch.setenv("PYTHONPATH", str(installed), prepend=os.pathsep)
+
+    done = command("diagnose", "--json", "r.json", *EXPORT)
+
+    report = ettap.Report.load("r.json")
+    assert report.verdict == "healthy" and "cannot be read" not in done.output, done.output
+
+
 @pytest.mark.parametrize(
     "text, message",
     [

@@ -7,8 +7,9 @@ import contextlib
 import functools
 import importlib
 import re
+import sys
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import cloudpickle
@@ -34,6 +35,7 @@ Kernels = Mapping[str, Mapping[str, Callable[..., Any]]]
 """For each operator, such as "my_ops::mul3.out", its Python functions by dispatch key."""
 
 _NAMESPACE = re.compile(r"(torch|exir)\.ops\b\.?(.*)")
+_REGISTRATION = re.compile(r"registered at (.+\.py):\d+")
 _DEFINED: list[Any] = []
 """An operator lasts as long as its `Library` object."""
 
@@ -200,6 +202,22 @@ def sparing_live_classes() -> dict[int, Callable[..., Any]]:
         return kind if kind in alive.values() else fill(kind, state)
 
     return {id(make): made, id(fill): filled}
+
+
+def modules_that_define(targets: Iterable[Any]) -> list[types.ModuleType]:
+    """Those whose import defines or implements the operators that these nodes call."""
+    operators = {each._op if isinstance(each, EdgeOpOverload) else each for each in targets}
+    names = {op.name() for op in operators if getattr(op, "namespace", "aten") != "aten"}
+    files = {OPDEFS[name]._init_fn.__globals__.get("__file__") for name in names if name in OPDEFS}
+    for name in names.intersection(torch._C._dispatch_get_all_op_names()):
+        files.update(_REGISTRATION.findall(torch._C._dispatch_dump(name)))
+    loaded = (each for each in list(sys.modules.values()) if type(each) is types.ModuleType)
+    return [module for module in loaded if vars(module).get("__file__", "") in files - {None}]
+
+
+def is_undefined(target: Any) -> bool:
+    """Whether it is the stub that reading an ETRecord leaves for an operator that is not here."""
+    return getattr(target, "__qualname__", "").endswith("<locals>.fake_op")
 
 
 class PythonOperators:

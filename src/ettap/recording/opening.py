@@ -14,7 +14,7 @@ from torch.export import ExportedProgram
 
 from ettap._files import scratch
 from ettap._logs import logs_hidden
-from ettap._upstream import copy_without_weights, pytree
+from ettap._upstream import copy_without_weights, pickling, pytree
 from ettap.backends import backend_for
 from ettap.errors import ErrorSite, EttapError, NodeAtHand, StageError, first_line
 from ettap.etrecord.etrecord import load_record
@@ -25,6 +25,7 @@ from ettap.lowering.recorded import Export, RecordedLowering, Step
 from ettap.lowering.tapped import TappedProgram
 from ettap.model.exported import load_pt2
 from ettap.partitioner_wrappers.relowering import WholeModule
+from ettap.passes.graph.nodes import all_operators
 from ettap.recording.file import FileContent, is_of_this_account
 from ettap.recording.format import (
     StoredFailure,
@@ -50,6 +51,7 @@ _DEFINED_BY = {
     "llama": "executorch.extension.llm.custom_ops.custom_ops",
     "torchao": "torchao.quantization",
     "quantized_decomposed": "executorch.exir.passes._quant_patterns_and_replacements",
+    "coreml": "executorch.examples.models.llama.source_transformation.sdpa",
     "cortex_m": "executorch.backends.cortex_m.ops.operators",
     "et_vk": "executorch.backends.vulkan.custom_ops_lib",
 }
@@ -223,7 +225,10 @@ def _modules_needed_by(graph: Path) -> list[str]:
 
 
 def _reference_in(etrecord: Path) -> ExportedProgram:
-    return load_record(etrecord).reference
+    reference = load_record(etrecord).reference
+    if any(pickling.is_undefined(node.target) for node in all_operators(reference.graph_module)):
+        raise EttapError("It needs an operator that is not defined here.")
+    return reference
 
 
 def _program(stored: StoredPte) -> StoredProgram:

@@ -135,9 +135,10 @@ class _Storer:
         methods = {name: self._method(name) for name in recorded.methods}
         program = self._pte(outcome) if isinstance(outcome, LoweredProgram) else None
         kinds = [type(unwrapped(p)) for step in recorded.steps for p in step.partitioners.values()]
-        exports = self._exports.items()
+        exports, imports = self._exports.items(), WorkerImports.of_this_process(kinds)
+        graphs = (*recorded.edges.values(), *(each.program for _, each in exports))
         self._pickle(
-            imports=vars(WorkerImports.of_this_process(kinds)),
+            imports=vars(imports.with_the_operators_of(graphs)),
             operators=users_operators(),
             graphs=({n: (e.program, e.float_program) for n, e in exports}, dict(recorded.edges)),
             steps=(users_backends(), {name: getattr(recorded, name) for name in STEPS}),

@@ -4,14 +4,17 @@ import contextlib
 import functools
 import importlib
 import sys
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from executorch.exir import to_edge
+from torch.export import ExportedProgram
 
+from ettap._upstream import pickling
 from ettap.backends import backend_named, known_backends
-from ettap.workers.users_code import LIBRARIES
+from ettap.passes.graph.nodes import all_operators
+from ettap.workers.users_code import LIBRARIES, are_users
 
 # Importing one of these may start threads, or reach the network.
 _ONLY_IF_USED = ("executorch.backends.", "executorch.examples.", "coremltools")
@@ -46,6 +49,13 @@ class WorkerImports:
         return WorkerImports(
             blocked, sorted(map(str, torch.ops.loaded_libraries)), modules, backends
         )
+
+    def with_the_operators_of(self, programs: Iterable[ExportedProgram]) -> "WorkerImports":
+        """Any installed package may define some. Those of the user's own code are pickled."""
+        nodes = (node for each in programs for node in all_operators(each.graph_module))
+        homes = pickling.modules_that_define(node.target for node in nodes)
+        names = (module.__name__ for module in homes if not are_users(vars(module)))
+        return replace(self, modules=list(dict.fromkeys((*self.modules, *names))))
 
     def load(self) -> None:
         """What is missing here shows when a value that needs it is read."""
