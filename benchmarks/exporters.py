@@ -10,8 +10,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -41,6 +41,11 @@ with planted(Fault(module, kind, 0.3, planted=1), backend=backend):  # A fix lea
 """
 _ETTAP = [sys.executable, "-m", "ettap"]
 _SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_ON_XNNPACK = (
+    "model.use_sdpa_with_kv_cache=True",
+    *("quantization.qmode=8da4w", "quantization.group_size=32"),
+    *("backend.xnnpack.enabled=True", "backend.xnnpack.extended_ops=True"),
+)
 _PROMPT = ["--prompt", "The capital of France is", "--new-tokens", "3"]
 
 
@@ -54,6 +59,15 @@ class Case:
     flags: list[str] = field(default_factory=list)
     kind: str = "weight"
     backend: str = "xnnpack"
+
+    def with_the_fault(self) -> "Case":
+        planting = [sys.executable, "-c", _WITH_A_FAULT, self.backend, self.module, self.kind]
+        return replace(self, command=[*planting, *self.command])
+
+    def diagnosed(self, folder: Path) -> ettap.Report:
+        words = [*_ETTAP, "diagnose", "--json", "r.json", *self.flags, "--", *self.command]
+        _run(folder, words, (0, 1, 3))
+        return ettap.Report.load(folder / "r.json")
 
 
 @dataclass(frozen=True)
@@ -83,22 +97,26 @@ def _tiny_tokenizer(folder: Path) -> Path:
     return path
 
 
-def export_llm(folder: Path, small: bool) -> Case:
+def export_llm(
+    folder: Path, small: bool, settings: Sequence[str] = _ON_XNNPACK, blocks: int = 1
+) -> Case:
+    """SmolLM2-135M; or if `small`, a tiny Llama of so many blocks."""
     from benchmarks import llama
 
-    model = llama.llama(1, custom_ops=False, vocab_size=64) if small else llama.pretrained(_SMOL)
+    if small:
+        model = llama.llama(blocks, custom_ops=False, vocab_size=64)
+    else:
+        model = llama.pretrained(_SMOL)
     sizes = ("dim", "hidden_dim", "n_heads", "n_kv_heads", "n_layers", "vocab_size", "rope_theta")
     params = {name: getattr(model.params, name) for name in sizes} | {"use_hf_rope": True}  # type: ignore[union-attr]
     (folder / "params.json").write_text(json.dumps(params))
     weights = {k: v for k, v in model.state_dict().items() if "cache" not in k}
     torch.save(weights, folder / "weights.pth")
-    settings = [
+    command = [
+        *("python", "-m", "executorch.extension.llm.export.export_llm"),
         *("base.checkpoint=weights.pth", "base.params=params.json", "export.output_name=llm.pte"),
-        *("model.use_kv_cache=True", "model.use_sdpa_with_kv_cache=True"),
-        *("quantization.qmode=8da4w", "quantization.group_size=32"),
-        *("backend.xnnpack.enabled=True", "backend.xnnpack.extended_ops=True"),
+        *("model.use_kv_cache=True", *settings),
     ]
-    command = ["python", "-m", "executorch.extension.llm.export.export_llm", *settings]
     flags = [*_PROMPT, "--tokenizer", str(_tiny_tokenizer(folder)) if small else _SMOL]
     return Case(command, "llm.pte", "layers.0.feed_forward.w2", flags, "scale")
 
@@ -226,7 +244,7 @@ def _run(
     folder: Path, words: list[str], codes: tuple[int, ...] = (0,)
 ) -> subprocess.CompletedProcess[str]:
     (settings := folder / "settings").mkdir(exist_ok=True)
-    environment = os.environ | _QUIET | {"YOLO_CONFIG_DIR": str(settings)}
+    environment = _QUIET | os.environ | {"YOLO_CONFIG_DIR": str(settings)}
     environment["PYTHONPATH"] = os.pathsep.join([str(_ROOT / "src"), str(_ROOT)])
     environment["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     done = subprocess.run(words, cwd=folder, env=environment, capture_output=True, text=True)
@@ -256,8 +274,7 @@ def tried(name: str, folder: Path, *, small: bool) -> tuple[Case, Result]:
     watched, own_time = written([*diagnose, *command], (0, 1, 3))
     same = watched == alone or (False if written(case.command)[0] == alone else None)
 
-    faulty = [sys.executable, "-c", _WITH_A_FAULT, case.backend, case.module, case.kind]
-    faulty += case.command
+    faulty = case.with_the_fault().command
     flags = ["--save", "fix.json", "--out", "verified.pte", *case.flags]
     written([*_ETTAP, "record", "-o", "faulty.ettap", "--", *faulty])
     fixed = _run(folder, [*_ETTAP, "fix", "faulty.ettap", *flags], (0, 3))

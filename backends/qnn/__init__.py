@@ -19,10 +19,10 @@ from torch.fx import Graph, Node
 from ettap import _upstream
 from ettap._files import scratch
 from ettap.backends.base import Arithmetic, Backend, Payload, Step
-from ettap.backends.generic import ACTIVATIONS, GENERIC_FUSION
+from ettap.backends.qnn.fusion import PAIRS, is_inner
 from ettap.backends.qnn.heads import inside_the_split
 from ettap.errors import EttapError, first_line
-from ettap.passes.graph.fusion import Fusion, FusionRules
+from ettap.passes.graph.fusion import FusionRules
 from ettap.passes.graph.nodes import all_operators, arguments_of, is_dequantize, op_name
 from ettap.passes.restore_quantization import Grid
 
@@ -32,12 +32,6 @@ _FIRST_WITH_16_BIT_MATMUL = 73
 _SPEC_KEY = "qnn_compile_spec"
 _RECIPES = {"int8": "8a8w", "8a8w": "8a8w", "16a8w": "16a8w", "16a4w": "16a4w"}
 _MOVES = {"Transpose", "Quantize", "Dequantize", "Cast", "Convert"}
-_FUSIONS = (
-    *GENERIC_FUSION.pairs,
-    # Its passes put a view behind a linear layer, and the HTP fuses an activation across it.
-    Fusion({"linear"}, {"view_copy"}),
-    Fusion({"view_copy"}, ACTIVATIONS),
-)
 _HTP = Arithmetic(
     dtype="float16",  # The HTP has no fp32.
     wide_products=True,
@@ -298,7 +292,9 @@ QNN = Backend(
     has_steady_payload=False,
     # Outputs are bound in the order in which they are written, and the pass that joins transposes
     # moves them: one that is an output shifts its neighbours into each other's tensors.
-    fusion=FusionRules(_FUSIONS, passed_over={"permute_copy"}, barred=_barred, copy="view_copy"),
+    fusion=FusionRules(
+        PAIRS, passed_over={"permute_copy"}, is_inner=is_inner, barred=_barred, copy="view_copy"
+    ),
     set_up=_set_up,
     lower=_lower,
     script_set_up=_SCRIPT_SET_UP,

@@ -57,6 +57,11 @@ def is_move(node: Node) -> bool:
     return op_name(node).rstrip("_").removesuffix("_copy") in _MOVES
 
 
+def only_copies(node: Node) -> bool:
+    """Whether each element of its result is an element of an input."""
+    return is_move(node) or op_name(node).removesuffix("_copy") in ("select", "slice", "cat")
+
+
 def is_epilogue(node: Node) -> bool:
     """Whether `node` is commonly folded into the operator before it."""
     return _is_clamp(node) or "batch_norm" in op_name(node)

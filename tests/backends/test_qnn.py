@@ -303,6 +303,18 @@ def test_a_cancellation_is_found_behind_values_that_are_exact():
     assert named(report) == [("shift", "precision")]
 
 
+@pytest.mark.parametrize("activation", [lambda x: x * x.sigmoid(), nn.functional.gelu])
+def test_no_tap_parts_a_convolution_from_the_activation_behind_its_reshapes(activation):
+    def forward(self, x):
+        return self.out(activation(self.conv(x).permute(0, 3, 1, 2).squeeze(-1)))
+
+    model = Function(forward, conv=nn.Conv2d(64, 128, 1), out=nn.Linear(128, 64))
+
+    report = ettap.diagnose(model, (torch.randn(1, 64, 1, 1),), backend="qnn", repeat=1)
+
+    assert (report.verdict, report.fidelity) == ("healthy", "bitwise")
+
+
 def split_into_heads(quantized=False):
     return QNN.variants["use_mha2sha"](quantized)
 

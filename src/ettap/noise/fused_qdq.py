@@ -27,7 +27,7 @@ from ettap.noise.perturb import Perturbation
 from ettap.noise.rounding import Rounding
 from ettap.passes.graph.nodes import first_input, is_dequantize, is_quantize, is_tensor, op_name
 from ettap.passes.graph.qparams import is_static
-from ettap.passes.graph.stretches import calculates, computes
+from ettap.passes.graph.stretches import calculates, computes, only_copies
 
 
 class FusedStretch:
@@ -188,7 +188,7 @@ def _range_of(pair: Node, values: Values) -> tuple[Tensor, Tensor]:
 
 
 def _optional_pairs(stretch: Sequence[Node], rounding: Rounding) -> list[Node]:
-    """The dequantize nodes that a fused sum or activation may do without, in order."""
+    """The dequantize nodes that a fused sum, activation or move may do without, in order."""
     inside = {node for node in stretch[:-1] if node not in rounding.constants}
     return [
         node
@@ -196,7 +196,15 @@ def _optional_pairs(stretch: Sequence[Node], rounding: Rounding) -> list[Node]:
         if node in inside and is_dequantize(node) and is_static(node)
         if first_input(node) in inside and is_quantize(first_input(node))
         if any(op_name(user) in rounding.of(node).fuses_qdq_before for user in node.users)
+        or (all(map(only_copies, node.users)) and _rescales_moved_data(node))
     ]
+
+
+def _rescales_moved_data(pair: Node) -> bool:
+    """Whether its value had another scale, and has only been moved since."""
+    only_copiesd = is_quantize(first_input(pair)) and only_copies(_before(pair))
+    earlier = filter(is_dequantize, _before(pair).all_input_nodes) if only_copiesd else ()
+    return any(each.args[1:] != pair.args[1:] or _rescales_moved_data(each) for each in earlier)
 
 
 def _fixed(stretch: Sequence[Node], rounding: Rounding) -> set[Node]:
