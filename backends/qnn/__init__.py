@@ -280,7 +280,9 @@ def _read_payload(lowered: Any) -> Payload:
             [tensor.v2.name for tensor in config[side]]
             for side in ("inputTensors", "outputTensors")
         )
-        steps.append(Step(config["typeName"], inputs, outputs, config["typeName"] in _MOVES))
+        joins_heads = config["typeName"] == "Concat" and "_sha_concat" in outputs[0]
+        moves = config["typeName"] in _MOVES or joins_heads
+        steps.append(Step(config["typeName"], inputs, outputs, moves))
     written = [str(name) for step in steps for name in step.outputs]
     return Payload(steps, [name for name in written if name.startswith("output_")])
 

@@ -68,9 +68,8 @@ def with_a_branch_and_a_class_of_outputs():
         lambda: (*mlp(views=Function(lambda self, x: x.erf().view(8, 8).erf().view(4, 16))), {}),
         lambda: (*mlp(), {"taps": ettap.taps.modules("first")}),
         lambda: (*net(), {"tap_budget": 2000}),
-        pytest.param(lambda: (*mlp(), {"backend": "coreml"}), marks=pytest.mark.backends),
     ],
-    ids=["state", "branch", "int8", "8da4w", "views", "selector", "notices", "coreml"],
+    ids=["state", "branch", "int8", "8da4w", "views", "selector", "notices"],
 )
 def test_a_kept_build_gives_the_same_report(case):
     model, inputs, options = case()
@@ -79,6 +78,14 @@ def test_a_kept_build_gives_the_same_report(case):
 
     assert (first.builds > 1, second.builds) == (True, 1)
     assert but_for_builds(second) == but_for_builds(first)
+
+
+@pytest.mark.backends
+def test_nothing_is_kept_for_a_module_whose_program_has_a_random_identifier(cache):
+    """Its bytes are all that would show a change in the converter, and they never recur."""
+    report = ettap.diagnose(*mlp(), backend="coreml")
+
+    assert (report.verdict, list(cache.rglob("*.zip"))) == ("healthy", [])
 
 
 @pytest.mark.usefixtures("overlapped")

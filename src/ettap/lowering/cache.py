@@ -46,7 +46,7 @@ class BuildCache:
         recorded = lowering.recorded
         if not recorded or recorded.obstacle or not (cache := UserCache.of_this_account()):
             return None
-        modules = lowering.modules
+        modules, is_steady = lowering.modules, lowering.backend.has_steady_payload
         packages = tuple(sorted({*_PACKAGES, *(name.partition(".")[0] for name in modules or ())}))
         own = [*recorded.partitioners(lowering.method), recorded.backend_config]
         changes = lowering.partitioners, lowering.backend_config  # Before a build has used them.
@@ -54,7 +54,7 @@ class BuildCache:
             if recorded.file_digest:
                 key = ContentHash(packages, own).with_(recorded.file_digest)
                 key = key.with_(dict(recorded.edges)) if recorded.has_other_edges else key
-            elif modules and isinstance(recorded.outcome, LoweredProgram):
+            elif modules and is_steady and isinstance(recorded.outcome, LoweredProgram):
                 key = _content_of(recorded, packages)
             else:
                 return None
