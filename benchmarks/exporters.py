@@ -244,7 +244,8 @@ def _run(
     folder: Path, words: list[str], codes: tuple[int, ...] = (0,)
 ) -> subprocess.CompletedProcess[str]:
     (settings := folder / "settings").mkdir(exist_ok=True)
-    environment = _QUIET | os.environ | {"YOLO_CONFIG_DIR": str(settings)}
+    environment = os.environ | _QUIET | {"YOLO_CONFIG_DIR": str(settings)}
+    environment["QNN_SDK_ROOT"] = os.environ.get("QNN_SDK_ROOT", "")  # A set-up may be later.
     environment["PYTHONPATH"] = os.pathsep.join([str(_ROOT / "src"), str(_ROOT)])
     environment["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     done = subprocess.run(words, cwd=folder, env=environment, capture_output=True, text=True)

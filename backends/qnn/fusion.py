@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 from torch.fx import Node
 
-from ettap.backends.generic import ACTIVATIONS, GENERIC_FUSION
+from ettap.backends.generic import ACTIVATIONS, GENERIC_FUSION, RESHAPES
 from ettap.passes.graph.fusion import Fusion
 from ettap.passes.graph.nodes import first_input, op_name
 from ettap.passes.graph.stretches import only_copies
@@ -16,7 +16,6 @@ PAIRS = (
     Fusion({"view_copy"}, ACTIVATIONS),
 )
 _WEIGHTED = {"convolution", "linear"}
-_RESHAPES = {"permute_copy", "squeeze_copy", "unsqueeze_copy", "view_copy"}
 
 
 def is_inner(node: Node) -> bool:
@@ -52,9 +51,9 @@ def _is_before_the_activations_end(node: Node) -> bool:
     if op_name(node) == "sigmoid":
         return _is_gated(first_input(node))
     first = last = node
-    while op_name(first) in _RESHAPES and len(first_input(first).users) == 1:
+    while op_name(first) in RESHAPES and len(first_input(first).users) == 1:
         first = first_input(first)
-    while (reader := _only_reader(last)) and op_name(reader) in _RESHAPES:
+    while (reader := _only_reader(last)) and op_name(reader) in RESHAPES:
         last = reader
     is_activated = op_name(reader) in ACTIVATIONS if reader else _is_gated(last)
     return op_name(first) in _WEIGHTED and is_activated

@@ -211,8 +211,9 @@ def modules_that_define(targets: Iterable[Any]) -> list[types.ModuleType]:
     files = {OPDEFS[name]._init_fn.__globals__.get("__file__") for name in names if name in OPDEFS}
     for name in names.intersection(torch._C._dispatch_get_all_op_names()):
         files.update(_REGISTRATION.findall(torch._C._dispatch_dump(name)))
+    files.discard(None)
     loaded = (each for each in list(sys.modules.values()) if type(each) is types.ModuleType)
-    return [module for module in loaded if vars(module).get("__file__", "") in files - {None}]
+    return [module for module in loaded if vars(module).get("__file__") in files]
 
 
 def is_undefined(target: Any) -> bool:

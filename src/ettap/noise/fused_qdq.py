@@ -202,8 +202,8 @@ def _optional_pairs(stretch: Sequence[Node], rounding: Rounding) -> list[Node]:
 
 def _rescales_moved_data(pair: Node) -> bool:
     """Whether its value had another scale, and has only been moved since."""
-    only_copiesd = is_quantize(first_input(pair)) and only_copies(_before(pair))
-    earlier = filter(is_dequantize, _before(pair).all_input_nodes) if only_copiesd else ()
+    is_moved = is_quantize(first_input(pair)) and only_copies(_before(pair))
+    earlier = filter(is_dequantize, _before(pair).all_input_nodes) if is_moved else ()
     return any(each.args[1:] != pair.args[1:] or _rescales_moved_data(each) for each in earlier)
 
 
