@@ -184,6 +184,10 @@ class Backend:
     """As `partitioner`, with a setting that has an attention rewritten. The checks try each."""
     lower: Callable[..., EdgeProgramManager] = standard_lowering
     """Its flow, given each method's program, the partitioners, the passes and compile config."""
+    before_emitting: Callable[[ExportedProgram], None] = lambda program: None
+    """What its exporters do to each lowered method, in place, before `to_executorch`."""
+    compiles_methods_together: bool = False
+    """Whether a program's methods share their payloads, and so must be partitioned alike."""
     script: str | None = None
     """Python that defines `lower(program, quantized)` for a repro. The default is to pickle."""
     script_set_up: str = ""

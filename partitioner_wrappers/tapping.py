@@ -8,7 +8,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
 from ettap import _limits, _upstream
-from ettap._upstream.sinks import add_sinks
+from ettap._upstream.sinks import add_lasting_sinks, add_sinks
 from ettap.errors import EttapError, EttapWarning
 from ettap.partitioner_wrappers.wrapper import Specs, Wrapper, amended, is_amended
 from ettap.passes.graph.fusion import Groups
@@ -118,9 +118,13 @@ class TappingPartitioner(Wrapper):
             _tell(IN_BRANCHES)
 
         snapshot.twins |= self.twins_in(snapshot, taps)
-        copies = {tag: self.rules_for(specs[tag].backend_id).copy for tag in set(tags.values())}
+        rules = {tag: self.rules_for(specs[tag].backend_id) for tag in set(tags.values())}
         own = (twin for twin in taps if twin.name not in snapshot.twins)
-        add_sinks(program.graph_module, [showing(program, live[t], copies[tags[t]]) for t in own])
+        shown = [showing(program, live[twin], rules[tags[twin]].copy) for twin in own]
+        if any(each.needs_readers(program.graph) for each in rules.values()):
+            add_lasting_sinks(shown)
+        else:
+            add_sinks(program.graph_module, shown)
         # The runtime logs a split's pieces as one list, for which the Inspector has no rows.
         for twin in (*filter(_is_piece, outside), *filter(_is_never_logged, live)):
             if twin in live and twin not in tags and not _has_copy(live[twin]):
@@ -135,11 +139,12 @@ class TappingPartitioner(Wrapper):
         for backend_id in dict.fromkeys(specs[tag].backend_id for tag in tags.values()):
             rules = self.rules_for(backend_id)
             nodes = [node for node, tag in tags.items() if specs[tag].backend_id == backend_id]
+            settings = {node: specs[tags[node]].compile_specs for node in nodes}
             barred = {
                 node
-                for tag in {tags[node] for node in nodes}
-                for node in rules.barred(snapshot.graph, specs[tag].compile_specs)
-                if tags.get(node) == tag
+                for own in {id(each): each for each in settings.values()}.values()
+                for node in rules.barred(snapshot.graph, own)
+                if settings.get(node) is own
             }
             groups = Groups(rules, tags, constants, barred)
             if selection is None:

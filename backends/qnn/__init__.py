@@ -13,6 +13,7 @@ from unittest import mock
 import torch
 from executorch.exir import EdgeProgramManager, to_edge, to_edge_transform_and_lower
 from executorch.exir.backend.partitioner import Partitioner
+from executorch.exir.lowered_backend_module import get_lowered_submodules
 from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 
@@ -240,6 +241,17 @@ def _barred(graph: Graph, compile_specs: Sequence[Any]) -> set[Node]:
     return inside_the_split(graph) if options and options.use_mha2sha else set()
 
 
+def _share_the_spill_buffer(program: ExportedProgram) -> None:
+    """As the exporters do for shards, which are contexts of their own."""
+    specs = [each.compile_specs for _, each, _ in get_lowered_submodules(program.graph_module)]
+    if not all(map(htp_version, specs)):
+        return
+    if any(_options(each).backend_options.htp_options.use_multi_contexts for each in specs):
+        from executorch.backends.qualcomm.utils.utils import update_spill_fill_size
+
+        update_spill_fill_size(program)
+
+
 def _libraries(compile_specs: Sequence[Any], android: bool) -> list[Path]:
     """Those that ExecuTorch's own scripts push."""
     if not android:
@@ -295,10 +307,18 @@ QNN = Backend(
     # Outputs are bound in the order in which they are written, and the pass that joins transposes
     # moves them: one that is an output shifts its neighbours into each other's tensors.
     fusion=FusionRules(
-        PAIRS, passed_over={"permute_copy"}, is_inner=is_inner, barred=_barred, copy="view_copy"
+        PAIRS,
+        passed_over={"permute_copy"},
+        is_inner=is_inner,
+        barred=_barred,
+        copy="view_copy",
+        # BuildQuantIo, which retypes such values, counts a delegate's outputs by their readers.
+        needs_readers=lambda graph: any("q_tensor_io" in node.meta for node in graph.nodes),
     ),
     set_up=_set_up,
     lower=_lower,
+    before_emitting=_share_the_spill_buffer,
+    compiles_methods_together=True,
     script_set_up=_SCRIPT_SET_UP,
     finer="16a8w",
     arithmetic=_arithmetic,

@@ -58,6 +58,8 @@ class FusionRules:
     there."""
     copy: Literal["alias_copy", "view_copy"] = "alias_copy"
     """An operator that the backend compiles, with which a tap can copy a value."""
+    needs_readers: Callable[[Graph], bool] = lambda graph: False
+    """Whether a pass of `to_executorch` will take a delegate to have only outputs that are read."""
 
     def rebuilds(self, node: Node, other: Node) -> bool:
         """Whether the two are parts of one operator that the backend puts together again."""

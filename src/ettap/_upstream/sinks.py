@@ -3,11 +3,12 @@
 import functools
 from collections.abc import Iterable
 
+import torch
 from torch.fx import Graph, GraphModule, Node
 
 from ettap._upstream import ALIAS_COPY
 
-__all__ = ["add_sinks"]
+__all__ = ["add_lasting_sinks", "add_sinks"]
 
 
 def add_sinks(module: GraphModule, tapped: Iterable[Node]) -> None:
@@ -37,6 +38,17 @@ def add_sinks(module: GraphModule, tapped: Iterable[Node]) -> None:
                 node.graph.erase_node(item)
 
     module._register_erase_node_hook(erase_sink)
+
+
+def add_lasting_sinks(tapped: Iterable[Node]) -> None:
+    """As `add_sinks`, but each stays until `to_executorch` has run the user's own passes.
+
+    It is an assertion of nothing: no pass takes that for dead code, and the emitter drops it.
+    """
+    for node in tapped:
+        with node.graph.inserting_after(node):
+            sink = node.graph.call_function(torch.ops.aten._assert_tensor_metadata.default, (node,))
+        sink.meta["val"] = None
 
 
 def _sink(node: Node) -> Node:

@@ -33,6 +33,8 @@ from ettap.report.report import Report
 from ettap.report.types import Cause
 from ettap.targets.etdump import DumpedCall, foreign_run, read_etdump
 from ettap.targets.raw import digest_of
+from ettap.eager.interpreter import Interpreter
+from ettap.targets.integer_interface import as_integers, grid_for
 from ettap.targets.results import Outputs, load_outputs
 from ettap.targets.trace import Trace, TracedCall
 
@@ -142,12 +144,15 @@ def _of_outputs(record: Record, results: Sequence[Any]) -> Trace:
 def _of_etdump(record: Record, run: Sequence[DumpedCall]) -> tuple[Trace, list[Cause]]:
     """The trace has the inputs as the runtime read them."""
     calls, slots = _recorded_calls(record, len(run)), slots_of_graph(record.reference)
+    inputs = Interpreter(record.reference).inputs
     _check_inputs(run[0].inputs_sha256, [value for call in calls for value in call])
     scrambled = {}
     for call, dumped in zip(calls, run, strict=True):
         for position, seen in dumped.inputs.items():
             given, name = call[position], slots[position].name
-            if seen.dtype == given.dtype and same_bits([seen], [given]):
+            grid = grid_for(inputs[position], seen.dtype)
+            fed = as_integers(given, grid) if grid else given
+            if seen.dtype == fed.dtype and same_bits([seen], [fed]):
                 continue
             if not _is_rearranged(given, seen):
                 raise EttapError(

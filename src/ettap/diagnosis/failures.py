@@ -79,7 +79,7 @@ def _own_failure(job: Job, trials: Trials) -> StageError | None:
     if job.recorded.tapped or job.target.runner or job.is_simulated:
         return None
     try:
-        with Session(own, trials.method, job.target) as session:
+        with Session(own, trials.method, job.target, graph=trials.exported) as session:
             session.call(trials.calls)
     except RunError as error:
         return error

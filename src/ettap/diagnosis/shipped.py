@@ -66,8 +66,10 @@ def _run(
     pte: StrPath | bytes, target: Target, debugger: MethodDebugger, measured: MeasuredRun
 ) -> list[Results]:
     with Session(pte, debugger.method, target, graph=measured.graph.program) as session:
-        _check_is_the_models(session.plan, debugger.calls[0], measured.outputs[0])
-        calls = flat_calls(list(map(tuple, debugger.calls)), slots_of_plan(session.plan))
+        calls = list(map(session.interface.encoded, debugger.calls))
+        own = session.interface.as_returned(measured.outputs[0])
+        _check_is_the_models(session.plan, calls[0], own)
+        calls = flat_calls(list(map(tuple, calls)), slots_of_plan(session.plan))
         return [measured.graph.own(session.call(calls)) for _ in range(debugger.job.repeat)]
 
 

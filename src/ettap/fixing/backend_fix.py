@@ -209,6 +209,7 @@ def cost_of(job: Job, method: str, diagnosis: Diagnosis) -> Cost | None:
     delegates = len(plan_of(program.executorch_program, method).delegates)
     if job.target.runner or job.is_simulated:
         return Cost(delegates, None, size_of(program))
-    with Session(program, method, job.target) as session:
-        runs = session.call(job.methods[method].subject.calls[:1] * _TIMED_CALLS)
+    subject = job.methods[method].subject
+    with Session(program, method, job.target, graph=subject.exported) as session:
+        runs = session.call(subject.calls[:1] * _TIMED_CALLS)
     return Cost(delegates, min(run.seconds or 0.0 for run in runs), size_of(program))

@@ -191,6 +191,8 @@ class Lowering:
 
     def emitted(self, edge: EdgeProgramManager) -> ExecutorchProgramManager:
         with self._stage():
+            for name in edge.methods:
+                self.backend.before_emitting(edge.exported_program(name))
             return edge.to_executorch(fresh_config(self.backend_config))
 
     @contextlib.contextmanager

@@ -29,6 +29,7 @@ from ettap.noise.rounding import Rounding
 from ettap.passes.graph.fusion import is_no_op, same_dequantizations
 from ettap.passes.graph.nodes import first_input, is_call, is_dequantize, is_dynamic_quantization
 from ettap.passes.graph.stretches import Stretch
+from ettap.targets.integer_interface import as_float
 from ettap.targets.tensor_file import LazyTensors
 from ettap.targets.trace import Trace, TracedCall
 
@@ -100,7 +101,7 @@ def measure(
         authors,
         rounding,
         calls,
-        [None if call.outputs is None else graph.own([call.outputs])[0] for call in traced],
+        [_own_outputs(graph, call) for call in traced],
         [_with_inputs(graph, *each) for each in zip(states, traced, strict=True)],
         aliases={twin: name for twin, name in twins.items() if is_dequantize(twin)},
         unverified={graph.inputs[position] for position in trace.unverified},
@@ -115,6 +116,12 @@ def measure(
         has_unverified_input=bool(trace.unverified),
     )
     return replace(measured, run=run)
+
+
+def _own_outputs(graph: Interpreter, call: TracedCall) -> list[Any] | None:
+    if call.outputs is None:
+        return None
+    return list(map(as_float, graph.own([call.outputs])[0], graph.outputs))
 
 
 def _with_inputs(
@@ -312,7 +319,7 @@ def _same_value(node: Node, authors: InstructionMap) -> list[Node]:
 def _by_node(values: Mapping[str, Tensor], names: Mapping[Node, str]) -> LazyTensors[Node]:
     def read(node: Node) -> Tensor:
         """A backend may make one value of two that differ in their type, or in being a scalar."""
-        value, like = values[names[node]], node.meta["val"]
+        value, like = as_float(values[names[node]], node), node.meta["val"]
         if names[node] == node.name or not is_call(node):
             return value
         return (value.reshape([1] * like.dim()) if value.numel() == 1 else value).to(like.dtype)

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import io
 import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -29,6 +30,14 @@ class RunRequest:
     """The environment that its backends need while they are loaded."""
     turns: Sequence[str] = ()
     """The method of each call, if they are not all `method`."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A plain pickle of a uint16 tensor, or of a float8 one, does not load."""
+        torch.save(self.calls, saved := io.BytesIO())
+        return vars(self) | {"calls": saved.getvalue()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, calls=torch.load(io.BytesIO(state["calls"]), weights_only=False))
 
 
 @contextlib.contextmanager

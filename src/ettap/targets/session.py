@@ -21,6 +21,7 @@ from ettap.etrecord.pte import Program, emitted, fingerprint, write_pte, written
 from ettap.targets.etdump import debug_buffer_size, read_etdump, seal
 from ettap.targets.expose import expose_taps, move_values
 from ettap.targets.host import CallResult, run_job, variables_for
+from ettap.targets.integer_interface import IntegerInterface
 from ettap.targets.layout import OutputLayout
 from ettap.targets.results import Outputs
 from ettap.targets.runner_session import RunnerSession
@@ -44,8 +45,12 @@ class Session:
         graph: ExportedProgram | None = None,
         data: StrPath | Sequence[StrPath] | None = None,
     ) -> None:
-        """`graph` tells the shapes of a runner's bare bytes; `data` is the program's .ptd."""
+        """`data` is the program's .ptd.
+
+        `graph` tells the shapes of a runner's bare bytes, and the scales of an integer interface.
+        """
         self.plan = plan_of(emitted(program), method)
+        self.interface = IntegerInterface.of(self.plan, graph) if graph else IntegerInterface()
         self._program, self._target, self._graph = program, target, graph
         self._layout = OutputLayout()
         self._visit: RunnerSession | None = None
@@ -87,13 +92,14 @@ class Session:
         self._changed(move_values(self._job.program, self._job.method, places, size))
 
     def call(self, calls: list[Call], debug_buffer_size: int = 0) -> list[Outputs]:
-        job = replace(self._job, calls=calls, debug_buffer_size=debug_buffer_size)
+        given = list(map(self.interface.encoded, calls))
+        job = replace(self._job, calls=given, debug_buffer_size=debug_buffer_size)
         runner = self._target.runner
         if self.is_simulated:
             self._simulated = self._simulated or SimulatedProgram(
                 job, self._target.simulated, self._program
             )
-            results = self._simulated.run(calls, watch=bool(self._layout.taps))
+            results = self._simulated.run(given, watch=bool(self._layout.taps))
         elif runner is None:
             results = run_job(job, self._folder)
         else:
@@ -101,7 +107,7 @@ class Session:
             self._visit = self._visit or RunnerSession(
                 runner, self._job, self.plan, self._shapes_at, may_have_state=state
             )
-            results = self._visit.run(calls, debug_buffer_size)
+            results = self._visit.run(given, debug_buffer_size)
         return list(map(self._sorted_out, results, calls))
 
     def call_in_turn(self, turns: Sequence[tuple[str, Call]]) -> list[list[Any]]:
@@ -124,10 +130,16 @@ class Session:
         program = Runtime.get().load_program(self._job.program, data_path=self._job.data)
         with environment(self._job.variables):
             method = program.load_method(self._job.method)
-        return lambda calls: [copy.deepcopy(list(method.execute(call))) for call in calls]
+
+        def one(call: Call) -> list[Any]:
+            outputs = method.execute(self.interface.encoded(call))
+            return self.interface.decoded(copy.deepcopy(list(outputs)))
+
+        return lambda calls: list(map(one, calls))
 
     def _sorted_out(self, result: CallResult, call: Call) -> Outputs:
         outputs, target = self._layout.outputs(result.values, call), self._target
+        outputs[:] = self.interface.decoded(outputs)
         outputs.seconds, outputs.device = result.seconds, target.device
         outputs.wide_sums = target.wide_sums
         pairs = zip(self._layout.taps, result.interiors[len(outputs) :], strict=False)

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from ettap.backends import backend_for, backend_of
 from ettap.etrecord.facts import LoweredProgram
-from ettap.etrecord.inputs import slots_of_graph, slots_of_plan
 from ettap.etrecord.plans import plan_of
 from ettap.judge.failure import FailureEvidence
 from ettap.lowering.lowering import Lowering
@@ -22,6 +21,7 @@ from ettap.search.crash.sizes import unbounded_size
 from ettap.search.outcome import Outcome, outcome_of
 from ettap.search.trial import Trials
 from ettap.targets.host import LIBRARIES
+from ettap.targets.integer_interface import IntegerInterface
 from ettap.targets.session import Session
 
 RUNNING = ("load", "execute")
@@ -45,25 +45,13 @@ def before_any_build(trials: Trials) -> FailureEvidence:
 
 
 def _other_interface(trials: Trials, own: LoweredProgram) -> str:
-    """A pass of `to_executorch` may retype inputs and outputs, as Qualcomm's BuildQuantIo does."""
-    plan, graph = plan_of(own.executorch_program, trials.method), trials.exported
-    count = len(graph.graph_signature.user_outputs)
-    returned = graph.graph.output_node().args[0]
-    values = [getattr(node, "meta", {}).get("val") for node in returned[len(returned) - count :]]
-    put_out = slots_of_plan(plan, of_outputs=True)
-    sides = {
-        "input": ([slot.dtype for slot in slots_of_graph(graph)], slots_of_plan(plan)),
-        "output": ([getattr(x, "dtype", None) for x in values], put_out[len(put_out) - count :]),
-    }
-    for side, (dtypes, slots) in sides.items():
-        for index, (dtype, slot) in enumerate(zip(dtypes, slots, strict=False)):
-            if dtype and slot.dtype and dtype != slot.dtype:
-                return (
-                    f"The command made its program, but ettap cannot judge it: {side} {index} is "
-                    f"{slot.dtype} there and {dtype} in its graph, since a pass of to_executorch "
-                    "changed it. Diagnose an export that keeps its inputs and outputs as they are."
-                )
-    return ""
+    """A pass of `to_executorch` may retype inputs and outputs in a way that ettap cannot follow."""
+    plan = plan_of(own.executorch_program, trials.method)
+    return (change := IntegerInterface.of(plan, trials.exported).unexplained()) and (
+        f"The command made its program, but ettap cannot judge it: {change}, since a pass of "
+        "to_executorch changed it, and the graph has no scale for that. Diagnose an export that "
+        "keeps its inputs and outputs as they are."
+    )
 
 
 def of_an_untapped_failure(trials: Trials, failure: Failure) -> FailureEvidence:
