@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from ettap.passes.graph.fusion import FusionRules
-from ettap.passes.restore_quantization import Grid
+from ettap.passes.graph.qparams import Grid
 
 ANY_OPERATOR = "*"
 

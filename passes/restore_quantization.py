@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable, Collection
-from typing import NamedTuple
 
 import torch
 from torch.export import ExportedProgram
@@ -10,16 +9,7 @@ from torch.fx import Node
 
 from ettap import _upstream
 from ettap.passes.graph.nodes import constant_nodes, is_call, is_tensor
-
-
-class Grid(NamedTuple):
-    """The arguments of `quantize_per_tensor`."""
-
-    scale: float
-    zero_point: int
-    quant_min: int
-    quant_max: int
-    dtype: torch.dtype
+from ettap.passes.graph.qparams import Grid
 
 
 def restore_quantization(

@@ -25,7 +25,7 @@ from ettap.backends.qnn.heads import inside_the_split
 from ettap.errors import EttapError, first_line
 from ettap.passes.graph.fusion import FusionRules
 from ettap.passes.graph.nodes import all_operators, arguments_of, is_dequantize, op_name
-from ettap.passes.restore_quantization import Grid
+from ettap.passes.graph.qparams import Grid
 
 _LIBRARY_FOLDER = "lib/x86_64-linux-clang"
 _DEFAULT_CHIP = "SM8650"

@@ -190,7 +190,9 @@ def _names(node: Node) -> tuple[str, str]:
     own = whole = ""
     for path, _ in (_stack_of(node) or {}).values():
         # Strict export puts this root before the names inside control flow.
-        outer, own = own, str(path).removeprefix("_export_root").lstrip(".")
+        path = str(path).removeprefix("_export_root").lstrip(".")
+        # And this below a module whose `forward` was set to another of its methods.
+        outer, own = own, path.replace(".forward.__self__", "")
         is_inside = not outer or f"{own}.".startswith(f"{outer}.")
         whole += own[len(outer) :] if is_inside else f".{own}"
     return own, whole

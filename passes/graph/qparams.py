@@ -1,11 +1,11 @@
 """The parameters of quantize and dequantize nodes."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx import Node, map_arg
+from torch.fx import Graph, Node, map_arg
 
 from ettap.passes.graph.nodes import (
     arguments_of,
@@ -16,6 +16,35 @@ from ettap.passes.graph.nodes import (
 )
 
 _SINGULARS = {"scales": "scale", "zero_points": "zero_point"}
+
+
+class Grid(NamedTuple):
+    """The arguments of `quantize_per_tensor`."""
+
+    scale: float
+    zero_point: int
+    quant_min: int
+    quant_max: int
+    dtype: torch.dtype
+
+
+def grid_of(node: Node) -> Grid | None:
+    """Of a quantize or dequantize node with one fixed scale."""
+    given = arguments_of(node) if is_quantize(node) or is_dequantize(node) else {}
+    if not isinstance(given.get("scale"), float) or not given.keys() >= {*Grid._fields}:
+        return None
+    return Grid(*(given[name] for name in Grid._fields))
+
+
+def scales_in(graph: Graph) -> list[float]:
+    """Those that calibration has given to single tensors."""
+    return sorted({grid.scale for grid in map(grid_of, graph.nodes) if grid})
+
+
+def are_among(scales: Sequence[float], known: Sequence[float]) -> bool:
+    """But for the last digits, which may depend on the number of threads."""
+    ours, theirs = torch.tensor(scales)[:, None], torch.tensor(known)[None]
+    return bool(torch.isclose(ours, theirs, rtol=1e-3, atol=0).any(1).all())
 
 
 def parameters_of(node: Node, values: Mapping[Node, Any]) -> dict[str, Any]:

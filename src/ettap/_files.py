@@ -1,6 +1,7 @@
 """Reading and writing the user's files, and ettap's temporary ones."""
 
 import errno
+import json
 import os
 import secrets
 import shutil
@@ -53,6 +54,15 @@ def writable(path: StrPath) -> Path:
             with _part_in(folder) as probe:
                 probe.write_bytes(bytes(_BLOCK))
     return file
+
+
+def read_text(path: Path) -> str:
+    """A user's text, in any of Unicode's encodings."""
+    try:
+        with path.open("rb") as file:
+            return path.read_text(json.detect_encoding(file.read(4)))
+    except UnicodeError as error:
+        raise EttapError(f"{str(path)!r} is not Unicode text. Save it as UTF-8.") from error
 
 
 def write_text(path: StrPath, text: str) -> None:

@@ -112,6 +112,9 @@ def diagnose(
             program of several methods. Without inputs a program's own example inputs are used, or
             else made-up ones.
         prompt: In place of inputs, for a language model: a text, which the reference continues.
+        text: A file whose first 512 tokens a language model is scored on. Its first words are the
+            default `prompt`.
+        max_kl: The most KL divergence, in nats, that passes for a language model. 0.5 by default.
         tokenizer: For `prompt`: an object, a file, a folder or a name.
         chat: Put `prompt` into the tokenizer's chat template, as a user's turn.
         new_tokens: How many follow the prompt. 8 by default.
@@ -141,6 +144,7 @@ def diagnose(
         quantize: Quantize first: "int8", "dynamic_int8", "8da4w", or a PT2E quantizer.
         calibration: A list of input tuples for `quantize`. The default is `inputs`.
         reference: The float model, for one that came quantized; or any rewritten graph of it.
+            For a recording with a prompt, also the model of transformers that was exported.
         runner: What runs each program, as for `run`; so are `device` and `timeout`.
         simulate: Whether to evaluate the converted program in place of the backend's runtime. By
             default that is done where there is a simulator, and neither the runtime nor a runner.

@@ -91,7 +91,7 @@ def _has_held_out_loop(request: Request) -> bool:
 def _searches_precisions(request: Request) -> bool:
     is_quantized = request.has("quantize", "recipe") or request.is_recorded
     can = request.command == "fix" and is_quantized and request.can_quantize_again
-    return can and _has_target(request)
+    return can and (_has_target(request) or request.has("prompt", "text"))
 
 
 def _quantizes_nothing(request: Request) -> bool:
@@ -112,15 +112,15 @@ _DIAGNOSE = ("diagnose", "fix", "repro")
 _SEARCH = ("fix", "ablate")
 
 _OF_THE_SEARCH = (
-    "fix's search for a mix of precisions. That needs min_score= or max_drop=, and a model that "
-    "ettap can quantize again: by quantize=, or as a watched export did after training."
+    "fix's search for a mix of precisions. That needs min_score=, max_drop= or a prompt, and a "
+    "model that ettap can quantize again: by quantize=, or as a watched export did after training."
 )
 _BY_THE_EXPORT = Void(
     lambda request: request.is_recorded,
     "is for a module or an exported program; a watched export has decided it itself. Leave it out.",
 )
 _DECIDED = (_BY_THE_EXPORT, _beside("recipe", "is decided by recipe=. Leave out one of the two."))
-_FOR_A_PROMPT = _without("prompt", reason="is for prompt=. Pass that too.")
+_FOR_A_PROMPT = _without("prompt", "text", reason="is for prompt= or text=. Pass that too.")
 _NEEDS_A_SCORE = _without(
     "metric",
     "evaluate",
@@ -218,6 +218,10 @@ OPTIONS = {
     ),
     "kwargs": Option(_BUILD),
     "prompt": Option(_BUILD, flag=Flag(str, "For a language model: the text to go on from.")),
+    "text": Option(
+        _DIAGNOSE,
+        flag=Flag(Path, "For a language model: a file whose first 512 tokens it is scored on."),
+    ),
     "tokenizer": Option(
         _BUILD,
         _FOR_A_PROMPT,
@@ -317,6 +321,11 @@ OPTIONS = {
         _NEEDS_A_SCORE,
         _beside("min_score", "stands in place of min_score=. Give one of the two."),
         flag=Flag(float, "How far the score may lie below the float model's."),
+    ),
+    "max_kl": Option(
+        _DIAGNOSE,
+        _FOR_A_PROMPT,
+        flag=Flag(float, "The most KL divergence that a language model may have. 0.5 by default."),
     ),
     # Searches.
     "executor": Option(

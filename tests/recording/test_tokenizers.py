@@ -11,7 +11,7 @@ from pytorch_tokenizers import CppTiktoken, get_tokenizer
 from tokenizers import processors
 
 import ettap
-from ettap.model.prompt import Tokenizer
+from ettap.model.tokenizer import Tokenizer
 from tests.recording.test_inputs import WORDS, Encoder, tokenizer
 
 TEMPLATE = "w1 {% for turn in messages %}w2 {{ turn.content }}{% endfor %}"

@@ -102,7 +102,7 @@ def load_case(name: Any, inputs: Sequence[Path] | None, **flags: Any) -> dict[st
         "quantize",
         "recipe",
     }
-    calls = own_inputs if needs_examples or "prompt" not in given else None
+    calls = own_inputs if needs_examples or given.keys().isdisjoint(("prompt", "text")) else None
     if inputs:
         calls = _by_method(inputs) or partial(load_calls, inputs)
         if callable(calls) and is_loaded:

@@ -16,7 +16,7 @@ from ettap.diagnosis.overlay import check_overlay, with_overlay
 from ettap.eager.metrics import same_bits
 from ettap.errors import EttapError
 from ettap.etrecord.etrecord import load_record
-from ettap.etrecord.inputs import Call, slots_of_graph
+from ettap.etrecord.inputs import Call, inputs_and_outputs, slots_of_graph
 from ettap.etrecord.manifest import Record
 from ettap.jobs.opening import checked_precision
 from ettap.judge.status import prove
@@ -32,9 +32,8 @@ from ettap.passes.graph.stretches import is_product
 from ettap.report.report import Report
 from ettap.report.types import Cause
 from ettap.targets.etdump import DumpedCall, foreign_run, read_etdump
-from ettap.targets.raw import digest_of
-from ettap.eager.interpreter import Interpreter
 from ettap.targets.integer_interface import as_integers, grid_for
+from ettap.targets.raw import digest_of
 from ettap.targets.results import Outputs, load_outputs
 from ettap.targets.trace import Trace, TracedCall
 
@@ -144,7 +143,7 @@ def _of_outputs(record: Record, results: Sequence[Any]) -> Trace:
 def _of_etdump(record: Record, run: Sequence[DumpedCall]) -> tuple[Trace, list[Cause]]:
     """The trace has the inputs as the runtime read them."""
     calls, slots = _recorded_calls(record, len(run)), slots_of_graph(record.reference)
-    inputs = Interpreter(record.reference).inputs
+    inputs = inputs_and_outputs(record.reference)[0]
     _check_inputs(run[0].inputs_sha256, [value for call in calls for value in call])
     scrambled = {}
     for call, dumped in zip(calls, run, strict=True):

@@ -6,6 +6,8 @@ from typing import Any
 
 from torch.export import ExportedProgram
 
+from ettap.diagnosis.language import LanguageProbe
+from ettap.judge import language as by_tokens
 from ettap.judge.status import prove
 from ettap.measure.evidence import Comparison, Evidence
 from ettap.measure.float_model import lost_to, measure_losses, overflows
@@ -25,6 +27,7 @@ def with_criteria(
     model: tuple[str, Results],
     actual: Results,
     score: float | None = None,
+    language: LanguageProbe | None = None,
 ) -> Evidence:
     """`model` is a name and its outputs in PyTorch; `actual` are those of what would ship.
 
@@ -45,7 +48,7 @@ def with_criteria(
             wanted = losses.influence.expected
             gap = worst_sqnr(reference=wanted, actual=actual)
             loss = Loss(lost_to(measured), gap, criteria.float_score)
-            evidence = replace(evidence, loss=loss, has_criterion=criteria.min_score is not None)
+            evidence = replace(evidence, loss=loss, has_criterion=criteria.has_a_target)
             if measured.run.is_quantized:
                 # An error that is smaller than that of the quantization itself costs nothing.
                 own = worst_sqnr(reference=wanted, actual=measured.expected.values)
@@ -57,6 +60,11 @@ def with_criteria(
         if not criteria.has_own_data:
             score = score_of(criteria, measured.graph, reference=wanted, actual=actual)
         problems = tuple(unmet(criteria, score, reference=expected, actual=actual))
+        is_a_loss = criteria.fails(score)
+        if language:
+            evidence = replace(evidence, language=(predicted := language.measured(losses)))
+            problems += (too_far := by_tokens.problems(predicted))
+            is_a_loss |= bool(too_far) and by_tokens.largest_source(predicted) == "quantization"
         if not problems and (criteria.min_score is not None or criteria.tolerance):
             evidence = _with_bars(evidence, near_db=-math.inf)  # The user's own target is met.
         suspects: tuple[Culprit, ...] = ()
@@ -64,7 +72,7 @@ def with_criteria(
             lossy = (
                 each for each in evidence.losses[:1] if each.harm and each.harm.sqnr < math.inf
             )
-            suspects = tuple(lossy) if criteria.fails(score) else ()
+            suspects = tuple(lossy) if is_a_loss else ()
             suspects = suspects or measured.influence.blown_up(
                 measured.measurements, measured.run.outputs.sqnr
             )

@@ -54,6 +54,11 @@ class MethodDebugger:
         tolerance, precision = self.job.criteria.tolerance, self.job.precision
         return MeasuredBuild(build, measure(build.record, trace, tolerance, precision))
 
+    def shipping(self, tapped: Build) -> LoweredProgram:
+        """The program that is scored. The tapped one stands for it if no other may be built."""
+        is_built = self.job.options.get("check_fidelity", True)
+        return self.builder.untapped if is_built else tapped.program
+
     def session(self, program: LoweredProgram, like: Build) -> Session:
         return Session(program, self.method, self.job.target, graph=like.record.reference)
 

@@ -13,6 +13,7 @@ from ettap.diagnosis.conclude import with_criteria
 from ettap.diagnosis.control_flow import with_branches
 from ettap.diagnosis.debugger import MeasuredBuild, MethodDebugger
 from ettap.diagnosis.hidden_by_taps import find_hidden
+from ettap.diagnosis.language import Forms, LanguageProbe
 from ettap.diagnosis.memory_plan import overlap
 from ettap.diagnosis.refine import refined
 from ettap.diagnosis.shipped import with_shipped
@@ -67,6 +68,18 @@ class Diagnosis:
     """By method: the calls that ettap added, and their run."""
 
 
+@dataclass(frozen=True)
+class _ProgramEvidence:
+    """What the runs of a program have shown."""
+
+    evidence: Evidence
+    measured: MeasuredRun
+    actual: Results
+    """The outputs that a user would get."""
+    uncompressed: Results | None
+    """Those of a build with float weights, if a converter compresses them."""
+
+
 class _DisagreementError(Exception):
     """A tapped build from another process is not seen to give the untapped program's bits."""
 
@@ -94,10 +107,11 @@ def _examined(builder: Builder) -> Diagnosis:
     job.progress("Lowering with taps")
     method, build = job.methods[name], builder.tapped(job.taps)
     debugger = MethodDebugger(builder, method.subject.calls)
-    evidence, measured, actual = _of_the_program(debugger, method, build)
+    ran = _of_the_program(debugger, method, build)
+    measured = ran.measured
     job.progress("Checking the export and the graph passes")
     score = _on_own_data(debugger, build, measured) if job.criteria.has_own_data else None
-    evidence = _with_the_graphs(evidence, job, method, build, measured, actual, score)
+    evidence = _with_the_graphs(ran, debugger, build, score)
     evidence = with_shipped(evidence, debugger, measured)
     notes = (*build.tapped.notices, *evidence.notes)
     report = combined({name: judge(replace(evidence, notes=notes))}, builder.builds, job.notes)
@@ -108,10 +122,7 @@ def _examined(builder: Builder) -> Diagnosis:
 def _on_own_data(debugger: MethodDebugger, build: Build, measured: MeasuredRun) -> float:
     job = debugger.job
     job.progress("Scoring the lowered program")
-    program = (
-        debugger.builder.untapped if job.options.get("check_fidelity", True) else build.program
-    )
-    with on_the_target(job, debugger.method, program, measured.graph) as start:
+    with on_the_target(job, debugger.method, debugger.shipping(build), measured.graph) as start:
         return scorer_of(job, debugger.method).score(start).value
 
 
@@ -127,10 +138,8 @@ def _planned(job: Job, method: Method) -> dict[Check, int]:
     }
 
 
-def _of_the_program(
-    debugger: MethodDebugger, method: Method, build: Build
-) -> tuple[Evidence, MeasuredRun, Results]:
-    """Hold the program against the edge graph. Also returns the outputs that a user would get."""
+def _of_the_program(debugger: MethodDebugger, method: Method, build: Build) -> _ProgramEvidence:
+    """Hold the program against the edge graph."""
     job = debugger.job
     job.progress("Running, and comparing each layer with PyTorch")
     planned = _planned(job, method)
@@ -171,11 +180,13 @@ def _of_the_program(
     is_void = planned["memory"] or any(item.spoiled_by_taps for item in found)
     closest = probe if is_void else _closest(debugger, probe, notes)
     judged = [closest if each is probe else each for each in probes]
+    uncompressed = None
     if probe.measured.is_compressed and not is_void:
         job.progress("Lowering without weight compression")
         plain, judged = without_compression(debugger), list(map(as_asked_for, judged))
         try:
             judged.append(_closest(plain, plain.probe(plain.tapped(job.taps)), notes))
+            uncompressed = judged[-1].measured.outputs
         except CannotLowerError:
             doubts.append(_NO_PLAIN_BUILD)
         planned["run"] += 1
@@ -194,11 +205,8 @@ def _of_the_program(
     )
     expected = probe.measured.expected.values
     runs = untapped or [each.measured.outputs for each in probes]
-    return (
-        evidence,
-        closest.measured,
-        min(runs, key=lambda run: worst_sqnr(reference=expected, actual=run)),
-    )
+    worst = min(runs, key=lambda run: worst_sqnr(reference=expected, actual=run))
+    return _ProgramEvidence(evidence, closest.measured, worst, uncompressed)
 
 
 def _closest(debugger: MethodDebugger, probe: MeasuredBuild, notes: list[str]) -> MeasuredBuild:
@@ -333,15 +341,11 @@ def _input_layout(method: Method, probe: MeasuredBuild) -> tuple[list[Comparison
 
 
 def _with_the_graphs(
-    evidence: Evidence,
-    job: Job,
-    method: Method,
-    build: Build,
-    measured: MeasuredRun,
-    actual: Results,
-    score: float | None,
+    ran: _ProgramEvidence, debugger: MethodDebugger, build: Build, score: float | None
 ) -> Evidence:
     """Hold each graph against the one before it, and the outputs against the earliest."""
+    evidence, measured, actual, language = ran.evidence, ran.measured, ran.actual, None
+    job, method = debugger.job, debugger.job.methods[debugger.method]
     given, subject = method.given, method.subject
     exported = ExpectedOutputs(Interpreter(subject.exported), subject.calls)
     expected, against = exported.values, "the exported program"
@@ -351,6 +355,9 @@ def _with_the_graphs(
             exported, Interpreter(measured.graph.program), of_the_edge
         )
         evidence = replace(evidence.with_(state), passes=passes, unmatched_by_passes=unmatched)
+        if method.prompt:
+            forms = Forms(exported.values, of_the_edge, actual, ran.uncompressed)
+            language = LanguageProbe(debugger, build, method.prompt, forms)
         if isinstance(method.scheme, Pt2eScheme):
             evidence = _with_the_quantizer(evidence, method.scheme, subject)
         if given.module is not None:
@@ -363,8 +370,11 @@ def _with_the_graphs(
     against = "the quantized model" if subject.is_quantized else against
     if method.prompt:
         evidence = replace(evidence, text=method.prompt.continued(actual))
+        if cause := method.prompt.cause:
+            evidence = evidence.with_(Comparison("state", float("nan"), cause=cause))
+    model = against, expected
     return with_criteria(
-        evidence, measured, job.criteria, method.float_model, (against, expected), actual, score
+        evidence, measured, job.criteria, method.float_model, model, actual, score, language
     )
 
 

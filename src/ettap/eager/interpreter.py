@@ -21,7 +21,7 @@ from torch.fx import Node, map_arg
 
 from ettap import _upstream
 from ettap.errors import EttapError
-from ettap.etrecord.inputs import Call
+from ettap.etrecord.inputs import Call, inputs_and_outputs
 from ettap.passes.graph.nodes import (
     all_operators,
     constant_nodes,
@@ -89,11 +89,10 @@ class Interpreter:
         self._placeholders = list(
             zip(program.graph.find_nodes(op="placeholder"), signature.input_specs, strict=True)
         )
-        self.inputs = [n for n, spec in self._placeholders if spec.kind == InputKind.USER_INPUT]
+        self.inputs, self.outputs = inputs_and_outputs(program)
         results = list(
             zip(program.graph.output_node().args[0], signature.output_specs, strict=True)
         )
-        self.outputs: list[Any] = [n for n, spec in results if spec.kind == OutputKind.USER_OUTPUT]
         holders = {spec.target: node for node, spec in self._placeholders}
         self.mutable: dict[str, tuple[Node, Node]] = {
             spec.target: (holders[spec.target], node)

@@ -8,7 +8,7 @@ import torch
 from executorch.exir import schema
 from executorch.exir.tensor import get_scalar_type
 from torch.export import ExportedProgram
-from torch.export.graph_signature import ConstantArgument, InputKind
+from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
 from ettap._limits import CALLS
 from ettap._upstream import pytree
@@ -124,6 +124,17 @@ def misplaced(calls: Sequence[Call], slots: Sequence[Slot]) -> list[Slot]:
     ]
 
 
+def inputs_and_outputs(program: ExportedProgram) -> tuple[list[Any], list[Any]]:
+    """The nodes of the user's own. An output may be a constant."""
+    signature, graph = program.graph_signature, program.graph
+    given = zip(graph.find_nodes(op="placeholder"), signature.input_specs, strict=True)
+    returned = zip(graph.output_node().args[0], signature.output_specs, strict=True)
+    return (
+        [node for node, spec in given if spec.kind == InputKind.USER_INPUT],
+        [node for node, spec in returned if spec.kind == OutputKind.USER_OUTPUT],
+    )
+
+
 def slots_of_graph(program: ExportedProgram) -> list[Slot]:
     def allowed(size: int | torch.SymInt) -> range:
         if isinstance(size, int):
@@ -153,12 +164,7 @@ def shape_at(
     program: ExportedProgram, call: Call, nodes: Sequence[Any]
 ) -> list[Sequence[int] | None]:
     """The shapes that nodes have for these inputs. None for a constant, or a data-dependent one."""
-    placeholders = zip(
-        program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True
-    )
-    inputs = [
-        node.meta.get("val") for node, spec in placeholders if spec.kind == InputKind.USER_INPUT
-    ]
+    inputs = [node.meta.get("val") for node in inputs_and_outputs(program)[0]]
     known = {
         size.node.expr: given
         for symbolic, value in zip(inputs, call, strict=True)

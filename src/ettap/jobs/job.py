@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypedDict
 
 from executorch.exir.backend.partitioner import Partitioner
+from torch import nn
 from torch.export import ExportedProgram
 
 from ettap._files import StrPath
@@ -63,6 +64,8 @@ class Options(TypedDict, total=False):
     recipe: Any
     lowering: int | None
     prompt: str | None
+    text: StrPath | None
+    max_kl: float | None
     tokenizer: Any
     chat: bool
     new_tokens: int | None
@@ -81,8 +84,8 @@ class Method:
     """If it can be quantized again."""
     float_model: ExportedProgram | None
     prompt: Prompt | None = None
-    context: int | None = None
-    """The most tokens that its cache holds, if the program says so."""
+    original: nn.Module | None = None
+    """The language model of transformers that an exporter has made this one of."""
     doubts: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     buffer_addresses: Mapping[str, int] = field(default_factory=dict)

@@ -58,7 +58,12 @@ def _method(
         model, note = with_own_inputs(export.program, recorded.calls.get(name, ()))
     export = with_runnable_module(export, model)
     model = replace(model, module=export.module)
-    if (given := options.get("reference")) is None:
+    has_prompt = options.get("prompt") is not None or options.get("text") is not None
+    given: Any = options.get("reference")
+    is_original = (
+        has_prompt and hasattr(given, "generate") and type(given) is not type(model.module)
+    )
+    if given is None or is_original:
         reference = (export := with_float_program(export, model)).float_program
     else:
         examples = export.program.example_inputs or model.arguments(model.calls[0])
@@ -66,15 +71,14 @@ def _method(
         reference = reference_program(
             given, examples, export.settings.get("dynamic_shapes"), method
         )
-    constants = recorded.constant_methods or {}
     return Method(
         model,
         model,
         scheme_of(export, Lowering.of(recorded, name, model.exported).backend),
         reference,
-        context=constants.get("get_max_context_len") or constants.get("get_max_seq_len"),
+        original=given if is_original else None,
         doubts=() if is_exported else (_OTHER_INTERFACE,),
-        notes=(*[note] * bool(note and not options.get("prompt")), *export.notes),
+        notes=(*[note] * bool(note and not has_prompt), *export.notes),
         buffer_addresses=export.buffer_addresses,
         module_run=export.module_run,
     )

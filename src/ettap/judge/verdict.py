@@ -11,13 +11,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ettap.judge import shipped, wording
+from ettap.judge import language, shipped, wording
 from ettap.judge.status import Proof, prove
 from ettap.measure.evidence import CallEvidence, Check, Evidence, Run
 from ettap.noise.constants import USELESS_DB
 from ettap.report.report import Report
 from ettap.report.types import (
     Cause,
+    Continuation,
     Culprit,
     Fidelity,
     Loss,
@@ -43,7 +44,7 @@ def judge(evidence: Evidence) -> Report:
         return report
     own = tuple(c for c in evidence.comparisons if c.check != "overflow")
     own = tuple(replace(c, problems=()) if c.check == "criteria" else c for c in own)
-    verdict = _judged(replace(evidence, comparisons=own, loss=None)).verdict
+    verdict = _judged(replace(evidence, comparisons=own, loss=None, language=None)).verdict
     is_faithful = None if verdict == "inconclusive" else verdict == "healthy"
     return replace(report, loss=replace(evidence.loss, is_faithful=is_faithful))
 
@@ -98,8 +99,10 @@ def _judged(evidence: Evidence) -> Report:
     is_faulty = culprits or problems or any(cause.breaks_outputs for cause in causes)
     doubts = [_SPOILED_BY_TAPS] * is_spoiled + list(_doubts(evidence, runs, earlier))
     if not (is_faulty or causes or is_spoiled):
-        loss = evidence.loss
-        if loss and not evidence.has_criterion and not loss.sqnr >= USELESS_DB:
+        loss, predicted = evidence.loss, evidence.language
+        has_a_bar = evidence.has_criterion or bool(predicted and language.is_telling(predicted))
+        doubts += (too_far := list(language.doubts(predicted)) if predicted else [])
+        if loss and not (has_a_bar or too_far or loss.sqnr >= USELESS_DB):
             doubts.append(wording.needs_a_criterion(loss))
         doubts += _what_the_proof_lacks(evidence, runs + earlier, missing)
     verdict: Verdict = "faulty" if is_faulty else "inconclusive" if doubts or causes else "healthy"
@@ -125,6 +128,7 @@ def _judged(evidence: Evidence) -> Report:
         calls=len(run.calls) if run else 0,
         simulated=evidence.simulated,
         text=evidence.text,
+        language=evidence.language and language.with_blame(evidence.language, culprits, causes),
     )
 
 
@@ -246,8 +250,13 @@ def combined(reports: dict[str, Report], builds: int = 0, notes: Sequence[str] =
         loss=_worst_loss([r for _, r in each]),
         curve=next((r.curve for _, r in each if r.curve), ()),
         trials=sum(r.trials for _, r in each),
-        text=next((r.text for _, r in each if r.text), None),
+        text=min((r.text for _, r in each if r.text), key=_departure, default=None),
+        language=language.worst({name: r.language for name, r in each if r.language}),
     )
+
+
+def _departure(text: Continuation) -> tuple[float, int]:
+    return math.inf if text.departs_at is None else text.departs_at, -len(text.tokens)
 
 
 def _worst_loss(reports: list[Report]) -> Loss | None:

@@ -37,6 +37,8 @@ class Pt2eCalibration:
     calibration: list[Any] | None = field(default_factory=list)
     """None if it was too much to keep."""
     fold_quantize: bool = True
+    scales: Sequence[float] = ()
+    """Those that `convert_pt2e` gave it."""
 
 
 @dataclass(frozen=True)

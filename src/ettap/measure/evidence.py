@@ -10,6 +10,7 @@ from ettap.report.types import (
     Cause,
     Continuation,
     Culprit,
+    Language,
     Loss,
     OutputCheck,
     Row,
@@ -200,6 +201,7 @@ class Evidence:
     unmatched_by_passes: tuple[Unmatched, ...] = ()
     notes: tuple[str, ...] = ()
     text: Continuation | None = None
+    language: Language | None = None
     loss: Loss | None = None
     has_criterion: bool = False
     """Whether the user has said how much loss is too much."""

@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Mapping, Set
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -15,7 +15,7 @@ from ettap.eager.interpreter import evaluate
 from ettap.errors import EttapError
 from ettap.measure.causes import of_activations, of_weights
 from ettap.measure.float_model import Losses
-from ettap.measure.outputs import worst_sqnr
+from ettap.measure.outputs import Results, worst_sqnr
 from ettap.noise import constants
 from ettap.passes.graph.matching import in_the_shape_of
 from ettap.passes.graph.nodes import first_input, is_dequantize, is_quantize
@@ -27,7 +27,7 @@ Errors = Callable[[int, Node], Tensor | None]
 
 def ranked(losses: Losses) -> tuple[Culprit, ...]:
     """Groups of layers are tried first, and the most harmful are halved while the tries last."""
-    meter, most = _Meter(losses), constants.MOST_LOSSES_TRIED
+    meter, most = HarmMeter(losses, constants.MOST_CALLS_RANKED), constants.MOST_LOSSES_TRIED
     lossy = [n for n, loss in losses.by_node.items() if loss.local_sqnr < constants.SURELY_RIGHT_DB]
     size = 1 if len(lossy) <= most else math.ceil(3 * len(lossy) / most)
     pending = [lossy[start : start + size] for start in range(0, len(lossy), size)]
@@ -52,37 +52,42 @@ def ranked(losses: Losses) -> tuple[Culprit, ...]:
     return tuple(sorted((described(*item) for item in losses.by_node.items()), key=by_harm))
 
 
-class _Meter:
+class HarmMeter:
     """Measures what one loss alone does to the float model's outputs."""
 
-    def __init__(self, losses: Losses) -> None:
+    def __init__(self, losses: Losses, most_calls: int) -> None:
         self._losses, self._calls = losses, losses.influence.calls
         order = list(range(len(self._calls)))
         wanted, got = losses.influence.expected, losses.measured.outputs
         if not losses.influence.graph.mutable:  # With state, calls cannot be skipped.
             order.sort(key=lambda i: worst_sqnr(reference=[wanted[i]], actual=[got[i]]))
-        self._chosen = order[: constants.MOST_CALLS_RANKED]
+        self.chosen = order[:most_calls]
+        self.expected = [wanted[index] for index in self.chosen]
         self.whole: Errors = cache(self._whole)
 
     def _whole(self, call: int, node: Node) -> Tensor | None:
         error = _minus(self._calls[call].value(node), self._calls[call].local(node))
         return None if error is None else error.bfloat16()
 
-    def sqnr(self, nodes: Sequence[Node], errors: Errors) -> float:
+    def sqnr(self, nodes: Collection[Node], errors: Errors) -> float:
+        actual = self.results(nodes, errors)
+        return worst_sqnr(reference=self.expected, actual=actual) if actual else -math.inf
+
+    def results(self, nodes: Collection[Node], errors: Errors) -> Results:
+        """Of the chosen calls. There are none if an error has made a bad index."""
         influence, chosen = self._losses.influence, set(nodes)
 
         def visit(index: int, node: Node, values: Mapping[Node, Any]) -> Any:
             result = evaluate(node, values)
-            error = errors(self._chosen[index], node) if node in chosen else None
+            error = errors(self.chosen[index], node) if node in chosen else None
             if error is None or error.shape != result.shape:
                 return result
             return result + error.to(result.dtype)
 
         try:
-            actual = influence.graph.results([self._calls[i].inputs for i in self._chosen], visit)
-        except EttapError:  # The error has made a bad index.
-            return -math.inf
-        return worst_sqnr(reference=[influence.expected[i] for i in self._chosen], actual=actual)
+            return influence.graph.results([self._calls[i].inputs for i in self.chosen], visit)
+        except EttapError:
+            return []
 
     def explained(self, node: Node, harm: Harm) -> Harm:
         losses, link, loss = self._losses, self._losses.links[node], self._losses.by_node[node]
@@ -104,7 +109,7 @@ class _Meter:
 
         if not weights:
             harm = replace(harm, activations=harm.sqnr)
-        elif all(of_the_weights(call, node) is not None for call in self._chosen):
+        elif all(of_the_weights(call, node) is not None for call in self.chosen):
             apart = [self.sqnr([node], errors) for errors in (of_the_weights, of_the_rest)]
             harm = Harm(harm.sqnr, apart[0], apart[1])
             if apart[0] < apart[1]:

@@ -319,7 +319,8 @@ def _same_value(node: Node, authors: InstructionMap) -> list[Node]:
 def _by_node(values: Mapping[str, Tensor], names: Mapping[Node, str]) -> LazyTensors[Node]:
     def read(node: Node) -> Tensor:
         """A backend may make one value of two that differ in their type, or in being a scalar."""
-        value, like = as_float(values[names[node]], node), node.meta["val"]
+        value: Tensor = as_float(values[names[node]], node)
+        like = node.meta["val"]
         if names[node] == node.name or not is_call(node):
             return value
         return (value.reshape([1] * like.dim()) if value.numel() == 1 else value).to(like.dtype)

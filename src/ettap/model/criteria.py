@@ -32,6 +32,8 @@ class Criteria:
     samples: Any = None
     """What the metric is taken over, in place of the inputs. It can be gone through again."""
     float_score: float | None = None
+    max_kl: float | None = None
+    """For a language model."""
 
     @staticmethod
     def of(options: Mapping[str, Any]) -> "Criteria":
@@ -59,11 +61,17 @@ class Criteria:
                 "that returns an iterator."
             )
         tolerance = None if atol is None and rtol is None else Tolerance(atol or 0.0, rtol or 0.0)
-        return Criteria(tolerance, metric, min_score, max_drop, loops, samples)
+        if (max_kl := options.get("max_kl")) is not None and not max_kl >= 0:
+            raise EttapError(f"max_kl= is a number of nats, 0 or more; got {max_kl!r}.")
+        return Criteria(tolerance, metric, min_score, max_drop, loops, samples, max_kl=max_kl)
 
     @property
     def has_own_data(self) -> bool:
         return bool(self.evaluate) or self.samples is not None
+
+    @property
+    def has_a_target(self) -> bool:
+        return self.min_score is not None or self.max_kl is not None
 
     def fails(self, score: float | None) -> bool:
         return score is not None and self.min_score is not None and not score >= self.min_score

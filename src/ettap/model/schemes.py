@@ -16,6 +16,7 @@ from ettap.etrecord.arguments import Arguments
 from ettap.model.exported import private_copy
 from ettap.model.mending import digest_of_graph, selector_of
 from ettap.passes.excluding_quantizer import ExcludingQuantizer, QuantizerWrapper
+from ettap.passes.graph.qparams import are_among, scales_in
 from ettap.passes.mixed_quantizer import MixedQuantizer, frozen, has_a_range, value_of
 from ettap.report.fix_file import Mix, MixFix, Place
 
@@ -69,9 +70,17 @@ class Pt2eScheme:
         return prepared
 
     def program(self, mix: Mix) -> ExportedProgram:
+        return self.export(self._converted(mix))
+
+    def reproduces(self, exported: ExportedProgram) -> bool:
+        """An exporter may have tuned its observers in ways that ettap has not seen."""
+        return are_among(scales_in(exported.graph), scales_in(self._converted(Mix()).graph))
+
+    def _converted(self, mix: Mix) -> GraphModule:
         from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
-        return self.export(convert_pt2e(self.calibrate(mix), fold_quantize=self.fold_quantize))
+        converted: GraphModule = convert_pt2e(self.calibrate(mix), fold_quantize=self.fold_quantize)
+        return converted
 
     def stored(self, mix: Mix) -> MixFix:
         return MixFix(digest_of_graph(self.graph), self.backend.name, mix)

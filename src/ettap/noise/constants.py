@@ -104,6 +104,13 @@ VERY_DIFFERENT = 8.0
 """A range that is this much wider than most values need costs them three of their eight bits."""
 MOST_LOSSES_TRIED, MOST_LOSSES_EXPLAINED, MOST_CALLS_RANKED = 96, 8, 4
 """Each try is an eager run of that many calls. Each explanation takes two more."""
+MOST_CELLS_MAPPED, MOST_CALLS_MAPPED = 32, 8
+"""Of a language model's heat map. Each role, block and cell is an eager run of that many calls."""
+MAX_KL = 0.5
+"""In nats. Above it, small language models begin to lose more than a third of their right answers.
+docs/benchmarks.md has the measurements."""
+SURE_BY = 2.0
+"""Standard errors."""
 
 # Limits on searches. Past them the verdict is no better, only less precise.
 MOST_HARMS_TRIED, MOST_EFFECTS_TRIED = 64, 8

@@ -21,6 +21,7 @@ from ettap.lowering.recorded import (
 )
 from ettap.model.exported import buffer_addresses
 from ettap.model.schemes import Pt2eScheme, Scheme, WeightScheme
+from ettap.passes.graph.qparams import are_among, scales_in
 from ettap.recording.hooks import Call
 
 Hook = Callable[[Call, dict[str, Any]], Any]
@@ -134,6 +135,7 @@ class Exports:
             origin = None if trained is None else QuantizationOrigin(trained)
         if origin and origin.pt2e:
             origin.pt2e.fold_quantize = arguments["fold_quantize"]
+            origin.pt2e.scales = scales_in(call().graph)
         if origin:
             self._origins[call()] = origin
 
@@ -186,7 +188,9 @@ def scheme_of(export: Export, backend: Backend) -> Scheme | None:
     if (origin := export.origin) is None:
         return None
     if pt2e := origin.pt2e:
-        if not (calls := pt2e.calibration):
+        # Qualcomm's flow calibrates on a dummy call, and then copies another graph's scales in.
+        is_edited = not are_among(scales_in(export.program.graph), pt2e.scales)
+        if is_edited or not (calls := pt2e.calibration):
             return None
         quantizer, fold = pt2e.quantizer, pt2e.fold_quantize
         return Pt2eScheme(

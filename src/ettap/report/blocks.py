@@ -28,6 +28,11 @@ def pattern_of(module: str) -> str:
     return _BLOCK.sub("*", module, count=1)
 
 
+def block_of(module: str) -> int | None:
+    found = _BLOCK.search(module)
+    return int(found[0]) if found else None
+
+
 def margin(row: Row) -> float:
     """By how many dB the row is above its noise floor."""
     gap = math.inf if row.local_sqnr == math.inf else row.local_sqnr - row.noise_floor

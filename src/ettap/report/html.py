@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import pydantic
 
-from ettap.report import words
+from ettap.report import language, words
 from ettap.report.blocks import grouped_rows
 from ettap.report.types import Row
 
@@ -34,6 +34,7 @@ def page(report: "Report") -> str:
         culprits=words.findings(report),
         legend=words.LEGEND,
         facts=list(words.facts(report)),
+        heat_map=report.language and report.language.parts and language.heat_map(report.language),
         data=_data(report) if report.rows else None,
         style=source("report.css"),
         scripts=[get_plotlyjs(), *map(source, ("charts.js", "accuracy.js", "report.js"))]

@@ -20,6 +20,7 @@ from ettap.report.types import (
     Error,
     Failure,
     Fidelity,
+    Language,
     Loss,
     Mismatch,
     OutputCheck,
@@ -75,6 +76,8 @@ class Report:
     """With a float model."""
     curve: tuple[Step, ...] = ()
     """If `fix` has searched for a mix of precisions."""
+    language: Language | None = None
+    """With a prompt or a text: of the method that is furthest from its reference."""
 
     @staticmethod
     def of_failure(failure: Failure | None) -> "Report":

@@ -226,7 +226,9 @@ class Failure:
 class Cause:
     """Something that makes results differ, and is no layer's fault."""
 
-    kind: Literal["nondeterminism", "input_layout", "uninitialized_buffer", "unbounded_size"]
+    kind: Literal[
+        "nondeterminism", "input_layout", "uninitialized_buffer", "unbounded_size", "cache_scales"
+    ]
     message: str
     breaks_outputs: bool
 
@@ -278,6 +280,59 @@ class Continuation:
     departs_at: int | None = None
     """The index of the first of those for which the lowered program has another."""
     instead: str | None = None
+
+
+Source = Literal["rewrites", "quantization", "backend"]
+"""A step from the model to its program. The rewrites are the exporter's, and its passes'."""
+Role = Literal[
+    "embedding",
+    "norms",
+    "attention's projections",
+    "rotary",
+    "cache",
+    "attention's products",
+    "mask and softmax",
+    "feed-forward",
+    "residual",
+    "head",
+]
+
+
+@dataclass(frozen=True)
+class PartLoss:
+    """The KL divergence of a language model, if only the layers of one part of it had a loss."""
+
+    role: Role | None
+    """None stands for all roles."""
+    block: int | None
+    """None stands for all blocks, and for what lies outside them."""
+    kl: float
+
+
+@dataclass(frozen=True)
+class Language:
+    """How a language model's program predicts, beside a reference that is fed the same tokens."""
+
+    against: str
+    over: str
+    """The prompt, or the name of a text."""
+    tokens: int
+    kl: float
+    """The mean KL divergence of its predictions from the reference's, in nats."""
+    kl_error: float
+    """The standard error of that."""
+    top1: float
+    """The share of the tokens after which both find the same one likeliest."""
+    certainty: float
+    """The KL divergence that an even guess would have."""
+    max_kl: float | None
+    """The most that passes. None if the user has given a target of their own."""
+    sources: dict[Source, float]
+    """The KL divergence that each step makes by itself, on the prompt."""
+    parts: tuple[PartLoss, ...] = ()
+    """On the prompt too."""
+    at_fault: tuple[Source, ...] = ()
+    method: str = "forward"
 
 
 @dataclass(frozen=True)

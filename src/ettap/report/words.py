@@ -5,8 +5,9 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
+from ettap.report import language
 from ettap.report.blocks import by_cause
-from ettap.report.types import Continuation, Culprit, Row, Runs
+from ettap.report.types import Culprit, Row, Runs
 
 if TYPE_CHECKING:
     from ettap.report.report import Report
@@ -168,8 +169,10 @@ def facts(report: "Report", *, in_full: bool = False) -> Iterator[str]:
         yield f"Outputs: {sqnr} against {outputs.against} in PyTorch{score}."
         yield from (f"  The outputs {problem}." for problem in outputs.problems if report.culprits)
         yield f"Fidelity: {report.fidelity}; {_FIDELITY[report.fidelity]}. Builds: {report.builds}."
+    if report.language:
+        yield from language.lines(report.language)
     if report.text:
-        yield _continued(report.text)
+        yield language.continued(report.text)
     if any(MODEL in culprit.advice for culprit in report.culprits):
         yield (
             f"{MODEL} is your .pt2, factory or `-- command`, with its flags. In Python, ettap.fix "
@@ -200,16 +203,6 @@ def harm_of(loss: Culprit) -> str:
     )
     return (
         decibels_or_why(harm.sqnr) + f" ({apart})" * bool(apart) + f"; {harm.why}" * bool(harm.why)
-    )
-
-
-def _continued(text: Continuation) -> str:
-    same = "".join(text.tokens[: text.departs_at])
-    if text.departs_at is None:
-        return f"Text: all {len(text.tokens)} new tokens are those of {text.against}: {same!r}."
-    return (
-        f"Text: it first departs at new token {text.departs_at + 1}. After {text.prompt + same!r}, "
-        f"{text.against} says {text.tokens[text.departs_at]!r} and the program {text.instead!r}."
     )
 
 

@@ -12,12 +12,11 @@ import torch
 from executorch.exir import schema
 from torch import Tensor
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 
-from ettap.etrecord.inputs import Call, slots_of_plan
-from ettap.passes.graph.nodes import arguments_of, is_dequantize, is_quantize, is_tensor
-from ettap.passes.restore_quantization import Grid
+from ettap.etrecord.inputs import Call, inputs_and_outputs, slots_of_plan
+from ettap.passes.graph.nodes import is_dequantize, is_quantize, is_tensor
+from ettap.passes.graph.qparams import Grid, grid_of
 
 
 def grid_for(node: Any, dtype: torch.dtype | None) -> Grid | None:
@@ -27,10 +26,9 @@ def grid_for(node: Any, dtype: torch.dtype | None) -> Grid | None:
         return None
     limits = torch.iinfo(dtype)
     for each in [node] if is_dequantize(node) else filter(is_quantize, node.users):
-        given = [arguments_of(each).get(name) for name in Grid._fields[:-1]]
-        is_per_tensor = all(isinstance(x, int | float) for x in given)
-        if is_per_tensor and limits.min <= given[2] and given[3] <= limits.max:
-            return Grid(*given, dtype)
+        grid = grid_of(each)
+        if grid and limits.min <= grid.quant_min and grid.quant_max <= limits.max:
+            return grid._replace(dtype=dtype)
     return None
 
 
@@ -55,11 +53,7 @@ class IntegerInterface:
 
     @staticmethod
     def of(plan: schema.ExecutionPlan, graph: ExportedProgram) -> "IntegerInterface":
-        signature, nodes = graph.graph_signature, graph.graph
-        given = zip(nodes.find_nodes(op="placeholder"), signature.input_specs, strict=True)
-        returned = zip(nodes.output_node().args[0], signature.output_specs, strict=True)
-        inputs = [node for node, spec in given if spec.kind == InputKind.USER_INPUT]
-        outputs = [node for node, spec in returned if spec.kind == OutputKind.USER_OUTPUT]
+        inputs, outputs = inputs_and_outputs(graph)
         # Updated inputs come before a method's own outputs.
         own = slots_of_plan(plan, of_outputs=True)[-len(outputs) :]
         return IntegerInterface(
