@@ -128,6 +128,7 @@ class Simulation(Protocol):
 
 
 CompileSpecs = Sequence[Any]
+Compression = Literal["per_block", "int8", "none"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,8 +141,11 @@ class Converter:
     """The pass that brings in fp16. What it spoils is a matter of precision."""
     in_fp32: Callable[[CompileSpecs], CompileSpecs]
     cpu_only: Callable[[CompileSpecs], CompileSpecs]
-    uncompressed: Callable[[CompileSpecs], CompileSpecs] = list
-    """Without the quantization of weights that the specs ask for."""
+    compressions: Callable[[CompileSpecs], Mapping[Compression, CompileSpecs]] = lambda specs: {}
+    """If the specs have weights quantized: each gentler way, with the smallest result first."""
+
+    def uncompressed(self, specs: CompileSpecs) -> CompileSpecs:
+        return self.compressions(specs).get("none", specs)
 
 
 def standard_lowering(

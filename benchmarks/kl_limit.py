@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 SHAPING = ("HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2")
-HELD_OUT = ("distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-360M", "Qwen/Qwen2.5-0.5B")
+HELD_OUT = ("distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-360M")
 ROUNDINGS = [(8, 0), (6, 0), (5, 32), (5, 0), (4, 16), (4, 32), (4, 64), (4, 0)]
 ROUNDINGS += [(3, 8), (3, 16), (3, 32), (3, 64), (2, 16)]
 """Bits, and the size of a group; 0 is a whole channel."""

@@ -18,7 +18,7 @@ from ettap.passes.selectors import Predicate, Selector, as_selector
 from ettap.passes.untag import untag
 
 if TYPE_CHECKING:
-    from ettap.backends import Converter
+    from ettap.backends.base import Compression, Converter
 
 __all__ = ["configured"]
 
@@ -29,6 +29,8 @@ def configured(
     without_passes: Collection[str] = (),
     fp32: Selector | Predicate | bool = False,
     cpu_only: bool = False,
+    compression: "Compression | None" = None,
+    uncompressed: Selector | Predicate | None = None,
 ) -> Partitioner:
     """A copy of Core ML's partitioner, or of a wrapper around it, with other compile specs.
 
@@ -37,6 +39,9 @@ def configured(
         fp32: True to compute all in fp32; or a selector, whose nodes then get delegates of their
             own in fp32, while the rest stays as it is.
         cpu_only: Use neither the GPU nor the Neural Engine.
+        compression: In place of the quantization of weights that its specs ask for: "per_block"
+            (the same bits, in blocks of 32), "int8" or "none".
+        uncompressed: A selector, whose nodes get delegates of their own, with float weights.
     """
     if isinstance(partitioner, TappingPartitioner):
         raise EttapError("TappingPartitioner must be outermost. Put it around configured(...).")
@@ -53,16 +58,32 @@ def configured(
                     f"{passes[0]!r}."
                 )
             specs = converter.with_passes(specs, [name for name in passes if name not in left_out])
+        if compression:
+            if compression not in (gentler := converter.compressions(specs)):
+                raise EttapError(
+                    f"compression={compression!r} is no gentler than what these compile specs ask "
+                    f"for. {'Choose from ' + ', '.join(gentler) if gentler else 'Leave it out'}."
+                )
+            specs = gentler[compression]
         specs = converter.in_fp32(specs) if fp32 is True else specs
         return converter.cpu_only(specs) if cpu_only else specs
 
     result = with_specs(partitioner, changed)
-    return result if isinstance(fp32, bool) else _InFp32(result, as_selector(fp32))
+    if uncompressed is not None:
+        result = _Apart(result, as_selector(uncompressed), "uncompressed")
+    return result if isinstance(fp32, bool) else _Apart(result, as_selector(fp32), "in_fp32")
 
 
 def converter_of(partitioner: Partitioner) -> "Converter | None":
     spec = getattr(unwrapped(partitioner), "delegation_spec", None)
     return registered(spec.backend_id).converter if spec else None
+
+
+def compressions_of(partitioner: Partitioner) -> list["Compression"]:
+    """The gentler ones, if it has weights compressed."""
+    if (converter := converter_of(partitioner)) is None:
+        return []
+    return list(converter.compressions(unwrapped(partitioner).delegation_spec.compile_specs))
 
 
 def with_specs(partitioner: Any, change: Callable[[Sequence[Any]], Sequence[Any]]) -> Partitioner:
@@ -75,12 +96,13 @@ def with_specs(partitioner: Any, change: Callable[[Sequence[Any]], Sequence[Any]
     return result
 
 
-class _InFp32(Wrapper):
-    """A partitioner that gives the selected nodes delegates of their own, in fp32."""
+class _Apart(Wrapper):
+    """A partitioner that gives the selected nodes delegates of their own, with other specs."""
 
-    def __init__(self, inner: Partitioner, selector: Selector) -> None:
+    def __init__(self, inner: Partitioner, selector: Selector, change: str) -> None:
+        """`change` names the function of the backend's `Converter` that makes those specs."""
         super().__init__(inner)
-        self.selector = selector
+        self.selector, self.change = selector, change
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
         return amended(self.inner(exported_program), self._split)
@@ -95,7 +117,6 @@ class _InFp32(Wrapper):
         found = {tag: spec for tag, spec in specs.items() if tag not in tags.values()}
         found |= {tag: specs[origin] for tag, origin in origins.items()}
         for tag in origins.keys() & {node.meta.get("delegation_tag", "") for node in apart}:
-            assert converter is not None
             backend_id, own = found[tag]
-            found[tag] = DelegationSpec(backend_id, list(converter.in_fp32(own)))
+            found[tag] = DelegationSpec(backend_id, list(getattr(converter, self.change)(own)))
         return found

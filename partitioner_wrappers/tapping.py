@@ -78,6 +78,10 @@ class TappingPartitioner(Wrapper):
         """For `Snapshot.twins`. Only a subclass that has seen an earlier lowering knows any."""
         return {}
 
+    def bears(self, tap: Node) -> bool:
+        """Whether the backend takes this tap. Only such a subclass knows one that it does not."""
+        return True
+
     def _survey(self, program: ExportedProgram) -> tuple[Snapshot, Selection | None]:
         resolve_handles(program.graph_module)
         snapshot = take_snapshot(program)
@@ -105,6 +109,7 @@ class TappingPartitioner(Wrapper):
             if node.meta.get("delegation_tag") in specs
         }
         taps, outside = self._place(snapshot, selection, tags, specs)
+        taps = list(filter(self.bears, taps))
         snapshot.settled.update(twin.name for twin in tags)
         snapshot.spared.difference_update(twin.name for twin in tags)
         if selection is None:

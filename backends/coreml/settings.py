@@ -6,9 +6,11 @@ from typing import Any
 
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 
-from ettap.backends.base import Arithmetic, Converter
+from ettap.backends.base import Arithmetic, Compression, Converter
 
 _COMPRESSION = "op_linear_quantizer_config"
+_PER_BLOCK = {"granularity": "per_block", "block_size": 32, "weight_threshold": 512}
+"""What export_llm calls b4w."""
 _NARROWING = "common::add_fp16_cast"
 # Allowed to the Neural Engine, which takes sigmoid and the like from tables. It was not measured.
 _TABLE_ERROR = 2**-8
@@ -45,6 +47,21 @@ def _uncompressed(specs: Sequence[CompileSpec]) -> list[CompileSpec]:
     return [spec for spec in specs if spec.key != _COMPRESSION]
 
 
+def _compressions(specs: Sequence[CompileSpec]) -> dict[Compression, list[CompileSpec]]:
+    given = next((json.loads(spec.value) for spec in specs if spec.key == _COMPRESSION), None)
+    if given is None:
+        return {}
+    changes: dict[Compression, dict[str, Any]] = {}
+    if _bits(given) == 4:
+        if given.get("granularity") != "per_block" or given.get("block_size", 32) != 32:
+            changes["per_block"] = _PER_BLOCK
+        changes["int8"] = {"dtype": "int8", "granularity": "per_channel"}
+    return {
+        name: _with(specs, CompileSpec(_COMPRESSION, json.dumps(given | change).encode()))
+        for name, change in changes.items()
+    } | {"none": _uncompressed(specs)}
+
+
 def _in_fp32(specs: Sequence[CompileSpec]) -> list[CompileSpec]:
     from coremltools import precision
 
@@ -64,7 +81,7 @@ CONVERTER = Converter(
         specs, _upstream().generate_pass_pipeline_compile_spec(list(names))
     ),
     narrowing_pass=_NARROWING,
-    uncompressed=_uncompressed,
+    compressions=_compressions,
     in_fp32=_in_fp32,
     cpu_only=_cpu_only,
 )

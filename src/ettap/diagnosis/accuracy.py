@@ -5,12 +5,15 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+from ettap.diagnosis.language import max_kl_of, reference_logits
 from ettap.eager.interpreter import Interpreter
 from ettap.errors import EttapError
 from ettap.etrecord.arguments import Signature
 from ettap.etrecord.facts import LoweredProgram
 from ettap.jobs.job import Job
+from ettap.measure.language import LanguageScorer
 from ettap.measure.scoring import Run, Scorer, Start, in_pytorch
+from ettap.model.criteria import Criteria
 from ettap.targets.session import Session
 
 
@@ -20,6 +23,16 @@ def scorer_of(job: Job, name: str) -> Scorer:
     return Scorer(
         job.criteria, Signature.of(method.subject.exported), method.subject.calls, reference
     )
+
+
+def language_scorer_of(job: Job, name: str) -> Scorer:
+    """Its target is the most KL divergence that passes."""
+    method, plain, most = job.methods[name], scorer_of(job, name), max_kl_of(job.criteria)
+    assert method.prompt is not None and most is not None
+    passages, criteria = method.prompt.scored, Criteria(min_score=-most, float_score=0.0)
+    expected = list(map(reference_logits(method), passages))
+    common = plain.signature, plain.calls, plain.reference
+    return LanguageScorer(criteria, *common, method.prompt.feeder, passages, expected)
 
 
 def with_float_score(job: Job) -> Job:

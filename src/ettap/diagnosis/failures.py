@@ -12,16 +12,20 @@ from ettap.jobs.builder import Builder
 from ettap.jobs.job import Job
 from ettap.judge.ablation import report_without_taps
 from ettap.judge.failure import FailureEvidence, judge_failure, undecided
+from ettap.lowering.tapped import TapRequest
 from ettap.partitioner_wrappers.restricting import Restricting
+from ettap.passes.graph.nodes import module_of, op_name
 from ettap.report.ablation import Ablation
 from ettap.report.report import Report
 from ettap.report.types import Culprit, Failure
+from ettap.report.words import name_of, some_of
 from ettap.search.ablate import ablation, trials_of
 from ettap.search.crash import checks
 from ettap.search.crash.missing import missing_operators
 from ettap.search.crash.prefixes import first_failing
 from ettap.search.crash.search import CrashSearch
 from ettap.search.outcome import TrialError
+from ettap.search.refused_taps import refused_taps
 from ettap.search.schedule import scheduled
 from ettap.search.trial import Trials
 from ettap.targets.session import Session
@@ -67,8 +71,35 @@ def diagnosis_of(job: Job) -> Diagnosis:
         return counted(undecided(str(error)))
     except StageError as error:
         failed = error
+    if report := _explained(builder, trials, failed):
+        return counted(report)
+    is_wrong = any(outcome.kind == "wrong" for outcome in trials.made)
+    if diagnosis := _without_the_refused_taps(builder, trials, failed):
+        return diagnosis
+    if is_wrong and (report := report_without_taps(_ablated(job, trials), failed.stage)):
+        return counted(report)
     of_the_taps = FailureEvidence(_failure(failed), {"taps": f"{failed}\n{_ONLY_WITH_TAPS}"})
-    return counted(_explained(builder, trials, failed) or judge_failure(of_the_taps))
+    return counted(judge_failure(of_the_taps))
+
+
+def _without_the_refused_taps(
+    builder: Builder, trials: Trials, failed: StageError
+) -> Diagnosis | None:
+    job = builder.job
+    request = TapRequest(job.taps, job.tap_budget)
+    with contextlib.suppress(StageError, TrialError):
+        if refused := refused_taps(trials, request, failed.said, job.progress):
+            places = dict.fromkeys(f"{op_name(n)} in {name_of(module_of(n))}" for n in refused)
+            note = (
+                f"With a tap on {some_of(list(places))} the program fails at {failed.stage}, so "
+                f"{len(refused)} tap(s) were left out."
+            )
+            builder.job = replace(job, notes=[*job.notes, note])
+            builder.builds += len(trials.made)
+            trials.made.clear()
+            builder.leave_out(frozenset(node.name for node in refused))
+            return examine(builder)
+    return None
 
 
 def _own_failure(job: Job, trials: Trials) -> StageError | None:
@@ -121,9 +152,7 @@ def _of_a_replay(builder: Builder, trials: Trials, failed: StageError) -> Report
         return judge_failure(FailureEvidence(_failure(failed), {"replay": unlike}))
     if replay.kind == "load" or replay.kind == "execute":
         return _searched(builder, trials, StageError(replay.message, replay.kind))
-    return (
-        report_without_taps(_ablated(job, trials), failed.stage) if replay.kind == "wrong" else None
-    )
+    return None
 
 
 def _searched(builder: Builder, trials: Trials, failed: StageError) -> Report | None:

@@ -27,6 +27,7 @@ _GATHERED = (
     "without_passes",
     "finer",
     "curve",
+    "advice",
 )
 
 
@@ -115,6 +116,7 @@ def _joined(job: Job, parts: list[tuple[Job, Fix]]) -> Fix:
         after=joined_report(replace(job, builds=0), [(part, fix.after) for part, fix in parts]),
         cost_before=_summed([fix.cost_before for fix in each]),
         cost_after=_summed([fix.cost_after for fix in each]),
+        compression=next(filter(None, (fix.compression for fix in each)), None),
         cpu_only=any(fix.cpu_only for fix in each),
         program=each[0].program if all(fix.program for fix in each) else None,
         _file=replace(each[0]._file, methods=stored, mixes=mixes),

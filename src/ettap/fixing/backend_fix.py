@@ -64,6 +64,7 @@ class MendedMethod:
     graph: Interpreter | None
     """Its edge graph, if it ran."""
     run: Run | None = None
+    remedies: tuple[Remedy, ...] = ()
 
 
 def not_built(how: str, error: EttapError) -> Report:
@@ -72,10 +73,13 @@ def not_built(how: str, error: EttapError) -> Report:
     return judge_failure(FailureEvidence(None, {"replay": reason}))
 
 
-def fix_of_the_backend(job: Job, diagnosis: Diagnosis) -> MendedMethod:
+def fix_of_the_backend(
+    job: Job, diagnosis: Diagnosis, given: list[Remedy] | None = None
+) -> MendedMethod:
+    """With `given` remedies, there is no search for any."""
     name = job.only_method("fix")[0]
     search = _Search(job, name, _Attempt.of(job, name, diagnosis))
-    chosen = search.pared_down(search.enough())
+    chosen = search.pared_down(search.enough()) if given is None else given
     before, after, plan = search.attempt([]), search.attempt(chosen), search.plan(chosen)
 
     kept_off = tuple(dict.fromkeys(map(module_of, plan.nodes)))
@@ -102,7 +106,8 @@ def fix_of_the_backend(job: Job, diagnosis: Diagnosis) -> MendedMethod:
         quantizer=None,
         nodes=tuple(node.name for node in plan.nodes),
         modules=kept_off,
-        in_float=(),
+        in_float=tuple(str(place.module) for place in plan.change.uncompressed),
+        compression=plan.change.compression,
         needs=tuple(module for module in dict.fromkeys(needs) if module not in kept_off),
         ranking=tuple(search.ranking),
         code=plan.code(job),
@@ -116,7 +121,7 @@ def fix_of_the_backend(job: Job, diagnosis: Diagnosis) -> MendedMethod:
         program=after.program if verified or after.report.verdict != "faulty" else None,
         _file=FixFile(verified, job.recorded.number or 1, stored),
     )
-    return MendedMethod(plan.applied_to(job), fix, after.graph, after.run)
+    return MendedMethod(plan.applied_to(job), fix, after.graph, after.run, tuple(chosen))
 
 
 class _Search:
@@ -154,6 +159,7 @@ class _Search:
     def _is_enough(self, remedies: list[Remedy]) -> bool:
         attempt = self.attempt(remedies)
         is_sound = attempt.report.verdict != "faulty" and not attempt.is_blocked
+        is_sound &= not (any(map(_is_a_loss, remedies)) and _loses_too_much(attempt.report))
         return self.is_met(attempt.report) or is_sound
 
     def _score(self, remedies: list[Remedy]) -> float:
@@ -168,8 +174,10 @@ class _Search:
             if not self._is_enough(chosen) and (dearer := self._dearer(chosen, report)) != chosen:
                 chosen = dearer
                 continue
-            found = remedies_for(report, has_settings=self.has_settings)
-            new = [remedy for remedy in found if remedy not in chosen]
+            found = remedies_for(report, self._job.lowering.partitioners)
+            # The loss to compression is one for the whole model, whichever layer it is put down to.
+            taken = [r for r in found if _is_a_loss(r) and any(map(_is_a_loss, chosen))]
+            new = [remedy for remedy in found if remedy not in (*chosen, *taken)]
             if self._is_enough(chosen) or not new:
                 break
             if report.outputs.score is None:
@@ -187,7 +195,11 @@ class _Search:
         """A remedy gives way to its fallback if its layer is still at fault, or nothing runs."""
         wrong = {module for culprit in report.culprits for module in culprit.modules}
         fails = (report.failure or self.attempt(chosen).is_blocked) and not report.culprits
-        stays = (not (fails or remedy.culprit.module in wrong) for remedy in chosen)
+        helps = (
+            not _loses_too_much(report) if _is_a_loss(r) else r.culprit.module not in wrong
+            for r in chosen
+        )
+        stays = (has_helped and not fails for has_helped in helps)
         pairs = zip(chosen, stays, strict=True)
         return list(dict.fromkeys(r if kept else r.fallback or r for r, kept in pairs))
 
@@ -200,6 +212,17 @@ class _Search:
             tries = [others] * bool(self.ranking) + [[*others, r] for r in narrower(remedy, units)]
             chosen = next(filter(self._is_enough, tries), chosen)
         return chosen
+
+
+def _is_a_loss(remedy: Remedy) -> bool:
+    return remedy.culprit.kind == "quantization"
+
+
+def _loses_too_much(report: Report) -> bool:
+    """Or may do so, if there are too few tokens to be sure."""
+    found = report.language
+    is_over = found is not None and found.max_kl is not None and found.kl > found.max_kl
+    return is_over or any(culprit.kind == "quantization" for culprit in report.culprits)
 
 
 def cost_of(job: Job, method: str, diagnosis: Diagnosis) -> Cost | None:

@@ -11,18 +11,20 @@ from typing import Any
 from torch import Tensor
 
 from ettap._files import StrPath
-from ettap.diagnosis.accuracy import on_the_target, scorer_of
-from ettap.diagnosis.methods import diagnosed
+from ettap.diagnosis.accuracy import language_scorer_of, on_the_target, scorer_of
+from ettap.diagnosis.methods import diagnosed, each_diagnosed
 from ettap.diagnosis.procedure import Diagnosis
 from ettap.etrecord.inputs import Call
 from ettap.fixing.all_methods import whole_fix
 from ettap.fixing.backend_fix import MendedMethod, cost_of, fix_of_the_backend
 from ettap.fixing.candidates import CandidateEvaluator, rounders_of
+from ettap.fixing.exporters import in_the_exporters_terms
 from ettap.fixing.layout import PrecisionConfig, QuantizationLayout, WeightLayout
 from ettap.fixing.pasted_code import lines_for
 from ettap.fixing.precision_search import PrecisionSearch
 from ettap.fixing.pt2e_layout import Pt2eLayout
 from ettap.jobs.job import Job
+from ettap.judge import language
 from ettap.judge.mended import with_failed_check
 from ettap.measure.scoring import Part, Run, Scorer
 from ettap.model.quantize import quantized
@@ -36,6 +38,11 @@ _ENOUGH_TO_HOLD_BACK = 30
 """Calls."""
 _PROBE_ROWS = 8
 _MOST_LOWERINGS = 3
+_OTHER_SCALES = (
+    "No mix of precisions was searched for: on the calibration that ettap saw, the quantizer gives "
+    "other scales than the export has, so any mix would be of another model."
+)
+_ONE_TEXT = "No data was held back: the same text guided the search and checked it."
 
 
 @dataclass(frozen=True)
@@ -49,16 +56,44 @@ class SearchOptions:
 
 def fixed(job: Job, means: SearchOptions) -> Fix:
     checked_executor(means.executor, means.workers)
-    return whole_fix(job, [_of_one_method(part, means) for part in job.apart()])
+    parts = each_diagnosed(job)
+    mended = [_of_one_method(part, first, means) for part, first in parts]
+    if job.lowering.backend.compiles_methods_together:
+        mended = _partitioned_alike(parts, mended)
+    fix = whole_fix(job, mended)
+    terms = in_the_exporters_terms(job.recorded.exporter, job.lowering.backend.name, fix)
+    return replace(fix, advice=(*fix.advice, *terms))
 
 
-def _of_one_method(job: Job, means: SearchOptions) -> MendedMethod:
-    name, method = job.only_method("fix")
-    first = diagnosed(job)
-    if not (method.scheme and first.measured and job.criteria.fails(first.report.outputs.score)):
+def _partitioned_alike(
+    parts: list[tuple[Job, Diagnosis]], mended: list[MendedMethod]
+) -> list[MendedMethod]:
+    """Methods of one model have the same nodes, so each is given the remedies of all."""
+    remedies = list(dict.fromkeys(remedy for each in mended for remedy in each.remedies))
+    return [
+        own
+        if {*own.remedies} == {*remedies} or own.fix._file.mixes
+        else fix_of_the_backend(job, first, remedies)
+        for (job, first), own in zip(parts, mended, strict=True)
+    ]
+
+
+def _of_one_method(job: Job, first: Diagnosis, means: SearchOptions) -> MendedMethod:
+    (name, method), predicted = job.only_method("fix"), first.report.language
+    misses_its_target = job.criteria.fails(first.report.outputs.score)
+    predicts_badly = bool(predicted and language.problems(predicted))
+    if not (method.scheme and first.measured and (misses_its_target or predicts_badly)):
         return fix_of_the_backend(job, first)
-    scorer = scorer_of(job, name)
-    part, said = _split(scorer, has_state=bool(first.measured[name].graph.mutable))
+    if isinstance(method.scheme, Pt2eScheme) and not job.options.get("quantize"):
+        job.progress("Calibrating again")
+        if not method.scheme.reproduces(method.subject.exported):
+            plain = fix_of_the_backend(job, first)
+            return replace(plain, fix=replace(plain.fix, advice=(_OTHER_SCALES,)))
+    if misses_its_target:
+        scorer = scorer_of(job, name)
+        part, said = _split(scorer, has_state=bool(first.measured[name].graph.mutable))
+    else:
+        scorer, part, said = language_scorer_of(job, name), "all", _ONE_TEXT
     with _bench(job, scorer, part, means) as bench:
         search = PrecisionSearch(bench, part, job.progress)
         choice, mended, lowerings = search.best(), None, 0
@@ -155,7 +190,7 @@ def _bench(
     tensors = [x for x in layout.network.attributes if isinstance(x, Tensor)]
     facts = (
         own,
-        job.criteria.float_score,
+        scorer.criteria.float_score,
         sorted(layout.layers),
         *map(digest_of, (tensors, *probe)),
     )

@@ -2,22 +2,26 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, get_args
 
 from executorch.exir.backend.partitioner import Partitioner
 from torch.fx import Node
 
+from ettap.backends.base import Compression
 from ettap.jobs.job import Job
 from ettap.model.mending import mended, selector_of, settings_of
-from ettap.partitioner_wrappers.configuring import converter_of
+from ettap.partitioner_wrappers.configuring import compressions_of, converter_of
 from ettap.passes.graph.nodes import module_of, op_name
 from ettap.passes.graph.stretches import is_product, role_of
 from ettap.passes.graph.units import Unit, layers_in, units_with
+from ettap.report.blocks import most_harmful
 from ettap.report.fix_file import Change, Place
 from ettap.report.report import Report
 from ettap.report.types import Culprit
 
-How = Literal["off", "fp32", "pass", "cpu"]
+How = Literal["off", "fp32", "pass", "cpu", "compression", "uncompressed"]
+_MOST_UNCOMPRESSED, _WORTH_DELEGATES = 4, 0.75
+"""Each such layer splits a delegate, so they must be few, and do this share of the harm."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +30,7 @@ class Remedy:
 
     how: How
     names: tuple[str, ...]
-    """Nodes of the edge graph, or passes of the converter."""
+    """Nodes of the edge graph, passes of the converter, a compression, or modules without one."""
     culprit: Culprit = field(compare=False)
     fallback: "Remedy | None" = field(default=None, compare=False)
     """The next cheapest."""
@@ -36,9 +40,24 @@ class Remedy:
         return self.how in ("off", "fp32")
 
 
-def remedies_for(report: Report, *, has_settings: bool) -> list[Remedy]:
+def remedies_for(report: Report, partitioners: Sequence[Partitioner]) -> list[Remedy]:
+    has_settings = any(map(converter_of, partitioners))
     found = [_cheapest(c, has_settings) for c in report.culprits if c.is_delegated and c.nodes]
+    gentler = next(filter(None, map(compressions_of, partitioners)), [])
+    if loss := next((c for c in report.culprits if c.kind == "quantization" and gentler), None):
+        found.append(_less_compression(loss, report.quantization, gentler))
     return list(dict.fromkeys(found))
+
+
+def _less_compression(
+    culprit: Culprit, losses: Sequence[Culprit], gentler: Sequence[str]
+) -> Remedy:
+    """What makes the program grow least comes first."""
+    ways: list[tuple[How, tuple[str, ...]]] = [("compression", (name,)) for name in gentler]
+    if 0 < len(worst := most_harmful(losses, _WORTH_DELEGATES)) <= _MOST_UNCOMPRESSED:
+        modules = tuple(loss.module for loss in worst)
+        ways.insert(gentler.count("per_block"), ("uncompressed", modules))
+    return _in_turn(ways, culprit)
 
 
 def _cheapest(culprit: Culprit, has_settings: bool) -> Remedy:
@@ -50,6 +69,10 @@ def _cheapest(culprit: Culprit, has_settings: bool) -> Remedy:
         ways.insert(0, ("pass", (culprit.introduced_by, *culprit.also_introduced_by)))
     if has_settings and culprit.introduced_in == "runtime":
         ways.append(("cpu", ()))
+    return _in_turn(ways, culprit)
+
+
+def _in_turn(ways: list[tuple[How, tuple[str, ...]]], culprit: Culprit) -> Remedy:
     remedy = Remedy(*ways.pop(), culprit)
     while ways:
         remedy = Remedy(*ways.pop(), culprit, remedy)
@@ -91,6 +114,8 @@ class Plan:
             _plainest(wide, operators, units),
             tuple(names("pass")),
             any(remedy.how == "cpu" for remedy in remedies),
+            next((way for way in get_args(Compression)[::-1] if way in names("compression")), None),
+            tuple(Place(module) for module in names("uncompressed") if module),
         )
         return Plan(
             change,

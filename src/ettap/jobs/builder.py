@@ -71,6 +71,7 @@ class Builder:
         self.is_borrowed = False
         self._program, self._lowering = program or own.subject.exported, job.lowering
         self._twins: Mapping[Hashable, str] = {}
+        self._refused: Set[str] = frozenset()
         self._may_borrow = job.options.get("check_fidelity", True)
 
     def for_other_calls(self, job: Job) -> "Builder":
@@ -83,12 +84,17 @@ class Builder:
         """From now on, every tapped build is lowered in this process."""
         self.first, self.asked, self.is_borrowed, self._may_borrow = None, 0, False, False
 
+    def leave_out(self, refused: Set[str]) -> None:
+        """From now on, no build has these taps."""
+        self.start_again()
+        self._refused = refused
+
     def tapped(self, taps: Selector | Predicate | None, spared: Set[str] = frozenset()) -> Build:
         """If the backend has made one output of several taps, it is lowered again without them."""
         if self.first and taps is self.job.taps:
             return self.first
         self.asked += 1
-        request = TapRequest(taps, self.job.tap_budget)
+        request = TapRequest(taps, self.job.tap_budget, refused=self._refused)
         if (made := next(self._made_already(request), None)) is None or made.has_new_twins:
             self._twins = made.twins if made else self._twins
             while (made := self._lowered(replace(request, twins=self._twins))).has_new_twins:
@@ -103,6 +109,7 @@ class Builder:
     def _made_already(self, request: TapRequest) -> Iterator[TappedProgram]:
         job, recorded = self.job, self._lowering.recorded
         is_own = self.asked == 1 and self._lowering.is_as_recorded and self._is_of_the_recording
+        is_own = is_own and not request.refused
         if recorded and is_own and request.taps is None:
             if isinstance(stored := recorded.tapped.get(self.method), StageError):
                 raise stored

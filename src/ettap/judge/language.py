@@ -40,6 +40,14 @@ def is_telling(found: Language) -> bool:
     return found.kl <= found.certainty * 10 ** (-USELESS_DB / 10)
 
 
+def untelling(found: Language) -> str:
+    return (
+        f"The KL divergence from {found.against}, {found.kl:.3g}, is small, but so is what that "
+        f"model knows: an even guess would have {found.certainty:.3g}. Are its weights random? Say "
+        "what is good enough with --max-kl (max_kl=)."
+    )
+
+
 def largest_source(found: Language) -> Source:
     return max(found.sources, key=found.sources.__getitem__)
 

@@ -103,7 +103,9 @@ def _judged(evidence: Evidence) -> Report:
         has_a_bar = evidence.has_criterion or bool(predicted and language.is_telling(predicted))
         doubts += (too_far := list(language.doubts(predicted)) if predicted else [])
         if loss and not (has_a_bar or too_far or loss.sqnr >= USELESS_DB):
-            doubts.append(wording.needs_a_criterion(loss))
+            doubts.append(
+                language.untelling(predicted) if predicted else wording.needs_a_criterion(loss)
+            )
         doubts += _what_the_proof_lacks(evidence, runs + earlier, missing)
     verdict: Verdict = "faulty" if is_faulty else "inconclusive" if doubts or causes else "healthy"
     rows = ((f.measurement.row, f.status) for f in proof.findings)

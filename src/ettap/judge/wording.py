@@ -220,7 +220,8 @@ def _gap(finding: Finding | None) -> str:
     if finding.status in ("unjudged", "imprecise") and item.coarse == "thinned":
         return (
             "Several layers share the tap on {}, and below fp32 their rounding can hide a small "
-            "fault. Raise tap_budget, or choose more taps with taps=."
+            "fault. Raise tap_budget, or choose more taps with taps=, unless the backend "
+            "refuses them."
         )
     if finding.status == "unjudged" and item.coarse == "fused":
         return (

@@ -24,6 +24,9 @@ from ettap.workers.users_code import Patch, patched
 if TYPE_CHECKING:
     from ettap.lowering.tapped import TappedProgram
 
+EXPORT_LLM = "executorch.examples.models.llama.export_llama_lib"
+QUALCOMM_LLAMA = "executorch.examples.qualcomm.oss_scripts.llama.wrappers.llm_wrappers"
+"""The modules in which ExecuTorch's own exporters of language models lower."""
 Programs = Mapping[str, ExportedProgram]
 """By the name of the method."""
 
@@ -122,6 +125,8 @@ class RecordedLowering:
     """Of the file that it was read from."""
     has_other_edges: bool = False
     """Whether `edges` are no longer those that were recorded."""
+    exporter: str = ""
+    """The module of a known exporter, if that lowered it."""
     obstacle: str = ""
     """Why it cannot be lowered again, if so."""
 

@@ -31,9 +31,11 @@ class TapRequest:
     budget: int = DEFAULT_BUDGET
     twins: Mapping[Hashable, str] = field(default_factory=dict)
     """Those that the backend makes one output with another, and so are left out."""
+    refused: Set[str] = frozenset()
+    """Those with which the backend fails, by the names of their nodes."""
 
     def on(self, lowering: Lowering) -> Lowering:
-        wrappers = [_TwinlessTapping(each, self) for each in lowering.partitioners]
+        wrappers = [_RequestedTapping(each, self) for each in lowering.partitioners]
         return replace(lowering, partitioners=wrappers)
 
 
@@ -96,12 +98,15 @@ def tap_notices(notices: list[str]) -> Iterator[None]:
             notices.append(str(item.message))
 
 
-class _TwinlessTapping(TappingPartitioner):
-    """A tapping partitioner that leaves out the twins which earlier builds have shown."""
+class _RequestedTapping(TappingPartitioner):
+    """A tapping partitioner that leaves out the taps which earlier builds have ruled out."""
 
     def __init__(self, inner: Partitioner, request: TapRequest) -> None:
         super().__init__(inner, request.taps, tap_budget=request.budget)
-        self._twins = request.twins
+        self._twins, self._refused = request.twins, request.refused
+
+    def bears(self, tap: Node) -> bool:
+        return tap.name not in self._refused
 
     def twins_in(self, snapshot: Snapshot, taps: list[Node]) -> dict[str, str]:
         """Of each set of taps that are one, the first stays; or none, if one leaves anyway."""

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from ettap.eager.tokens import Divergence
 from ettap.measure.float_model import Losses
 from ettap.measure.harm import HarmMeter
 from ettap.measure.language_parts import roles_in
-from ettap.measure.scoring import Start
+from ettap.measure.scoring import Part, Score, Scorer, Start
 from ettap.model.feeders import Feeder
 from ettap.model.prompt import Passage, Prompt
 from ettap.noise import constants
@@ -37,6 +38,21 @@ def logits_of_the_original(prompt: Prompt, passage: Passage) -> Tensor:
 def divergence_over(passages: Sequence[Passage], reference: Logits, actual: Logits) -> Divergence:
     each = [Divergence.of(reference=reference(one), actual=actual(one)) for one in passages]
     return Divergence.joined(each)
+
+
+@dataclass(frozen=True)
+class LanguageScorer(Scorer):
+    """Scores a language model by minus its KL divergence over some passages."""
+
+    feeder: Feeder
+    passages: Sequence[Passage]
+    expected: Sequence[Tensor]
+    """The reference's logits for each."""
+
+    def score(self, start: Start, part: Part = "all") -> Score:
+        pairs = zip(self.expected, map(logits_by(self.feeder, start), self.passages), strict=True)
+        whole = Divergence.joined([Divergence.of(reference=a, actual=b) for a, b in pairs])
+        return Score(-whole.mean, len(whole.kl), whole.error)
 
 
 def losses_by_part(losses: Losses, prompt: Prompt) -> Iterator[PartLoss]:

@@ -15,7 +15,7 @@ from ettap._files import scratch
 from ettap._upstream import pytree
 from ettap.backends import backend_for
 from ettap.etrecord.pte import fingerprint, written_data
-from ettap.partitioner_wrappers.configuring import configured, converter_of
+from ettap.partitioner_wrappers.configuring import compressions_of, configured, converter_of
 from ettap.partitioner_wrappers.restricting import ExcludingPartitioner
 from ettap.partitioner_wrappers.tapping import TappingPartitioner
 from ettap.partitioner_wrappers.wrapper import unwrapped
@@ -61,6 +61,8 @@ def settings_of(change: Change) -> dict[str, Any]:
         "without_passes": list(change.without_passes),
         "fp32": change.fp32 and selector_of(*change.fp32),
         "cpu_only": change.cpu_only,
+        "compression": change.compression,
+        "uncompressed": change.uncompressed and selector_of(*change.uncompressed),
     }
     return {name: value for name, value in settings.items() if value}
 
@@ -70,6 +72,8 @@ def mended(partitioner: Partitioner, change: Change) -> Partitioner:
         inner = mended(partitioner.inner, change)
         return TappingPartitioner(inner, partitioner.taps, tap_budget=partitioner.tap_budget)
     if (settings := settings_of(change)) and converter_of(partitioner):
+        if change.compression not in compressions_of(partitioner):
+            settings.pop("compression", None)
         partitioner = configured(partitioner, **settings)
     if change.off:
         return ExcludingPartitioner(partitioner, selector_of(*change.off))

@@ -57,6 +57,7 @@ STEPS = (
     "patches",
     "steps",
     "backend_config",
+    "exporter",
 )
 """The fields of a `RecordedLowering` that are pickled together."""
 

@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import copy
+import traceback
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -20,6 +21,8 @@ from ettap.errors import StageError, first_line
 from ettap.lowering.failure import does_not_lower
 from ettap.lowering.lowering import fresh_config
 from ettap.lowering.recorded import (
+    EXPORT_LLM,
+    QUALCOMM_LLAMA,
     RecordedLowering,
     Step,
     TorchState,
@@ -215,7 +218,9 @@ class Watcher:
     def _opened(self, arguments: Mapping[str, Any]) -> RecordedLowering:
         programs = by_method(arguments["programs"], ["forward"])
         exports = {name: self.exports.behind(program) for name, program in programs.items()}
-        return RecordedLowering(exports, copy.copy(arguments["compile_config"]))
+        callers = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None)}
+        exporter = next((name for name in (EXPORT_LLM, QUALCOMM_LLAMA) if name in callers), "")
+        return RecordedLowering(exports, copy.copy(arguments["compile_config"]), exporter=exporter)
 
     def _with_edges(
         self, edge: EdgeProgramManager, recording: RecordedLowering | None

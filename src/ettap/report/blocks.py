@@ -59,6 +59,14 @@ def by_cause(culprits: Sequence[Culprit]) -> list[list[Culprit]]:
     return list(causes.values())
 
 
+def most_harmful(losses: Sequence[Culprit], share: float) -> list[Culprit]:
+    """The first of the ranked losses, as many as do this share of all the harm."""
+    errors = [10 ** (-max(x.harm.sqnr, -100) / 10) if x.harm else 0.0 for x in losses]
+    before = itertools.accumulate(errors, initial=0.0)
+    enough = share * sum(errors)
+    return [loss for loss, done in zip(losses, before, strict=False) if done < enough]
+
+
 def _grouped(
     items: Sequence[Item], kind: Callable[[Item], Hashable], merit: Callable[[Item], float]
 ) -> list[Group[Item]]:

@@ -1,7 +1,7 @@
 """The result of `ettap.fix`."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,14 +11,20 @@ from ettap.report.fix_file import FixFile
 from ettap.report.report import Report
 from ettap.report.types import Step
 from ettap.report.words import (
-    MOST_LISTED,
     decibels_or_why,
     listed,
     name_of,
     printable,
     qualified,
     reasons,
+    some_of,
 )
+
+_COMPRESSIONS = {
+    "per_block": "compressing the weights in blocks of 32",
+    "int8": "compressing the weights to 8 bits",
+    "none": "leaving the weights uncompressed",
+}
 
 
 @dataclass(frozen=True)
@@ -73,6 +79,10 @@ class Fix:
     """Score against size, for each mix of precisions that was tried in PyTorch."""
     held_back: str = ""
     """The score on data that the search has not seen, or why there is none, in words."""
+    compression: str | None = None
+    """How the converter now compresses weights: "per_block", "int8" or "none"."""
+    advice: tuple[str, ...] = ()
+    """What to change in the exporter's own terms, or why there was no search, line by line."""
     _file: FixFile = field(kw_only=True)
 
     def save(self, path: StrPath) -> None:
@@ -82,7 +92,7 @@ class Fix:
         self._file.save(path)
 
     def __repr__(self) -> str:
-        return "\n".join(map(printable, self._lines()))
+        return "\n".join(map(printable, (*self._lines(), *self.advice)))
 
     def _lines(self) -> Iterator[str]:
         kept = {
@@ -93,14 +103,16 @@ class Fix:
         }
         steps = ", and ".join(
             [f"leaving out the converter's pass {name}" for name in self.without_passes]
-            + ([f"setting the range of {_some(list(self.ranges))}"] if self.ranges else [])
-            + [f"keeping {_some(names)} {where}" for where, names in kept.items() if names]
+            + ([f"setting the range of {some_of(list(self.ranges))}"] if self.ranges else [])
+            + [f"keeping {some_of(names)} {where}" for where, names in kept.items() if names]
+            + ([_COMPRESSIONS[self.compression]] if self.compression else [])
             + ["using the CPU alone"] * self.cpu_only
         )
         if not steps:
             reason = reasons(self.before)[0]
             if not self.verified:
-                yield from (f"NOT FIXED: {reason}", _no_remedy(self.before))
+                yield f"NOT FIXED: {reason}"
+                yield from [_no_remedy(self.before)] * (not self.advice)
             elif self.before.verdict == "healthy":
                 yield f"NOTHING TO FIX: {reason}"
             else:
@@ -128,11 +140,6 @@ class Fix:
         yield from filter(None, [self.held_back])
 
 
-def _some(names: Sequence[str]) -> str:
-    more = len(names) - MOST_LISTED
-    return listed([*names[:MOST_LISTED], f"{more} more"] if more > 1 else names)
-
-
 def _no_remedy(report: Report) -> str:
     if report.curve:
         return (
@@ -155,7 +162,7 @@ def _state(report: Report, cost: Cost | None) -> str:
     near = "equal to" if sqnr == math.inf else f"at {decibels_or_why(sqnr)} against"
     parts = [f"outputs {near} {against}"]
     parts += [] if report.outputs.score is None else [f"metric {report.outputs.score:.6g}"]
-    parts += [f"{cost.size / 2**20:.3g} MiB"] if cost and report.curve else []
+    parts += [f"{cost.size / 2**20:.3g} MiB"] if cost and (report.curve or report.loss) else []
     parts += [f"{cost.delegates} delegate(s)"] if cost else []
     parts += [f"{cost.seconds * 1000:.3g} ms a call"] if cost and cost.seconds else []
     return ", ".join(parts)

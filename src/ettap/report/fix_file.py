@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, field
+from typing import Literal
 
 import pydantic
 
@@ -10,7 +11,7 @@ from ettap._limits import REPORT_FILE
 from ettap.errors import EttapError
 
 FORMAT, FORMAT_VERSION = "ettap-fix", 2
-"""Version 1 lacks `program`."""
+"""Version 1 lacks `program`, and a change to the compression of weights."""
 # A misspelt key in a file that was edited by hand must not pass for an empty change.
 _strict = pydantic.with_config(pydantic.ConfigDict(extra="forbid"))
 
@@ -38,6 +39,12 @@ class Change:
     fp32: tuple[Place, ...] = ()
     without_passes: tuple[str, ...] = ()
     cpu_only: bool = False
+    compression: Literal["per_block", "int8", "none"] | None = None
+    uncompressed: tuple[Place, ...] = ()
+
+    @property
+    def is_only_compression(self) -> bool:
+        return self == Change(compression=self.compression)
 
 
 @_strict

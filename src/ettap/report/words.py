@@ -57,6 +57,8 @@ def _both_sides(report: "Report") -> str:
         None: "The backend is not proved faithful",
     }[loss.is_faithful]
     cost = f"with {loss.to} the outputs are at {decibels_or_why(loss.sqnr)} against the float model"
+    if found := report.language:
+        cost = f"the KL divergence from {found.against} is {language.nats(found.kl)}"
     if loss.float_score is not None and report.outputs.score is not None:
         cost += f", and score {report.outputs.score:.4g} where that scores {loss.float_score:.4g}"
     return f" {backend}; {cost}."
@@ -160,6 +162,10 @@ def borne_out(culprit: Culprit) -> str:
 def facts(report: "Report", *, in_full: bool = False) -> Iterator[str]:
     """All that follows the culprits, line by line."""
     outputs = report.outputs
+    if report.language:
+        yield from language.lines(report.language)
+    if report.text:
+        yield language.continued(report.text)
     if report.failure:
         yield f"The program fails at {report.failure.stage}. Builds: {report.builds}. It said:"
         yield from (f"  {line}" for line in report.failure.message.splitlines())
@@ -169,10 +175,6 @@ def facts(report: "Report", *, in_full: bool = False) -> Iterator[str]:
         yield f"Outputs: {sqnr} against {outputs.against} in PyTorch{score}."
         yield from (f"  The outputs {problem}." for problem in outputs.problems if report.culprits)
         yield f"Fidelity: {report.fidelity}; {_FIDELITY[report.fidelity]}. Builds: {report.builds}."
-    if report.language:
-        yield from language.lines(report.language)
-    if report.text:
-        yield language.continued(report.text)
     if any(MODEL in culprit.advice for culprit in report.culprits):
         yield (
             f"{MODEL} is your .pt2, factory or `-- command`, with its flags. In Python, ettap.fix "
@@ -228,6 +230,11 @@ def place_of(method: str, module: str) -> str:
 def listed(modules: Sequence[str]) -> str:
     *first, last = map(name_of, modules)
     return f"{', '.join(first)} and {last}" if first else last
+
+
+def some_of(names: Sequence[str]) -> str:
+    more = len(names) - MOST_LISTED
+    return listed([*names[:MOST_LISTED], f"{more} more"] if more > 1 else names)
 
 
 def operators(row: Row) -> str:
