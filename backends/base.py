@@ -148,6 +148,18 @@ class Converter:
         return self.compressions(specs).get("none", specs)
 
 
+@dataclass(frozen=True)
+class Variant:
+    """A way to lower a small language model. What it does not give is the `Backend`'s own."""
+
+    partitioner: Callable[[bool], Partitioner]
+    lower: Callable[..., EdgeProgramManager] | None = None
+    backend_config: Callable[[], Any] = lambda: None
+    model: Literal["attention", "blocks", "state", "methods"] = "attention"
+    """The last is the attention as a prefill and a decode method."""
+    takes_float: bool = True
+
+
 def standard_lowering(
     programs: dict[str, ExportedProgram], partitioners: list[Partitioner], passes: Any, config: Any
 ) -> EdgeProgramManager:
@@ -184,8 +196,8 @@ class Backend:
     """Makes its SDK usable in this process, or raises an `EttapError` that says how to get it."""
     partitioner: Callable[[bool], Partitioner] | None = None
     """The default partitioner, given whether the model is quantized."""
-    variants: Mapping[str, Callable[[bool], Partitioner]] = field(default_factory=dict)
-    """As `partitioner`, with a setting that has an attention rewritten. The checks try each."""
+    variants: Mapping[str, Variant] = field(default_factory=dict)
+    """The other ways in which its exporters lower a language model. The checks try each."""
     lower: Callable[..., EdgeProgramManager] = standard_lowering
     """Its flow, given each method's program, the partitioners, the passes and compile config."""
     before_emitting: Callable[[ExportedProgram], None] = lambda program: None

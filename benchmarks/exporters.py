@@ -4,6 +4,7 @@ Usage: python -m benchmarks.exporters [--small] [NAME ...]
 """
 
 import argparse
+import itertools
 import json
 import os
 import subprocess
@@ -46,6 +47,17 @@ _ON_XNNPACK = (
     *("quantization.qmode=8da4w", "quantization.group_size=32"),
     *("backend.xnnpack.enabled=True", "backend.xnnpack.extended_ops=True"),
 )
+_STATIC = (
+    "model.enable_dynamic_shape=False",
+    *("export.max_seq_length=16", "export.max_context_length=16"),
+)
+ON_AN_NPU = {
+    "qnn": (*_STATIC, "backend.qnn.enabled=True"),
+    "coreml": (
+        *(*_STATIC, "backend.coreml.enabled=True"),
+        *("backend.coreml.enable_state=True", "backend.coreml.ios=18"),
+    ),
+}
 _PROMPT = ["--prompt", "The capital of France is", "--new-tokens", "3"]
 
 
@@ -98,15 +110,15 @@ def _tiny_tokenizer(folder: Path) -> Path:
 
 
 def export_llm(
-    folder: Path, small: bool, settings: Sequence[str] = _ON_XNNPACK, blocks: int = 1
+    folder: Path, small: bool, settings: Sequence[str] = _ON_XNNPACK, blocks: int | None = None
 ) -> Case:
-    """SmolLM2-135M; or if `small`, a tiny Llama of so many blocks."""
+    """SmolLM2-135M, or its first blocks; or if `small`, a tiny Llama."""
     from benchmarks import llama
 
     if small:
-        model = llama.llama(blocks, custom_ops=False, vocab_size=64)
+        model = llama.llama(blocks or 1, custom_ops=False, vocab_size=64)
     else:
-        model = llama.pretrained(_SMOL)
+        model = llama.pretrained(_SMOL, blocks)
     sizes = ("dim", "hidden_dim", "n_heads", "n_kv_heads", "n_layers", "vocab_size", "rope_theta")
     params = {name: getattr(model.params, name) for name in sizes} | {"use_hf_rope": True}  # type: ignore[union-attr]
     (folder / "params.json").write_text(json.dumps(params))
@@ -119,6 +131,39 @@ def export_llm(
     ]
     flags = [*_PROMPT, "--tokenizer", str(_tiny_tokenizer(folder)) if small else _SMOL]
     return Case(command, "llm.pte", "layers.0.feed_forward.w2", flags, "scale")
+
+
+def qualcomm_llama(folder: Path, blocks: int = 1) -> Case:
+    """Qualcomm's own flow on a tiny Llama: prefill and decode, 16a4w, and an 8-bit cache."""
+    import sentencepiece
+
+    export_llm(folder, True, (), blocks)
+    params = json.loads((folder / "params.json").read_text())
+    (folder / "params.json").write_text(json.dumps(params | {"use_hf_rope": False}))
+    sentences = [" ".join(order) for order in itertools.permutations(_PROMPT[1].split())]
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(sentences),
+        model_prefix=str(folder / "pieces"),
+        vocab_size=40,
+        model_type="bpe",
+        minloglevel=2,
+    )
+    turns = [{"messages": [{"role": "user", "content": text}]} for text in sentences[::30]]
+    (folder / "calibration.json").write_text(json.dumps(turns))
+    (folder / "pieces.bin").touch()
+    # It imports torchtune for other models' checkpoints, and that does not import beside torchao.
+    (folder / "torchtune/models").mkdir(parents=True)
+    for name in ("training.py", "models/convert_weights.py"):
+        (folder / "torchtune" / name).write_text("get_mapped_key = FullModelHFCheckpointer = None")
+    words = (
+        "python -m executorch.examples.qualcomm.oss_scripts.llama.llama --prompt The "
+        "--decoder_model stories110m --checkpoint weights.pth --params params.json "
+        "--tokenizer_model pieces.model --tokenizer_bin pieces.bin --artifact out "
+        "--model_mode hybrid --max_seq_len 32 --prefill_ar_len 8 --calib_samples calibration.json "
+        "--soc_model SM8650 --build_folder build-x86 --enable_x86_64 --compile_only"
+    )
+    flags = [*_PROMPT, "--tokenizer", "pieces.model"]
+    return Case(words.split(), "out/*.pte", "layers.0.feed_forward.w1_conv", flags, backend="qnn")
 
 
 def _optimum(model: str, task: str) -> list[str]:
@@ -240,15 +285,20 @@ CASES: dict[str, Callable[[Path, bool], Case]] = {
 }
 
 
+def environment(folder: Path) -> dict[str, str]:
+    (settings := folder / "settings").mkdir(exist_ok=True)
+    variables = os.environ | _QUIET | {"YOLO_CONFIG_DIR": str(settings)}
+    variables["QNN_SDK_ROOT"] = os.environ.get("QNN_SDK_ROOT", "")  # A set-up may be later.
+    variables["PYTHONPATH"] = os.pathsep.join([str(folder), str(_ROOT / "src"), str(_ROOT)])
+    variables["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    return variables
+
+
 def _run(
     folder: Path, words: list[str], codes: tuple[int, ...] = (0,)
 ) -> subprocess.CompletedProcess[str]:
-    (settings := folder / "settings").mkdir(exist_ok=True)
-    environment = os.environ | _QUIET | {"YOLO_CONFIG_DIR": str(settings)}
-    environment["QNN_SDK_ROOT"] = os.environ.get("QNN_SDK_ROOT", "")  # A set-up may be later.
-    environment["PYTHONPATH"] = os.pathsep.join([str(_ROOT / "src"), str(_ROOT)])
-    environment["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    done = subprocess.run(words, cwd=folder, env=environment, capture_output=True, text=True)
+    variables = environment(folder)
+    done = subprocess.run(words, cwd=folder, env=variables, capture_output=True, text=True)
     if done.returncode not in codes:
         raise RuntimeError(
             f"{words[-8:]}: {done.returncode}\n{done.stdout[-3000:]}{done.stderr[-3000:]}"

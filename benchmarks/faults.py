@@ -127,7 +127,8 @@ def _intercepted(backend: str, visit: Callable[..., None]) -> Iterator[None]:
     preprocess, emit = details.preprocess_multimethod, _program.emit_program
 
     def before_preprocess(programs: dict[str, list[ExportedProgram]], specs: Any) -> Any:
-        visit([program for method in programs.values() for program in method], KINDS)
+        for partitions in programs.values():
+            visit(partitions, KINDS)
         return preprocess(programs, specs)
 
     def before_emit(programs: dict[str, ExportedProgram], *args: Any, **kwargs: Any) -> Any:
@@ -156,7 +157,11 @@ def module_of(node: Node) -> str | None:
     stack = node.meta.get("nn_module_stack")
     if not stack or node.op != "call_function":
         return None
-    return str(list(stack.values())[-1][0]).removeprefix("_export_root.")
+    return (
+        str(list(stack.values())[-1][0])
+        .removeprefix("_export_root.")
+        .replace(".forward.__self__", "")
+    )
 
 
 def _joined(node: Node) -> str:

@@ -51,14 +51,14 @@ def llama(layers: int, *, custom_ops: bool = True, **sizes: Any) -> nn.Module:
     return model.eval().requires_grad_(False)
 
 
-def pretrained(name: str) -> nn.Module:
-    """With the weights of a Llama-architecture model from Hugging Face."""
+def pretrained(name: str, blocks: int | None = None) -> nn.Module:
+    """With the weights of a Llama-architecture model from Hugging Face, or its first blocks."""
     from transformers import AutoModelForCausalLM
 
     source = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    config = source.config
+    config, source.model.layers = source.config, source.model.layers[:blocks]
     model = llama(
-        config.num_hidden_layers,
+        len(source.model.layers),
         dim=config.hidden_size,
         hidden_dim=config.intermediate_size,
         n_heads=config.num_attention_heads,

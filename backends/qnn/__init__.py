@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -19,7 +19,13 @@ from torch.fx import Graph, Node
 
 from ettap import _upstream
 from ettap._files import scratch
-from ettap.backends.base import Arithmetic, Backend, Payload, Step
+from ettap.backends.base import Arithmetic, Backend, Payload, Step, Variant
+from ettap.backends.qnn.exporter_steps import (
+    SHARD_BORDER,
+    integer_interface,
+    two_shards,
+    with_integer_interface,
+)
 from ettap.backends.qnn.fusion import PAIRS, is_inner
 from ettap.backends.qnn.heads import inside_the_split
 from ettap.errors import EttapError, first_line
@@ -33,6 +39,8 @@ _FIRST_WITH_16_BIT_MATMUL = 73
 _SPEC_KEY = "qnn_compile_spec"
 _RECIPES = {"int8": "8a8w", "8a8w": "8a8w", "16a8w": "16a8w", "16a4w": "16a4w"}
 _MOVES = {"Transpose", "Quantize", "Dequantize", "Cast", "Convert"}
+_MOVES_FOR_A_TAP = {"Concat": "_sha_concat", "Reshape": "_tap"}
+"""By what their results are called: the join of a value's heads, and the copy of a state."""
 _HTP = Arithmetic(
     dtype="float16",  # The HTP has no fp32.
     wide_products=True,
@@ -103,13 +111,16 @@ def _chipset(chip: str) -> Any:
     return known[name]
 
 
-def _htp_partitioner(chip: str, *, use_fp16: bool, **settings: Any) -> Partitioner:
+def _htp_partitioner(
+    chip: str, *, use_fp16: bool, is_sharded: bool = False, **settings: Any
+) -> Partitioner:
     chipset = _chipset(chip)
     from executorch.backends.qualcomm.partition.qnn_partitioner import QnnPartitioner
     from executorch.backends.qualcomm.utils import utils
 
-    options = utils.generate_htp_compiler_spec(use_fp16=use_fp16)
-    return QnnPartitioner(utils.generate_qnn_executorch_compiler_spec(chipset, options, **settings))
+    options = utils.generate_htp_compiler_spec(use_fp16=use_fp16, use_multi_contexts=is_sharded)
+    specs = utils.generate_qnn_executorch_compiler_spec(chipset, options, **settings)
+    return QnnPartitioner(specs, skip_node_op_set={SHARD_BORDER} if is_sharded else None)
 
 
 @functools.cache
@@ -149,7 +160,11 @@ def _check_16_bit_products(programs: dict[str, ExportedProgram], specs: Sequence
 
 
 def _lower(
-    programs: dict[str, ExportedProgram], partitioners: list[Partitioner], passes: Any, config: Any
+    programs: dict[str, ExportedProgram],
+    partitioners: list[Partitioner],
+    passes: Any,
+    config: Any,
+    last_passes: Callable[[], list[Any]] = list,
 ) -> EdgeProgramManager:
     """The steps of `to_edge_transform_and_lower_to_qnn`, which takes no partitioner."""
     _set_up()
@@ -170,6 +185,7 @@ def _lower(
         all_passes[name] = [
             *((passes.get(name) if isinstance(passes, dict) else passes) or ()),
             *manager.get_to_edge_transform_passes(prepared[name], compiler_specs=specs),
+            *last_passes(),
         ]
     with QnnManagerContext(dict.fromkeys(programs, specs)):
         return to_edge_transform_and_lower(
@@ -191,11 +207,28 @@ def _quantizer(chip: str, bits: str) -> Any:
     return quantizer
 
 
+def _variants(chip: str) -> dict[str, Variant]:
+    plain = functools.partial(_partitioner, chip)
+    by_heads = functools.partial(plain, use_mha2sha=True)
+
+    def with_integers(partitioner: Any, passes: Any, model: Any) -> Variant:
+        lower = functools.partial(_lower, last_passes=passes)
+        return Variant(partitioner, lower, with_integer_interface, model, takes_float=False)
+
+    return {
+        "use_mha2sha": Variant(by_heads),
+        "state": Variant(plain, model="state"),
+        "quantized inputs and outputs": with_integers(by_heads, integer_interface, "attention"),
+        "shards": with_integers(functools.partial(plain, is_sharded=True), two_shards, "blocks"),
+        "two methods in one context": with_integers(by_heads, integer_interface, "methods"),
+    }
+
+
 def _defaults(chip: str) -> dict[str, Any]:
     """The fields of a `Backend` that depend on the chip. They hold its name, and so pickle."""
     return {
         "partitioner": functools.partial(_partitioner, chip),
-        "variants": {"use_mha2sha": functools.partial(_partitioner, chip, use_mha2sha=True)},
+        "variants": _variants(chip),
         "quantizers": {
             name: functools.partial(_quantizer, chip, bits) for name, bits in _RECIPES.items()
         },
@@ -292,8 +325,8 @@ def _read_payload(lowered: Any) -> Payload:
             [tensor.v2.name for tensor in config[side]]
             for side in ("inputTensors", "outputTensors")
         )
-        joins_heads = config["typeName"] == "Concat" and "_sha_concat" in outputs[0]
-        moves = config["typeName"] in _MOVES or joins_heads
+        mark = _MOVES_FOR_A_TAP.get(config["typeName"])
+        moves = config["typeName"] in _MOVES or bool(mark and mark in outputs[0])
         steps.append(Step(config["typeName"], inputs, outputs, moves))
     written = [str(name) for step in steps for name in step.outputs]
     return Payload(steps, [name for name in written if name.startswith("output_")])

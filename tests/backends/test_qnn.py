@@ -316,7 +316,7 @@ def test_no_tap_parts_a_convolution_from_the_activation_behind_its_reshapes(acti
 
 
 def split_into_heads(quantized=False):
-    return QNN.variants["use_mha2sha"](quantized)
+    return QNN.variants["use_mha2sha"].partitioner(quantized)
 
 
 @pytest.mark.parametrize(("key_heads", "tokens"), [(4, 3), (2, 3), (2, 1), (1, 3)])

@@ -2,8 +2,8 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import torch
@@ -14,13 +14,15 @@ from torch import Tensor, nn
 
 from ettap import _upstream
 from ettap.backends import Backend, Payload, backend_named
+from ettap.backends.base import Variant
 from ettap.conformance.probes import (
     CONSUMERS,
     PRODUCERS,
     RIGHT_DB,
-    Attention,
+    Calls,
     Pairs,
     Siblings,
+    language_probe,
     probe_input,
 )
 from ettap.eager.interpreter import Interpreter
@@ -28,12 +30,15 @@ from ettap.eager.metrics import compare, same_bits
 from ettap.errors import EttapError, NoRuntimeError, first_line
 from ettap.etrecord.describe import describe
 from ettap.etrecord.facts import changed_operators
+from ettap.etrecord.manifest import Record
 from ettap.lowering.lowering import Lowering
 from ettap.model.exported import exported_model
 from ettap.model.quantize import quantized, scheme_of
 from ettap.partitioner_wrappers.tapping import TappingPartitioner
 from ettap.passes.graph.fusion import FusionRules
+from ettap.targets.integer_interface import as_float
 from ettap.targets.raw import to_bytes
+from ettap.targets.results import Outputs
 from ettap.targets.runners import Command
 from ettap.targets.session import Session
 from ettap.targets.target import Target
@@ -107,25 +112,32 @@ class _Probe:
     def __init__(
         self,
         kit: "ConformanceChecks",
-        make: Callable[[], tuple[nn.Module, Any]],
+        make: Callable[[], tuple[nn.Module, dict[str, Calls]]],
         recipe: str | None = None,
-        partitioner: Callable[[bool], Partitioner] | None = None,
+        variant: Variant | None = None,
     ) -> None:
+        assert kit.backend.partitioner is not None
         self._kit, self._is_quantized = kit, recipe is not None
-        self._partitioner = partitioner or kit.backend.partitioner
+        self._variant, self._exported = variant or Variant(kit.backend.partitioner), {}
         with torch.random.fork_rng(devices=[]), torch.no_grad():
             torch.manual_seed(0)
-            model, self.inputs = make()
-            subject = exported_model(model.eval(), self.inputs)
-            self._exported = (
-                quantized(subject, scheme_of(subject, recipe, kit.backend)) if recipe else subject
-            ).exported
+            model, self.calls = make()
+            for name, calls in self.calls.items():
+                subject = exported_model(model.eval(), calls)
+                self._exported[name] = (
+                    quantized(subject, scheme_of(subject, recipe, kit.backend))
+                    if recipe
+                    else subject
+                ).exported
 
     def _lower(self, *, tapped: bool) -> ExecutorchProgramManager:
-        assert self._partitioner is not None
-        wrapper = _WithRules(self._kit.backend, self._partitioner(self._is_quantized))
-        partitioners = [wrapper if tapped else wrapper.inner]
-        return Lowering(self._kit.backend, partitioners).program({"forward": self._exported})
+        backend, variant = self._kit.backend, self._variant
+        wrapper = _WithRules(backend, variant.partitioner(self._is_quantized))
+        return Lowering(
+            replace(backend, lower=variant.lower or backend.lower),
+            [wrapper if tapped else wrapper.inner],
+            backend_config=variant.backend_config(),
+        ).program(self._exported)
 
     @cached_property
     def plain(self) -> ExecutorchProgramManager:
@@ -135,16 +147,34 @@ class _Probe:
     def tapped(self) -> ExecutorchProgramManager:
         return self._lower(tapped=True)
 
-    def run(self, program: ExecutorchProgramManager, *, taps: bool = False) -> Any:
+    def run(
+        self, program: ExecutorchProgramManager, method: str, record: Record | None = None
+    ) -> list[Outputs]:
+        """With a `record`, the taps come home too."""
+        graph = record.reference if record else self._exported[method]
         try:
-            record = describe(program, "forward") if taps else None
-            graph = record.reference if record else None
-            with Session(program, "forward", self._kit.target, graph=graph) as session:
+            with Session(program, method, self._kit.target, graph=graph) as session:
                 if record:
                     session.expose(record.manifest)
-                return session.call([list(self.inputs)])[0]
+                return session.call(list(map(list, self.calls[method])))
         except NoRuntimeError as error:
             raise _CannotTellError("it does not run here; pass a runner") from error
+
+    def mistakes(self) -> Iterator[tuple[str, str]]:
+        """What is wrong with each tap that is wrong, as a check's name and a sentence."""
+        for method, calls in self.calls.items():
+            record = describe(self.tapped, method)
+            taps, replay = (
+                self.run(self.tapped, method, record)[-1].taps,
+                Interpreter(record.reference),
+            )
+            with torch.no_grad():
+                *_, values = replay.run(map(list, calls), keep=set(replay.operators))
+            tapped = {node.name: node for node in values if node.name in taps}
+            expected = {name: values[node] for name, node in tapped.items()}
+            for name, node in tapped.items():
+                if not _is_right(expected[name], actual := as_float(taps[name], node)):
+                    yield _classify(name, actual, expected)
 
     def payloads(self, program: ExecutorchProgramManager) -> list[Payload]:
         if (read := self._kit.backend.read_payload) is None:
@@ -152,7 +182,10 @@ class _Probe:
         return [read(module) for module in _delegates(program)]
 
     def changed_outputs(self) -> list[int]:
-        pairs = zip(self.run(self.plain), self.run(self.tapped), strict=True)
+        def outputs(program: ExecutorchProgramManager) -> list[Any]:
+            return [x for name in self.calls for call in self.run(program, name) for x in call]
+
+        pairs = zip(outputs(self.plain), outputs(self.tapped), strict=True)
         return [index for index, (one, other) in enumerate(pairs) if not same_bits([one], [other])]
 
     def changed_operators(self) -> str:
@@ -189,24 +222,24 @@ class ConformanceChecks:
                 " ".join(str(error).split()) if isinstance(error, EttapError) else first_line(error)
             ]
         runs = self.backend.backend_id in self.target.simulated and name not in _WITHOUT_A_RUN
-        detail = "; ".join(problems + ["in simulation"] * runs)
+        ways = [f"also with {', '.join(self.backend.variants)}"] * bool(self.backend.variants)
+        detail = "; ".join((problems or ways * (name == "results")) + ["in simulation"] * runs)
         return CheckResult(name, "failed" if problems else "passed", detail)
 
     @cached_property
     def _probes(self) -> dict[str, _Probe]:
         recipes = [self._plainest, *(r for r in ("int8", "16a8w") if r in self.backend.quantizers)]
-        found = {
-            r or "float": _Probe(self, lambda: (Siblings(), probe_input()), r) for r in recipes
-        }
-        for setting, partitioner in self.backend.variants.items():
-            for recipe in (recipes[0], recipes[-1]):
-                label = f"{recipe or 'float'} with {setting}"
-                found[label] = _Probe(self, _attention, recipe, partitioner)
+        found = {r or "float": _Probe(self, _siblings, r) for r in recipes}
+        for setting, variant in self.backend.variants.items():
+            for recipe in (*recipes[: variant.takes_float], recipes[-1]):
+                make = partial(language_probe, variant.model)
+                found[f"{recipe or 'float'} with {setting}"] = _Probe(self, make, recipe, variant)
         return found
 
     def _arrival(self) -> Iterator[str]:
         for label, probe in self._probes.items():
-            describe(probe.tapped, "forward")
+            for method in probe.calls:
+                describe(probe.tapped, method)
             modules = _delegates(probe.tapped)
             counts = [
                 len(module.original_module.graph_signature.user_outputs) for module in modules
@@ -222,18 +255,13 @@ class ConformanceChecks:
 
     @cached_property
     def _mistakes(self) -> list[tuple[str, str]]:
-        """What is wrong with each tap that is wrong, as a check's name and a sentence."""
-        probe = self._probes[self._plainest or "float"]
-        taps = probe.run(probe.tapped, taps=True).taps
-        with torch.no_grad():
-            replay = Interpreter(describe(probe.tapped, "forward").reference)
-            (values,) = replay.run([list(probe.inputs)], keep=set(replay.operators))
-        expected = {node.name: value for node, value in values.items() if node.name in taps}
-        return [
-            _classify(name, actual, expected)
-            for name, actual in taps.items()
-            if not _is_right(expected[name], actual)
-        ]
+        """Of the plainest model, and of each variant's."""
+        plainest, found = self._plainest or "float", list[tuple[str, str]]()
+        for label, probe in self._probes.items():
+            if label == plainest or " with " in label:
+                place = f"{label}: " * (label != plainest)
+                found += ((check, place + sentence) for check, sentence in probe.mistakes())
+        return found
 
     def _of_kind(self, kind: str) -> Iterator[str]:
         return (sentence for check, sentence in self._mistakes if check == kind)
@@ -266,9 +294,11 @@ class ConformanceChecks:
 
     def _missed(self, pairs: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
         """Outputs tell which pair a tap disturbed. Operators do not, so the pairs are halved."""
-        probe = _Probe(
-            self, lambda: (Pairs(pairs), tuple(probe_input()[0] for _ in pairs)), self._plainest
-        )
+
+        def make() -> tuple[nn.Module, dict[str, Calls]]:
+            return Pairs(pairs), {"forward": [tuple(probe_input()[0] for _ in pairs)]}
+
+        probe = _Probe(self, make, self._plainest)
         try:
             found = [pairs[index] for index in probe.changed_outputs()]
         except _CannotTellError:
@@ -283,13 +313,13 @@ class ConformanceChecks:
         return self._missed(pairs[:half]) + self._missed(pairs[half:]) if half else list(pairs)
 
 
-def _attention() -> tuple[nn.Module, Any]:
-    model = Attention()
-    return model, model.example_inputs()
+def _siblings() -> tuple[nn.Module, dict[str, Calls]]:
+    return Siblings(), {"forward": [probe_input()]}
 
 
 def _delegates(program: ExecutorchProgramManager) -> list[Any]:
-    return [item[1] for item in get_lowered_submodules(program.exported_program().graph_module)]
+    graphs = (program.exported_program(name).graph_module for name in sorted(program.methods))
+    return [item[1] for graph in graphs for item in get_lowered_submodules(graph)]
 
 
 def _is_right(reference: Tensor, actual: Tensor) -> bool:

@@ -113,6 +113,64 @@ class Attention(nn.Module):
         return result
 
 
+class Blocks(nn.Module):
+    """Residual blocks, named as a language model's are."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(_Residual() for _ in range(2))
+
+    def forward(self, x: Tensor) -> Tensor:
+        for layer in self.layers:
+            x = layer(x)
+        return x
+
+
+class _Residual(nn.Module):
+    """Two convolutions that add to their input."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        gain = _WithConstant(torch.mul)
+        self.branch = nn.Sequential(gain, nn.Conv2d(4, 4, 1), nn.ReLU(), nn.Conv2d(4, 4, 1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        result: Tensor = x + self.branch(x)
+        return result
+
+
+class Cache(nn.Module):
+    """A model that writes a row of a buffer in each call, and reads the rows written so far."""
+
+    rows: Tensor
+    steps: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.write, self.read = nn.Linear(8, 8), nn.Linear(8, 4)
+        self.register_buffer("rows", torch.zeros(1, 3, 8))
+        self.register_buffer("steps", torch.arange(3).view(1, 3, 1))
+
+    def forward(self, x: Tensor, position: Tensor) -> Tensor:
+        self.rows.index_copy_(1, position, self.write(x))
+        result: Tensor = self.read(torch.where(self.steps <= position, self.rows, 0.0).sum(1))
+        return result
+
+
+Calls = list[tuple[Tensor, ...]]
+
+
+def language_probe(kind: str) -> tuple[nn.Module, dict[str, Calls]]:
+    """A `Variant`'s model, and the calls of each of its methods."""
+    if kind == "state":
+        return Cache(), {"forward": [(torch.randn(1, 1, 8), torch.tensor([i])) for i in range(3)]}
+    if kind == "blocks":
+        return Blocks(), {"forward": [probe_input()]}
+    model = Attention()
+    decode = {"decode": [model.example_inputs(1, 7)]} if kind == "methods" else {}
+    return model, {"forward": [model.example_inputs()], **decode}
+
+
 class Pairs(nn.Module):
     """A model with each pair of operators on a branch of its own, with an output of its own."""
 

@@ -1,5 +1,6 @@
 """Run a .pte on this machine's runtime, in a worker."""
 
+import contextlib
 import copy
 import os
 import re
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from executorch.exir import schema
 
 from ettap._files import existing, is_out_of_space
 from ettap.backends import Backend, Interior, backend_for
@@ -109,6 +111,15 @@ def require_runtime(backend: Backend) -> None:
         )
     backend.set_up()
     backend.runtime_variables()
+
+
+def load_kernels_for(plan: schema.ExecutionPlan) -> None:
+    """An exporter of shards defines the operator between them in Python, and loads no kernel."""
+    if any(operator.name == "llama::fallback" for operator in plan.operators):
+        with contextlib.suppress(
+            ImportError, AssertionError
+        ):  # Then the runtime says what it lacks.
+            import executorch.extension.llm.custom_ops.custom_ops  # noqa: F401
 
 
 def variables_for(backend_ids: Iterable[str]) -> dict[str, str]:

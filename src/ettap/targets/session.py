@@ -20,7 +20,7 @@ from ettap.etrecord.plans import plan_of
 from ettap.etrecord.pte import Program, emitted, fingerprint, write_pte, written_data
 from ettap.targets.etdump import debug_buffer_size, read_etdump, seal
 from ettap.targets.expose import expose_taps, move_values
-from ettap.targets.host import CallResult, run_job, variables_for
+from ettap.targets.host import CallResult, load_kernels_for, run_job, variables_for
 from ettap.targets.integer_interface import IntegerInterface
 from ettap.targets.layout import OutputLayout
 from ettap.targets.results import Outputs
@@ -58,6 +58,8 @@ class Session:
         backends = {delegate.id for delegate in self.plan.delegates}
         for backend_id in backends:
             target.require(backend_for(backend_id))
+        if not target.runner:
+            load_kernels_for(self.plan)
         self.is_simulated = not backends.isdisjoint(target.simulated)
 
         with contextlib.ExitStack() as stack:
