@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
+import torch
 from executorch.exir import EdgeProgramManager, to_edge_transform_and_lower
 from executorch.exir.backend.partitioner import Partitioner
 from torch import Tensor
@@ -39,6 +40,8 @@ class Arithmetic:
     fuses_qdq_before: tuple[str, ...] = ()
     """Operators that it may fuse with the layer before, without the Q/DQ pair between them.
     With `ANY_OPERATOR` it drops every pair that no integer kernel needs, even at a tap."""
+    skips_rescaled_moves: bool = False
+    """Whether it may leave out a Q/DQ pair that gives moved data another scale on its way."""
     quantizes_weights: bool = False
     """Whether it rounds float weights to integers itself, and so may break a tie otherwise."""
     dynamic_scales: Literal["own", "row", "graph"] = "own"
@@ -227,6 +230,8 @@ class Backend:
     """How to run it where the installed runtime does not have it."""
     reader_grid: Callable[[Node, Node], Grid | None] | None = None
     """With `folded_grid`: the second Q/DQ pair, if any, that a value passes for this reader."""
+    integer_dtype: Callable[[Node], torch.dtype | None] = lambda node: None
+    """With `folded_grid`: the dtype of a value that enters and leaves its delegates quantized."""
     group_sizes: Mapping[str, int] = field(default_factory=dict)
     """The recipes that give a module's linear layers int4 weights, in groups of this size."""
     partitioner_for: Callable[[Sequence[ExportedProgram]], Partitioner] | None = None

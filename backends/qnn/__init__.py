@@ -50,6 +50,7 @@ _HTP = Arithmetic(
     int8_slack=0.25,
     int8_operators=("add", "mul", "relu", "hardtanh"),
     fuses_qdq_before=("add", "relu", "hardtanh"),
+    skips_rescaled_moves=True,
     group_scale_dtype="uint4",
     int16_sum_unit=256,  # The sum loses its low byte, which shows with 4-bit weights.
 )
@@ -309,6 +310,15 @@ def _grid(attributes: dict[str, Any] | None) -> Grid | None:
     return Grid(*(attributes[name] for name in Grid._fields))
 
 
+def _integer_dtype(node: Node) -> torch.dtype | None:
+    """export_llm marks some values as 16-bit whatever the recipe, and the compiler ignores that."""
+    dtype: torch.dtype | None = node.meta.get("q_tensor_io")
+    if dtype is None or dtype.is_floating_point:
+        return None
+    grid = _grid(node.meta.get("quant_attrs"))
+    return grid.dtype if grid and grid.dtype.itemsize == 1 else dtype
+
+
 def _read_payload(lowered: Any) -> Payload:
     """The context binary is opaque, so these are the operators that its compiler was given."""
     _set_up()
@@ -346,7 +356,7 @@ QNN = Backend(
         barred=_barred,
         copy="view_copy",
         # BuildQuantIo, which retypes such values, counts a delegate's outputs by their readers.
-        needs_readers=lambda graph: any("q_tensor_io" in node.meta for node in graph.nodes),
+        needs_readers=lambda graph: any(map(_integer_dtype, graph.nodes)),
     ),
     set_up=_set_up,
     lower=_lower,
@@ -357,6 +367,7 @@ QNN = Backend(
     arithmetic=_arithmetic,
     folded_grid=lambda node: _grid(node.meta.get("quant_attrs")),
     reader_grid=lambda node, reader: _grid(node.meta.get("requantize", {}).get(reader.name)),
+    integer_dtype=_integer_dtype,
     read_payload=_read_payload,
     libraries=_libraries,
     follows_the_phone=True,

@@ -51,7 +51,7 @@ def of_the_sizes(sizes: Sizes, calls: Sequence[Call]) -> Iterator[str]:
 
 
 def of_the_calibration(method: Method, edge: Interpreter) -> Iterator[str]:
-    """For placeholders as inputs, which lose little to ranges that are too narrow."""
+    """If it was on placeholders, which then lose little to the ranges that are too narrow."""
     quantizers = (n for n in edge.operators if is_quantize(n) and n not in edge.constants)
     if not isinstance(method.scheme, Pt2eScheme) or not any(map(is_static, quantizers)):
         return
@@ -60,7 +60,7 @@ def of_the_calibration(method: Method, edge: Interpreter) -> Iterator[str]:
     if calls and (named := _placeholders(Interpreter(method.given.exported), calls)):
         yield (
             f"The model was calibrated on placeholders ({named}), so its ranges may not fit real "
-            "data. Calibrate it on real inputs, and give such inputs."
+            f"data. Calibrate it on real inputs{', and give such inputs' * (not method.prompt)}."
         )
 
 

@@ -85,6 +85,7 @@ def analyze(
             outputs = load_outputs(outputs)
         trace = _of_outputs(record, [outputs] if isinstance(outputs, Outputs) else outputs or ())
     _check_shapes(record, trace.calls[0].taps)
+    trace = trace.unpacked(record)
 
     method, first = record.manifest.method, trace.calls[0]
     # A run that repeats a call of a model without state must repeat its results.

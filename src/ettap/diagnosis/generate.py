@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from ettap._files import existing, read_text
+from ettap.calls.blind_spots import of_the_calibration
+from ettap.eager.interpreter import Interpreter
 from ettap.errors import EttapError
 from ettap.etrecord.facts import LoweredProgram
 from ettap.etrecord.inputs import flat_calls
@@ -57,7 +59,8 @@ def with_prompt(job: Job) -> Job:
         assert method.prompt is not None
         passages = _passages(feeder, Tokenizer.of(given), text) if file else []
         own = replace(method.prompt, file=file.name if file else "", passages=passages, cause=cause)
-        methods[name], cause = replace(method, prompt=own), None
+        notes = *method.notes, *of_the_calibration(method, Interpreter(method.subject.exported))
+        methods[name], cause = replace(method, prompt=own, notes=notes), None
     return replace(job, methods=methods)
 
 

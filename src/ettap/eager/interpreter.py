@@ -20,6 +20,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node, map_arg
 
 from ettap import _upstream
+from ettap.eager.dequantize import SPED_UP, dequantized
 from ettap.errors import EttapError
 from ettap.etrecord.inputs import Call, inputs_and_outputs
 from ettap.passes.graph.nodes import (
@@ -28,6 +29,7 @@ from ettap.passes.graph.nodes import (
     is_call,
     is_quantization,
     module_of,
+    op_name,
 )
 from ettap.passes.graph.stretches import is_product
 
@@ -42,6 +44,7 @@ _IF_QUANTIZED = (
     "compute it in float, as ettap.ExcludingQuantizer does."
 )
 HALF_DTYPES = (torch.float16, torch.bfloat16)
+_INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.int32)
 
 
 def evaluate(node: Node, values: Mapping[Node, Any]) -> Any:
@@ -52,7 +55,9 @@ def evaluate(node: Node, values: Mapping[Node, Any]) -> Any:
         # PyTorch sums these in fp32 too, but many times more slowly on most processors.
         args, kwargs = _upstream.pytree.tree_map_only(Tensor, Tensor.float, (args, kwargs))
         return operator(*args, **kwargs).to(dtype)
-    return operator(*args, **kwargs)
+    is_static = dtype in _INTEGERS and op_name(node) in SPED_UP
+    found = dequantized(op_name(node), args, kwargs) if is_static else None
+    return operator(*args, **kwargs) if found is None else found
 
 
 def interpret(

@@ -1,6 +1,6 @@
 """Build the manifest of a finished program, and check that it can be trusted."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -20,6 +20,7 @@ from ettap.etrecord.pte import fingerprint
 from ettap.passes.graph.fusion import is_no_op
 from ettap.passes.graph.nodes import (
     first_input,
+    is_call,
     is_delegate_call,
     module_of,
     op_name,
@@ -69,6 +70,7 @@ def describe(program: ExecutorchProgramManager, method: str) -> Record:
     skipped = tuple(name for name in untapped if name not in snapshot.twins)
     held = _held(graph)
     late = tuple(late_reads(graph, instructions, describer.twin, plan, reference))
+    packed = _packed(reference, instructions)
     instructions = tuple(_with_quantization(item, reference) for item in instructions)
     manifest = Manifest(
         method=method,
@@ -82,6 +84,7 @@ def describe(program: ExecutorchProgramManager, method: str) -> Record:
         skipped=skipped,
         twins=dict(snapshot.twins),
         held=held,
+        packed=packed,
     )
     _check_arrival(snapshot, manifest)
     return Record(manifest, reference)
@@ -102,6 +105,29 @@ def _with_quantization(instruction: Instruction, reference: ExportedProgram) -> 
     inside = set(instruction.nodes)
     nodes = restore_quantization(reference, inside, backend.folded_grid, backend.reader_grid)
     return replace(instruction, nodes=tuple(nodes))
+
+
+def _packed(reference: ExportedProgram, instructions: Sequence[Instruction]) -> dict[str, str]:
+    """export_llm has QNN keep a cache as integers, and leaves its tensors float.
+
+    That is sound while only such delegates read them. Any other reader gets garbage.
+    """
+    nodes, signature = {n.name: n for n in reference.graph.nodes}, reference.graph_signature
+    holders = {buffer: nodes[name] for name, buffer in signature.inputs_to_buffers.items()}
+    owners = {name: item.name for item in instructions for name in item.nodes}
+    found = {}
+    for item in (item for item in instructions if item.kind == "delegate"):
+        dtype_of = backend_for(item.name).integer_dtype
+        for output in item.outputs:
+            node = nodes.get(output.node or "")
+            if not (node and (dtype := dtype_of(node)) and "float" in str(output.dtype)):
+                continue
+            buffer = holders.get(signature.buffers_to_mutate.get(node.name, ""))
+            readers = (n for n in (*node.users, *(buffer.users if buffer else ())) if is_call(n))
+            is_returned = node.name in signature.user_outputs or (buffer and not dtype_of(buffer))
+            if not is_returned and all(owners.get(n.name) == item.name for n in readers):
+                found[node.name] = str(dtype).removeprefix("torch.")
+    return found
 
 
 def _mutable_buffers(emitted: ExportedProgram, snapshot: Snapshot) -> dict[str, Node]:

@@ -61,6 +61,8 @@ class Manifest:
     """The values that the backend has made one with an observed value, and the name of that."""
     held: dict[str, str] = field(default_factory=dict)
     """The mutable buffers that a delegate has taken over, and its backend's id."""
+    packed: dict[str, str] = field(default_factory=dict)
+    """The float tensors in which delegates hand each other integers, and the dtype of those."""
 
     def observed(self) -> Iterator[tuple[Instruction, int, str]]:
         """Each observed value in the order of the run: its instruction, output index and node."""

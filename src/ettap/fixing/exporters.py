@@ -3,6 +3,9 @@
 import re
 from collections.abc import Iterator, Sequence
 
+from ettap.calls.blind_spots import of_the_calibration
+from ettap.eager.interpreter import Interpreter
+from ettap.jobs.job import Job, Method
 from ettap.lowering.recorded import EXPORT_LLM, QUALCOMM_LLAMA
 from ettap.report.blocks import most_harmful
 from ettap.report.fix import Fix
@@ -17,13 +20,19 @@ _MORE_BITS = {
     "coreml": "quantization.pt2e_quantize=coreml_8a_c8w",
     "xnnpack": "quantization.qmode=int8, or a smaller quantization.group_size",
 }
+_CALIBRATE = (
+    "export_llm has calibrated on one dummy token. It takes real text only if all of these are "
+    "given: base.tokenizer_path, and quantization.calibration_tasks, calibration_limit, "
+    "calibration_seq_length and calibration_data. Try that first."
+)
 _NO_FLAG = "has no flag for exactly this: run it under `ettap apply`."
 _LEFT_OF_THE_LIMIT = 0.5
 """What a suggestion aims at, since it is not checked."""
 
 
-def in_the_exporters_terms(exporter: str, backend: str, fix: Fix) -> Iterator[str]:
+def in_the_exporters_terms(job: Job, fix: Fix) -> Iterator[str]:
     """Only what is the very change that was verified is said without a reservation."""
+    exporter, backend = job.recorded.exporter, job.lowering.backend.name
     changes = {own.change for own in fix._file.methods.values()}
     loses = any(culprit.kind == "quantization" for culprit in fix.before.culprits)
     if exporter == EXPORT_LLM:
@@ -32,7 +41,9 @@ def in_the_exporters_terms(exporter: str, backend: str, fix: Fix) -> Iterator[st
             yield flag
         elif changes or fix._file.mixes:
             yield f"export_llm {_NO_FLAG}"
-        if loses and backend in _MORE_BITS and not any(c.compression for c in changes):
+        if loses and any(map(_is_calibrated_on_a_dummy, job.methods.values())):
+            yield _CALIBRATE
+        elif loses and backend in _MORE_BITS and not any(c.compression for c in changes):
             yield f"For more bits in every layer, try {_MORE_BITS[backend]}. That was not checked."
     elif exporter == QUALCOMM_LLAMA:
         if changes:
@@ -44,6 +55,10 @@ def in_the_exporters_terms(exporter: str, backend: str, fix: Fix) -> Iterator[st
                 "so ettap cannot quantize the model again."
             )
             yield f"    {recipe_line(modules)}"
+
+
+def _is_calibrated_on_a_dummy(method: Method) -> bool:
+    return any(of_the_calibration(method, Interpreter(method.subject.exported)))
 
 
 def _with_coarse_weights(report: Report) -> list[str]:

@@ -61,8 +61,7 @@ def fixed(job: Job, means: SearchOptions) -> Fix:
     if job.lowering.backend.compiles_methods_together:
         mended = _partitioned_alike(parts, mended)
     fix = whole_fix(job, mended)
-    terms = in_the_exporters_terms(job.recorded.exporter, job.lowering.backend.name, fix)
-    return replace(fix, advice=(*fix.advice, *terms))
+    return replace(fix, advice=(*fix.advice, *in_the_exporters_terms(job, fix)))
 
 
 def _partitioned_alike(

@@ -47,7 +47,8 @@ class Build:
         with Session(self.program, manifest.method, self.target, graph=graph) as session:
             session.expose(manifest)
             for _ in range(repeat):
-                yield Trace.of(calls, session.call(calls), simulated=self.target.simulated)
+                trace = Trace.of(calls, session.call(calls), simulated=self.target.simulated)
+                yield trace.unpacked(self.record)
 
 
 class Builder:

@@ -103,9 +103,21 @@ def _unset_buffer(
     meter: StretchMeter, stretch: Stretch, reference: Tensor, actual: Tensor
 ) -> str | None:
     """A delegate's buffer, if the value is wrong only where it hangs on what that starts with."""
+    held = _held_inputs(meter, stretch)
+    if reference.shape != actual.shape or (unset := hanging_on_the_start(meter, stretch)) is None:
+        return None
+    rest = reference.where(unset, actual)
+    return None if meter.measure(stretch, rest)[0].is_doubtful else min(held.values())
+
+
+def _held_inputs(meter: StretchMeter, stretch: Stretch) -> dict[Node, str]:
     mutable = meter.authors.graph.mutable
-    held = {mutable[n][0]: n for n in meter.authors.held if mutable[n][0] in stretch.inputs}
-    if not held or reference.shape != actual.shape:
+    return {mutable[n][0]: n for n in meter.authors.held if mutable[n][0] in stretch.inputs}
+
+
+def hanging_on_the_start(meter: StretchMeter, stretch: Stretch) -> Tensor | None:
+    """Which elements of its value depend on what a delegate's buffers start with."""
+    if not (held := _held_inputs(meter, stretch)):
         return None
     random = torch.Generator().manual_seed(0)
 
@@ -119,8 +131,7 @@ def _unset_buffer(
     usual, other = (meter.call.run(stretch.nodes, step) for step in (evaluate, with_other_contents))
     if usual is None or other is None or usual[stretch.end].shape != other[stretch.end].shape:
         return None
-    rest = reference.where(unequal(usual[stretch.end], other[stretch.end]), actual)
-    return None if meter.measure(stretch, rest)[0].is_doubtful else min(held.values())
+    return unequal(usual[stretch.end], other[stretch.end])
 
 
 def _copied(

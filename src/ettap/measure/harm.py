@@ -82,7 +82,10 @@ class HarmMeter:
             error = errors(self.chosen[index], node) if node in chosen else None
             if error is None or error.shape != result.shape:
                 return result
-            return result + error.to(result.dtype)
+            moved = result + error.to(result.dtype)
+            if (is_huge := ~(result.abs() <= constants.FP16_MAX)).any():  # As a mask's -inf is.
+                return moved.where(~is_huge, self._calls[self.chosen[index]].value(node))
+            return moved
 
         try:
             return influence.graph.results([self._calls[i].inputs for i in self.chosen], visit)

@@ -28,8 +28,11 @@ class Influence:
     graph: Interpreter
     calls: Sequence[ForcedCall]
     expected: Results
-    counts_state: bool = True
-    """Whether the buffers after the last call count as outputs."""
+    unset: Mapping[Node, Tensor | None] | None = None
+    """If only what buffers start with is tried: the elements of the first call that hang on that.
+
+    It stays in a buffer until that is written, so then the buffers do not count as outputs.
+    """
 
     def harm(self, nodes: Collection[Node], *, is_gross: bool = False) -> float:
         """The SQNR of the outputs, and of the buffers at the end, with these nodes' local errors.
@@ -43,11 +46,13 @@ class Influence:
 
         def visit(index: int, node: Node, values: Mapping[Node, Any]) -> Any:
             result = evaluate(node, values)
-            if node not in nodes:
+            if node not in nodes or (self.unset and index):
                 return result
             actual, local = self.calls[index].value(node), self.calls[index].local(node)
             if not result.shape == actual.shape == local.shape:
                 return actual
+            if self.unset and (where := self.unset[node]) is not None:
+                actual = actual.where(where, local)
             if not actual.is_floating_point():
                 return result.where(actual == local, actual)
             # In this order, since beside a mask's huge values the other terms would vanish.
@@ -68,7 +73,7 @@ class Influence:
             for got, wanted in zip(ours, theirs, strict=True):
                 if isinstance(got, Tensor) and not is_finite(got) and got.shape == wanted.shape:
                     got[got.isinf() & wanted.isnan()] = math.nan  # Neither is a result.
-        counted = slice(None if self.counts_state else -1)
+        counted = slice(-1 if self.unset else None)
         return worst_sqnr(reference=self._without_errors[counted], actual=results[counted])
 
     @cached_property

@@ -54,7 +54,7 @@ class InstructionMap:
     late_reads: Mapping[str, str] | None = None
     """The operator that each is taken from. None for a graph that has not been partitioned."""
     held: Set[str] = frozenset()
-    """The mutable buffers that a delegate has taken over."""
+    """The mutable buffers that a delegate has taken over, or whose bytes it reads as integers."""
     rewriter: str = EARLY_PASS
     """Who has changed a graph that has not been partitioned."""
 
@@ -63,7 +63,8 @@ class InstructionMap:
         by_name = {name: item for item in manifest.instructions for name in item.nodes}
         instructions = {n: by_name[n.name] for n in graph.operators if n.name in by_name}
         late = {read.node: read.origin for read in manifest.late_reads}
-        return InstructionMap(graph, instructions, late, manifest.held.keys())
+        packed = {name for name, (_, new) in graph.mutable.items() if new.name in manifest.packed}
+        return InstructionMap(graph, instructions, late, manifest.held.keys() | packed)
 
     def holds(self, buffer: Node) -> bool:
         return any(self.graph.mutable[name][0] is buffer for name in self.held)

@@ -16,7 +16,7 @@ from ettap.eager.interpreter import Interpreter, evaluate
 from ettap.eager.metrics import is_finite
 from ettap.etrecord.manifest import Record
 from ettap.measure.arithmetic import rounding_of
-from ettap.measure.calls import measure_call
+from ettap.measure.calls import hanging_on_the_start, measure_call
 from ettap.measure.cancellation import find_cancellation
 from ettap.measure.evidence import CallEvidence, Comparison, Measurement, Run, refuted
 from ettap.measure.influence import Influence
@@ -259,8 +259,9 @@ def _with_harms(measured: MeasuredRun, bad_taps: Set[str]) -> MeasuredRun:
     unseen = [n for n in unseen if n in wrong or harms.get(n.name, harmless) < harmless]
     tried = list(dict.fromkeys([*unseen, *wrong]))[: constants.MOST_EFFECTS_TRIED]
     effects = {node.name: influence.effect(node, measured.outputs) for node in tried}
-    # What a buffer starts with stays in it until it is written, and matters only once it is used.
-    harms |= replace(influence, counts_state=False).harms(unset, harmless)
+    first = measured.meters[0]
+    starts = {node: hanging_on_the_start(first, first.stretch(node)) for node in unset}
+    harms |= replace(influence, unset=starts).harms(unset, harmless)
 
     def with_harm(item: Measurement) -> Measurement:
         if item.skips or not is_large(item):

@@ -47,8 +47,11 @@ class FusedStretch:
         self._ranges: dict[Node, tuple[Tensor, Tensor]] = {}
         self._unsettled = _optional_pairs(stretch, rounding)
         if actual.numel() and actual.shape == values[stretch[-1]].shape:
+            # Each head of a cache has a pair of its own, and one alone changes too little.
+            if len(moves := list(filter(_is_between_moves, self._unsettled))) > 1:
+                self._settle(moves, as_real(actual), may_keep=False)
             for pair in self._unsettled[-constants.MOST_PAIRS_TRIED :]:
-                self._settle(pair, as_real(actual))
+                self._settle([pair], as_real(actual))
 
     def explain(self, actual: Tensor, float_type: torch.dtype) -> Explanation:
         """A fault can be why a pair is unsettled. So if few are, some choice must explain it."""
@@ -141,11 +144,12 @@ class FusedStretch:
         yield from ([run(seed, 1)] for seed in range(constants.LONE_RUNS))
         yield from ([run(seed, 1), run(seed, -1)] for seed in range(constants.MOST_PAIRS))
 
-    def _settle(self, pair: Node, actual: Tensor) -> None:
+    def _settle(self, pairs: Sequence[Node], actual: Tensor, *, may_keep: bool = True) -> None:
         without = copy.copy(self)
-        without._skip(pair, actual)
+        for pair in pairs:
+            without._skip(pair, actual)
         kept, skipped = self._error(self.values, actual), self._error(without.values, actual)
-        if not _is_clearly_less(kept, than=skipped):
+        if not (may_keep and _is_clearly_less(kept, than=skipped)):
             unclamped = actual != actual.min()
             if not (
                 _is_clearly_less(skipped, than=kept)
@@ -155,7 +159,7 @@ class FusedStretch:
                 return
             self.values, self._skipped = without.values, without._skipped
             self._ranges = without._ranges
-        self._unsettled.remove(pair)
+        self._unsettled = [pair for pair in self._unsettled if pair not in pairs]
 
 
 def _is_clearly_less(error: Tensor, *, than: Tensor) -> bool:
@@ -196,8 +200,12 @@ def _optional_pairs(stretch: Sequence[Node], rounding: Rounding) -> list[Node]:
         if node in inside and is_dequantize(node) and is_static(node)
         if first_input(node) in inside and is_quantize(first_input(node))
         if any(op_name(user) in rounding.of(node).fuses_qdq_before for user in node.users)
-        or (all(map(only_copies, node.users)) and _rescales_moved_data(node))
+        or (rounding.of(node).skips_rescaled_moves and _is_between_moves(node))
     ]
+
+
+def _is_between_moves(pair: Node) -> bool:
+    return all(map(only_copies, pair.users)) and _rescales_moved_data(pair)
 
 
 def _rescales_moved_data(pair: Node) -> bool:

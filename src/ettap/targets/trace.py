@@ -1,14 +1,19 @@
 """What one run of a tapped program has shown."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ettap.backends import Interior
 from ettap.etrecord.inputs import Call
+from ettap.etrecord.manifest import Record
+from ettap.targets.integer_interface import as_float
 from ettap.targets.results import Outputs
+from ettap.targets.tensor_file import LazyTensors
 
 
 @dataclass(frozen=True)
@@ -49,3 +54,27 @@ class Trace:
             results[0].device,
             **facts,
         )
+
+    def unpacked(self, record: Record) -> "Trace":
+        """With floats where a delegate has left integers in a float tensor's memory."""
+        if not (packed := record.manifest.packed):
+            return self
+        nodes = {node.name: node for node in record.reference.graph.nodes}
+        writes = record.reference.graph_signature.buffers_to_mutate
+        sources = {name: name for name in packed} | {writes[n]: n for n in packed if n in writes}
+
+        def read(values: Mapping[str, Tensor], name: str) -> Any:
+            if (source := sources.get(name)) is None:
+                return values[name]
+            value = values[name]
+            integers = value.as_strided([value.numel()], [1]).view(getattr(torch, packed[source]))
+            return as_float(integers.as_strided(value.shape, value.stride()), nodes[source])
+
+        def each(values: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+            return LazyTensors({name: partial(read, values, name) for name in values})
+
+        calls = [
+            replace(call, taps=each(call.taps), state=each(call.state), written=each(call.written))
+            for call in self.calls
+        ]
+        return replace(self, calls=calls)
