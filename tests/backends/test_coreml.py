@@ -302,6 +302,20 @@ def test_compressed_weights_are_a_loss_to_quantization():
     assert named(judged) == [("attend", "quantization")]
 
 
+def test_fix_leaves_the_one_layer_uncompressed_that_does_the_harm():
+    options = {"partitioner": compressing(), "metric": ettap.metrics.sqnr, "min_score": 20}
+
+    fix = ettap.fix(*attention(-1e4), simulate=True, **options)
+
+    assert (fix.verified, fix.in_float, fix.compression) == (True, ("attend",), None)
+    assert "uncompressed=modules('attend')" in fix.code
+
+
+def test_a_compression_that_is_no_gentler_is_refused():
+    with pytest.raises(ettap.EttapError, match="Choose from none"):
+        ettap.configured(compressing(), compression="int8")
+
+
 def test_compression_hides_no_fault_of_the_converter():
     with planted(Fault("head", "weight", 0.03), backend="coreml"):
         report = ettap.diagnose(*attention(-30), partitioner=compressing(), simulate=True)

@@ -4,10 +4,11 @@ import copy
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ettap
+from ettap.eager.dequantize import dequantized
 from ettap.eager.interpreter import Interpreter, evaluate, functional
 from ettap.passes.graph.nodes import module_of
 from tests.support.nets import Counter, Function, mlp
@@ -53,3 +54,24 @@ def test_an_input_that_pytorch_refuses_names_the_layer():
 
     with pytest.raises(ettap.EttapError, match="module 'first'"):
         graph.results([[torch.ones(4, 3)]])
+
+
+@settings(max_examples=20)
+@given(
+    st.integers(0, 99), st.sampled_from([torch.int8, torch.uint8, torch.int32]), st.integers(0, 1)
+)
+def test_a_large_weight_is_dequantized_to_pytorchs_bits(seed, dtype, axis):
+    import torch.ao.quantization.fx._decomposed
+
+    random, ops = torch.Generator().manual_seed(seed), torch.ops.quantized_decomposed
+    limits = (
+        (0, 2**16 - 1) if dtype == torch.int32 else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    )
+    weight = torch.randint(*limits, (256, 256), generator=random).to(dtype)
+    scales, zeros = torch.rand(256, generator=random), torch.randint(9, (256,), generator=random)
+    cases = {"dequantize_per_tensor": (weight, 1 / (seed + 3), seed, *limits, dtype)}
+    if dtype != torch.int32:
+        cases["dequantize_per_channel"] = weight, scales, zeros, axis, *limits, dtype
+
+    for name, args in cases.items():
+        assert torch.equal(dequantized(name, args, {}), getattr(ops, name)(*args))

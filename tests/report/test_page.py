@@ -1,11 +1,13 @@
 """The HTML report in a real browser: `make test-browser`."""
 
+from dataclasses import replace
+
 import pytest
 from playwright.sync_api import expect
 
 import ettap
 from ettap import demo
-from ettap.report.types import Failure
+from ettap.report.types import Failure, Language, PartLoss
 from tests.support import lossy
 from tests.support.reports import HOSTILE, made_up_report, made_up_row
 
@@ -135,3 +137,18 @@ def test_the_plots_of_loss_and_of_the_search(opened, tmp_path):
     expect(figures.first.locator(".point")).to_have_count(len(fix.curve))
     expect(figures.nth(1)).to_contain_text("1: float values, and the range that is kept")
     expect(figures.nth(1).locator(".shapelayer path")).to_have_count(1)
+
+
+def test_a_language_models_loss_is_a_heat_map(opened, real):
+    places = [("feed-forward", None), ("head", None), (None, 0), (None, 1), ("feed-forward", 1)]
+    parts = map(PartLoss, *zip(*places, strict=True), (0.9, 0.001, 0.1, 0.8, 0.75))
+    language = Language("the float model", HOSTILE[0], 9, 0.9, 0.1, 0.5, 6, 0.5, {}, tuple(parts))
+
+    page = opened(replace(real, language=language))
+
+    expect(page.locator("#heat thead th")).to_have_text(["Role", "all", "0", "1"])
+    expect(page.locator("#heat tbody th")).to_have_text(["feed-forward", "head", "all roles"])
+    cells = page.locator("#heat tbody tr").first.locator("td")
+    expect(cells).to_have_text(["0.900", "", "0.750"])
+    colours = cells.evaluate_all("all => all.map(cell => getComputedStyle(cell).backgroundColor)")
+    assert len(set(colours)) == 3

@@ -12,7 +12,7 @@ from torch import nn
 
 import ettap
 from benchmarks.crashes import crashing
-from benchmarks.faults import backend_details
+from benchmarks.faults import Fault, backend_details, planted
 from ettap.api import _opened
 from ettap.errors import StageError
 from ettap.jobs.builder import Builder
@@ -102,13 +102,39 @@ def test_an_error_that_names_another_node():
     assert (named(report), report.builds) == ([("act", "backend")], 4)
 
 
-def test_a_value_that_the_backend_cannot_put_out_is_no_fault_of_the_model():
+def refusing(operator, *, by_name):
     def put_out(graph):
-        for node in graph.output_node().all_input_nodes:
-            if node.meta["val"].shape[-1] == 16:
-                raise ValueError("An output is too wide.")
+        found = (node for node in graph.output_node().all_input_nodes if op_name(node) == operator)
+        return next(
+            (f"{node.name if by_name else 'It'} cannot be an output." for node in found), ""
+        )
 
-    with raising(put_out), pytest.raises(ettap.EttapError, match="Without taps it runs"):
+    return raising(put_out)
+
+
+@pytest.mark.parametrize("by_name", [True, False])
+def test_a_tap_that_the_backend_refuses_is_left_out(by_name):
+    with refusing("tanh", by_name=by_name):
+        report = ettap.diagnose(*mlp())
+
+    assert (report.verdict, report.fidelity) == ("healthy", "bitwise")
+    assert "With a tap on tanh in act the program fails at lowering" in report.notes[-1]
+
+
+def test_a_tap_that_is_refused_in_every_block_costs_few_builds_and_hides_no_fault():
+    blocks = [nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8)) for _ in range(6)]
+    with refusing("tanh", by_name=True), planted(Fault("3.0", size=0.1)):
+        report = ettap.diagnose(nn.Sequential(*blocks).eval(), (torch.randn(2, 8),))
+
+    assert (named(report), report.builds) == ([("3.0", "backend")], 6)
+    assert "6 tap(s) were left out" in report.notes[-1]
+
+
+def test_a_failure_that_no_choice_of_taps_cures_is_no_fault_of_the_model():
+    def is_marked(graph):
+        return any("ettap" in node.meta for node in graph.nodes) and "Unknown metadata."
+
+    with raising(is_marked), pytest.raises(ettap.EttapError, match="Without taps it runs"):
         ettap.diagnose(*mlp())
 
 

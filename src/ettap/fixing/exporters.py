@@ -21,9 +21,9 @@ _MORE_BITS = {
     "xnnpack": "quantization.qmode=int8, or a smaller quantization.group_size",
 }
 _CALIBRATE = (
-    "export_llm has calibrated on one dummy token. It takes real text only if all of these are "
-    "given: base.tokenizer_path, and quantization.calibration_tasks, calibration_limit, "
-    "calibration_seq_length and calibration_data. Try that first."
+    "export_llm has calibrated on one dummy token. It takes real text only if it is given all of "
+    "quantization.calibration_data, quantization.calibration_seq_length and base.tokenizer_path. "
+    "Try that first."
 )
 _NO_FLAG = "has no flag for exactly this: run it under `ettap apply`."
 _LEFT_OF_THE_LIMIT = 0.5
