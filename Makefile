@@ -4,6 +4,8 @@ VENV := .venv
 OLDEST := .venv-oldest
 EXPORTERS := .venv-exporters
 JOBS ?= 2
+# What Qualcomm's exporter of language models imports.
+QUALCOMM_LLAMA := accelerate datasets graphviz lm-eval peft sentencepiece soundfile transformers
 NO_EXTRAS := not models and not backends and not exporters and not browser
 
 # Without cached bytecode, importing torch and executorch takes three times as long.
@@ -77,6 +79,7 @@ $(VENV)/.backends: $(VENV)/.ready
 	$(VENV)/bin/uv pip install --quiet --python $(VENV) -c constraints.txt --no-deps \
 		onnxruntime-qnn openvino nncf ninja pydot pyparsing \
 		tosa-tools ml-dtypes ethos-u-vela ai-ml-sdk-model-converter ai-ml-emulation-layer-for-vulkan
+	$(VENV)/bin/uv pip install --quiet --python $(VENV) -c constraints.txt $(QUALCOMM_LLAMA)
 	touch $@
 
 # A Vulkan driver that needs no GPU, where ettap looks for one. Debian 12's is too old for VGF.

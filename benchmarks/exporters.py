@@ -76,6 +76,10 @@ class Case:
         planting = [sys.executable, "-c", _WITH_A_FAULT, self.backend, self.module, self.kind]
         return replace(self, command=[*planting, *self.command])
 
+    def recorded(self, folder: Path) -> Path:
+        _run(folder, [*_ETTAP, "record", "-o", "m.ettap", "--", *self.command])
+        return folder / "m.ettap"
+
     def diagnosed(self, folder: Path) -> ettap.Report:
         words = [*_ETTAP, "diagnose", "--json", "r.json", *self.flags, "--", *self.command]
         _run(folder, words, (0, 1, 3))

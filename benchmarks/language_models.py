@@ -24,7 +24,7 @@ _FOUR_BITS = {
     "coreml": "backend.coreml.quantize=b4w",
     "qnn": "quantization.pt2e_quantize=qnn_16a4w",
 }
-_SAMPLING = 0.25
+_SAMPLING = 1.0
 
 
 def measured(words: list[str], folder: Path, log: str) -> tuple[float, float]:

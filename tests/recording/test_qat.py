@@ -12,6 +12,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e, 
 import ettap
 from ettap.backends.xnnpack import quantizer
 from tests.support.lowering import lower
+from tests.support.nets import mlp
 
 
 def network():
@@ -57,3 +58,19 @@ def test_ranges_that_are_too_narrow_show_in_a_converted_copy(prepare):
     report = ettap.diagnose(captured, (x,))
 
     assert report.verdict != "healthy" and report.loss.sqnr < 3, report
+
+
+@pytest.mark.parametrize("tunes_its_observers", [False, True])
+def test_no_mix_is_searched_for_unless_the_exported_scales_come_out_again(tunes_its_observers):
+    model, inputs = mlp()
+    with ettap.capture() as captured:
+        graph = torch.export.export(model, inputs).module()
+        (prepared := prepare_pt2e(graph, quantizer()))(*inputs)
+        if tunes_its_observers:
+            prepared.activation_post_process_0(inputs[0] * 9)
+        lower(convert_pt2e(prepared), inputs)
+
+    fix = ettap.fix(captured, metric=ettap.metrics.sqnr, min_score=80)
+
+    assert (fix.verified, bool(fix.curve)) == (not tunes_its_observers,) * 2
+    assert ("other scales than the export has" in str(fix)) == tunes_its_observers

@@ -35,7 +35,19 @@ class Tokenizer:
             # A prompt that was copied from an app spells its first token out.
             return tokens[1:] if start and tokens[:2] == start * 2 else tokens
 
-        return Tokenizer(encode, found.decode)
+        def decode(tokens: list[int]) -> str:
+            """A model's vocabulary may be padded with tokens that stand for no text."""
+            return str(found.decode([token for token in tokens if _is_known(found, token)]))
+
+        return Tokenizer(encode, decode)
+
+
+def _is_known(tokenizer: Any, token: int) -> bool:
+    try:
+        tokenizer.decode([token])
+    except (IndexError, KeyError):
+        return False
+    return True
 
 
 def _without_a_fixed_length(tokenizer: Any) -> Any:
