@@ -7,7 +7,6 @@ can be held only to a wide bound. A second build without it is held to the usual
 from dataclasses import replace
 
 from ettap.diagnosis.debugger import MeasuredBuild, MethodDebugger
-from ettap.jobs.builder import Builder
 from ettap.measure.evidence import Measurement
 from ettap.partitioner_wrappers.configuring import converter_of, with_specs
 
@@ -20,7 +19,7 @@ def without_compression(debugger: MethodDebugger) -> MethodDebugger:
         for each in lowering.partitioners
     ]
     job = replace(debugger.job, lowering=replace(lowering, partitioners=partitioners))
-    return replace(debugger, builder=Builder(job))
+    return replace(debugger, builder=debugger.builder.for_other_settings(job))
 
 
 def as_asked_for(probe: MeasuredBuild) -> MeasuredBuild:

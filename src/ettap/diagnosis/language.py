@@ -56,6 +56,8 @@ class LanguageProbe:
             assert source is not None
             kl = Divergence.of(reference=before, actual=after).mean
             sources[source] = sources.get(source, 0.0) + kl
+        if self.forms.uncompressed and sources["backend"] > MAX_KL:
+            del sources["quantization"]  # Two programs that are both ruined may well agree.
         whole = Divergence.of(reference=logits[0][1], actual=logits[-1][1])
         if prompt.passages or isinstance(prompt.feeder, CacheFeeder):
             whole = self._in_a_closed_loop()

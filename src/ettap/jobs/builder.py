@@ -81,6 +81,12 @@ class Builder:
         other.job, other.builds, other.is_borrowed = job, 0, False
         return other
 
+    def for_other_settings(self, job: Job) -> "Builder":
+        """A new builder, which knows the taps that this one had to leave out."""
+        other = Builder(job)
+        other._twins, other._refused = self._twins, self._refused
+        return other
+
     def start_again(self) -> None:
         """From now on, every tapped build is lowered in this process."""
         self.first, self.asked, self.is_borrowed, self._may_borrow = None, 0, False, False

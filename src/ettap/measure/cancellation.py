@@ -18,6 +18,7 @@ from ettap.measure.influence import Influence
 from ettap.measure.outputs import Results, worst_sqnr
 from ettap.noise import constants
 from ettap.passes.graph.nodes import is_tensor
+from ettap.passes.graph.stretches import Stretch
 
 
 def find_cancellation(
@@ -29,17 +30,26 @@ def find_cancellation(
     """
     graph, calls = influence.graph, influence.calls
     inputs, sqnr = [call.inputs for call in calls], dict[tuple[int, str], float]()
+    nodes = {node.name: node for node in graph.operators}
 
     def comparing(index: int, node: Node, values: Mapping[Node, Any]) -> Any:
         result = _in_fp64(node, values)
         if node in calls[index].observed and is_tensor(node) and result.is_floating_point():
             error = compare(reference=result, actual=calls[index].observed[node].double())
             sqnr[index, node.name] = error.sqnr
+        for buffer in calls[index].state.keys() & node.all_input_nodes:
+            held = compare(
+                reference=values[buffer].double(), actual=calls[index].state[buffer].double()
+            )
+            sqnr[index, buffer.name] = held.sqnr
         return result
 
     def digits_lost(item: Measurement) -> float:
         """In dB. From exact inputs a value loses only its own rounding, which is judged apart."""
-        before = [sqnr.get((item.suspect.call, name), -math.inf) for name in item.reads]
+        call = calls[item.suspect.call]
+        inputs = Stretch.of(call.stretch(nodes[item.name])).inputs if item.name in nodes else []
+        reads = *item.reads, *(node.name for node in inputs if node in call.state)
+        before = [sqnr.get((item.suspect.call, name), -math.inf) for name in reads]
         own = sqnr.get((item.suspect.call, item.name), math.inf)
         lost = min(before, default=math.inf) - own
         return lost if math.isfinite(lost) and not item.is_doubtful else -math.inf
