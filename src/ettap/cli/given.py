@@ -25,7 +25,7 @@ from ettap.cli.watching import failed, without_secrets, write_recording
 from ettap.errors import EttapError
 from ettap.options import OPTIONS, Request, refuse_unused
 from ettap.recording.command import watched_run
-from ettap.recording.exchange import IMPORTS, WatchRequest, numbered
+from ettap.recording.exchange import HAS_ROOM, IMPORTS, WatchRequest, numbered
 from ettap.recording.format import SUFFIX, is_recording
 from ettap.workers.pool import LOWERING, warm_up
 
@@ -142,12 +142,17 @@ def _record(
     done = set[Path]()
 
     def get_ready(shared: Path) -> None:
-        """While the command runs, this process imports what the question will need."""
-        lists = [each / IMPORTS for each in numbered(shared, "process")]
+        """While the command runs, this process imports what the question will need.
+
+        That takes nearly 1 GiB, which the export of a large model is left to itself.
+        """
+        lists = [
+            each / IMPORTS for each in numbered(shared, "process") if (each / HAS_ROOM).exists()
+        ]
         for new in (each for each in lists if each not in done and each.exists()):
             done.add(new)
             steps.extend(partial(import_for_good, each) for each in json.loads(new.read_text()))
-        if steps:
+        if lists and steps:
             with output_hidden(), contextlib.suppress(Exception):
                 steps.pop(0)()
 

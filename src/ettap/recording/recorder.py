@@ -7,6 +7,10 @@ import contextlib
 import sys
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
+
+from torch import nn
+from torch.export import ExportedProgram
 
 from ettap._files import space_checked
 from ettap.errors import EttapError, StageError
@@ -17,16 +21,19 @@ from ettap.lowering.tapped import TapRequest
 from ettap.passes.thinning import DEFAULT_BUDGET
 from ettap.recording import file
 from ettap.recording.apply import FixApplier
-from ettap.recording.exchange import FIX, IMPORTS, RECORDING, Summary, write_json
+from ettap.recording.exchange import FIX, HAS_ROOM, IMPORTS, RECORDING, Summary, write_json
 from ettap.recording.exports import Exports
 from ettap.recording.format import StoredLowering
-from ettap.recording.hooks import unheard
+from ettap.recording.hooks import Call, unheard
 from ettap.recording.process import CommandProcess
 from ettap.recording.recording import checked
 from ettap.recording.storing import Builds, described, stored_lowering, tapped_builds
 from ettap.recording.watcher import Watcher, not_followed
 from ettap.report.fix_file import FixFile
 from ettap.workers.users_code import installed_homes_of
+
+_LARGE = 2**28
+"""Bytes of weights."""
 
 
 def watcher_for(shared: Path, of_the_parent: Watcher | None) -> Watcher:
@@ -51,6 +58,16 @@ class ProcessRecorder(Watcher):
         self._background: BackgroundBuild | None = None
         self._begun: RecordedLowering | None = None
         self._whole: RecordedLowering | None = None
+        self._has_seen_a_model = False
+
+    def hear(self, event: str, call: Call, arguments: dict[str, Any]) -> Any:
+        models = (x for x in arguments.values() if isinstance(x, nn.Module | ExportedProgram))
+        if not self._has_seen_a_model and (model := next(models, None)) is not None:
+            self._has_seen_a_model = True
+            with contextlib.suppress(Exception):
+                if sum(weight.nbytes for weight in model.parameters()) < _LARGE:
+                    (self.folder / HAS_ROOM).touch()
+        return super().hear(event, call, arguments)
 
     def shown(self, recording: RecordedLowering) -> None:
         modules = (m for e in recording.exports.values() if e.module for m in e.module.modules())
