@@ -60,6 +60,8 @@ benchmarks: $(VENV)/.models
 	$(VENV)/bin/python -m benchmarks.coreml
 	$(VENV)/bin/python -m benchmarks.mil_operators
 	$(VENV)/bin/python -m benchmarks.recovery
+	$(VENV)/bin/python -m benchmarks.kl_limit
+	$(VENV)/bin/python -m benchmarks.language_models
 
 $(VENV)/bin/uv:
 	$(PYTHON) -m venv $(VENV)

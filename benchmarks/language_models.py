@@ -24,7 +24,7 @@ _FOUR_BITS = {
     "coreml": "backend.coreml.quantize=b4w",
     "qnn": "quantization.pt2e_quantize=qnn_16a4w",
 }
-_SAMPLING = 1.0
+_SAMPLING = 2.0
 
 
 def measured(words: list[str], folder: Path, log: str) -> tuple[float, float]:
@@ -51,7 +51,8 @@ def compare(backend: str, blocks: int | None, folder: Path) -> None:
     settings = *exporters.ON_AN_NPU[backend], _FOUR_BITS[backend]
     case = exporters.export_llm(folder, False, settings, blocks)
     alone = measured(case.command, folder, "alone.log")
-    diagnose = [sys.executable, "-m", "ettap", "diagnose", "--markdown", "report.md", *case.flags]
+    forms = "--markdown", "report.md", "--html", "report.html"
+    diagnose = [sys.executable, "-m", "ettap", "diagnose", *forms, *case.flags]
     watched = measured([*diagnose, "--", *case.command], folder, "watched.log")
     print((folder / "report.md").read_text().partition("\n| module")[0])
     for unit, own, ours in zip(("s", "GiB"), alone, watched, strict=True):
