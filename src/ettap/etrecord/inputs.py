@@ -128,10 +128,11 @@ def inputs_and_outputs(program: ExportedProgram) -> tuple[list[Any], list[Any]]:
     """The nodes of the user's own. An output may be a constant."""
     signature, graph = program.graph_signature, program.graph
     given = zip(graph.find_nodes(op="placeholder"), signature.input_specs, strict=True)
-    returned = zip(graph.output_node().args[0], signature.output_specs, strict=True)
+    # From the end, since `to_executorch` drops updated buffers from the graph alone.
+    returned = zip(graph.output_node().args[0][::-1], signature.output_specs[::-1], strict=False)
     return (
         [node for node, spec in given if spec.kind == InputKind.USER_INPUT],
-        [node for node, spec in returned if spec.kind == OutputKind.USER_OUTPUT],
+        [node for node, spec in returned if spec.kind == OutputKind.USER_OUTPUT][::-1],
     )
 
 
