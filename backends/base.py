@@ -36,7 +36,11 @@ class Arithmetic:
     narrow_sums: tuple[str, ...] | None = None
     """The other operators that sum in their own type, and not in fp32. None: any may."""
     varies_by_processor: bool = False
-    """Whether some processors sum its fp16 products in fp16 all the same. The target is probed."""
+    """Whether on Arm it sums fp16 products in fp16, and flushes. The target is probed."""
+    flushes: bool = False
+    """Whether subnormal fp16 operands and results may become zero."""
+    has_spirv_functions: bool = False
+    """Whether its fp16 log, exp, pow and division may be as inexact as Vulkan allows."""
     fuses_qdq_before: tuple[str, ...] = ()
     """Operators that it may fuse with the layer before, without the Q/DQ pair between them.
     With `ANY_OPERATOR` it drops every pair that no integer kernel needs, even at a tap."""

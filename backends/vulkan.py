@@ -78,7 +78,11 @@ def _weight_quantizer() -> Any:
 def _arithmetic(compile_specs: Sequence[Any]) -> Arithmetic:
     half = any(spec.key == "force_fp16" and any(spec.value) for spec in compile_specs)
     return Arithmetic(
-        "float16" if half else None, approximation=_APPROXIMATION, fuses_qdq_before=(ANY_OPERATOR,)
+        "float16" if half else None,
+        approximation=_APPROXIMATION,
+        flushes=True,
+        has_spirv_functions=True,
+        fuses_qdq_before=(ANY_OPERATOR,),
     )
 
 

@@ -99,7 +99,7 @@ def default_flow(backend: str) -> Callable[[Case, Any], Any]:
     )
 
 
-def plain(case: Case, lower: Callable[[Case, Any], Any]) -> Entry:
+def plain(case: Case, lower: Callable[[Case, Any], Any], device: str | None = None) -> Entry:
     case, twin = copy.deepcopy(case), copy.deepcopy(case)  # Some models write to their inputs.
     try:
         with torch.no_grad():
@@ -113,7 +113,7 @@ def plain(case: Case, lower: Callable[[Case, Any], Any]) -> Entry:
         return {"truth": "crash", "stage": "lowering", "said": results.describe(error)}
     delegated = bool(program.executorch_program.execution_plan[0].delegates)
     try:
-        outputs = list(ettap.run(program, case.inputs, timeout=_RUN_TIMEOUT))
+        outputs = list(ettap.run(program, case.inputs, device=device, timeout=_RUN_TIMEOUT))
     except ettap.errors.RunError as error:
         lines = [line for line in error.said.splitlines() if not _CHATTER.search(line)]
         said = " ".join(lines)[:600]
@@ -140,10 +140,10 @@ def sqnr(expected: torch.Tensor, actual: torch.Tensor) -> float:
     return round(20 * math.log10(ratio), 1) if ratio > 0 else -math.inf
 
 
-def diagnosed(case: Case, backend: str) -> Entry:
+def diagnosed(case: Case, backend: str, device: str | None = None) -> Entry:
     options: Any = {"dynamic_shapes": case.dynamic_shapes, "timeout": _RUN_TIMEOUT}
     try:
-        report = ettap.diagnose(case.model, case.inputs, backend=backend, **options)
+        report = ettap.diagnose(case.model, case.inputs, backend=backend, device=device, **options)
     except ettap.EttapError as error:
         return {"verdict": "refused", "said": " ".join(str(error).split())[:400]}
     return {
@@ -216,8 +216,11 @@ def summarize(ids: list[str], entries: dict[results.Key, Entry]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results", type=Path, metavar="RESULTS", help="one file for each backend")
+    parser.add_argument(
+        "results", type=Path, metavar="RESULTS", help="one for each backend and device"
+    )
     parser.add_argument("--backend", default="xnnpack")
+    parser.add_argument("--device", help="an emulated core, such as cortex-a76")
     parser.add_argument("--only", choices=("plain", "ettap", "summary"))
     parser.add_argument("--redo", action="store_true", help="forget ettap's answers to these cases")
     parser.add_argument("--match", default="", metavar="REGEX", help="searched for in a case's id")
@@ -231,8 +234,8 @@ def main() -> None:
     cases = {name: case for name, case in suite_cases() if re.search(options.match, name)}
     ids = list(cases)[:: options.every][options.shard]
     tools = {
-        "plain": partial(plain, lower=lower),
-        "ettap": partial(diagnosed, backend=options.backend),
+        "plain": partial(plain, lower=lower, device=options.device),
+        "ettap": partial(diagnosed, backend=options.backend, device=options.device),
     }
     if options.redo:
         results.forget(options.results, ((name, "ettap") for name in ids))

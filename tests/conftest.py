@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 from ettap.cli import app
 from ettap.lowering import background
 from ettap.targets.build_runner import compile_runner
+from ettap.targets.session import Session
 
 # Without this variable, ExecuTorch's Qualcomm backend would download an SDK.
 os.environ.setdefault("QNN_SDK_ROOT", "")
@@ -53,9 +54,18 @@ def _as_a_user_has_it(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         home = os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")
         patch.setenv("HF_HOME", os.environ.get("HF_HOME", f"{home}/huggingface"))
-        for name in ("XDG_CACHE_HOME", "XDG_STATE_HOME"):
+        for name in ("XDG_CACHE_HOME", "XDG_STATE_HOME", "XDG_DATA_HOME"):
             patch.setenv(name, str(tmp_path_factory.mktemp("home")))
         patch.setenv("PYTHONPATH", str(Path(__file__).parent.parent), prepend=os.pathsep)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _skipped_where_there_is_no_etdump():
+    """ExecuTorch's wheel for Windows has no tracer."""
+    with pytest.MonkeyPatch.context() as patch:
+        if sys.platform == "win32":
+            patch.setattr(Session, "dump", lambda *_: pytest.skip("It writes an ETDump."))
         yield
 
 

@@ -13,7 +13,10 @@ from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPar
 import ettap
 from ettap.backends import known_backends
 
-pytestmark = pytest.mark.core
+pytestmark = [
+    pytest.mark.core,
+    pytest.mark.skipif(sys.platform == "win32", reason="It writes an ETDump."),
+]
 
 ROOT = Path(__file__).parent.parent
 TAKEN = [

@@ -1,7 +1,8 @@
 """The janitor: it ends the processes and removes the files that ettap has left, however it ended.
 
 As a script it waits for the end of its input, whose last line lists them. It imports nothing of
-ettap. A process is known by a mark in its environment, which its own children inherit.
+ettap. A process is known by a mark in its environment, which its own children inherit;
+and by its identity, since macOS hides the environment of its own programs, such as sh.
 """
 
 import contextlib
@@ -38,8 +39,17 @@ def kill(process: Any) -> None:
         process.kill()
 
 
+def identity(pid: int) -> str:
+    """With the time of its start, since a number is used again. Empty if it has gone."""
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        return f"{pid} {psutil.Process(pid).create_time():.2f}"
+    return ""
+
+
 def end_marked(marks: Collection[str]) -> None:
-    """With all their descendants. Another ettap's janitor is left to do its work."""
+    """By marks and identities, with all descendants. Another ettap's janitor is left to work."""
     import psutil
 
     def environment(process: psutil.Process) -> Collection[str]:
@@ -49,9 +59,12 @@ def end_marked(marks: Collection[str]) -> None:
             return ()
         return found
 
+    pids = [int(mark.split()[0]) for mark in marks if mark[:1].isdigit()]
     deadline = time.monotonic() + _PATIENCE
     while time.monotonic() < deadline:
         found = {p for p in psutil.process_iter() if not set(marks).isdisjoint(environment(p))}
+        with contextlib.suppress(psutil.Error):
+            found.update(psutil.Process(pid) for pid in pids if identity(pid) in marks)
         for process in list(found):
             with contextlib.suppress(psutil.Error):
                 found.update(process.children(recursive=True))
@@ -97,7 +110,7 @@ def remove(path: str) -> None:
 
 
 def sweep(names: Collection[str]) -> None:
-    """Each is a mark or an absolute path."""
+    """Each is a mark, an identity or an absolute path."""
     if marks := [name for name in names if not os.path.isabs(name)]:
         end_marked(marks)
     for path in filter(os.path.isabs, names):

@@ -109,9 +109,11 @@ class Process(subprocess.Popen[bytes]):
         inherited = {name: value for name, value in os.environ.items() if name != _watch.VARIABLE}
         environment = {**inherited, **(variables or {}), self._mark: "1"}
         super().__init__(words, env=environment, **(_APART if apart else {}), **options)
+        self._identity = _janitor.identity(self.pid) or self._mark
+        _ledger().note(self._identity, True)
 
     def end(self) -> None:
-        _janitor.end_marked([self._mark])
+        _janitor.end_marked([self._mark, self._identity])
         self.kill()
         self.wait()
 
@@ -123,7 +125,8 @@ class Process(subprocess.Popen[bytes]):
     def __exit__(self, *error: Any) -> None:
         if error[0] or self.poll() is None:
             self.end()
-        _ledger().note(self._mark, False)
+        for name in (self._mark, self._identity):
+            _ledger().note(name, False)
         with contextlib.suppress(OSError):
             super().__exit__(None, None, None)
 

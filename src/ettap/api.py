@@ -17,7 +17,7 @@ from ettap.diagnosis.accuracy import with_float_score
 from ettap.diagnosis.added_calls import ablated_with_added_calls
 from ettap.diagnosis.failures import diagnosis_of
 from ettap.diagnosis.generate import with_prompt
-from ettap.diagnosis.methods import each_diagnosed, joined
+from ettap.diagnosis.methods import each_diagnosed, joined, on_the_worst_core
 from ettap.diagnosis.overlay import check_overlay, with_overlay
 from ettap.diagnosis.subgraphs import SubgraphExtractor
 from ettap.errors import CannotLowerError, EttapWarning
@@ -63,6 +63,8 @@ def _opened(
             model, options = by_recipe(model, inputs, options)
         job = stack.enter_context(opened_job(model, inputs, options, runs=command != "lower"))
         refuse_unused(_informed(request, job := with_prompt(job)))
+        if command in ("ablate", "extract"):
+            job.target.as_one(command)
         if job.recorded.obstacle and command in ("fix", "ablate", "repro"):
             raise CannotLowerError(
                 f"{command} has to lower the model again. {job.recorded.obstacle}"
@@ -145,7 +147,8 @@ def diagnose(
         calibration: A list of input tuples for `quantize`. The default is `inputs`.
         reference: The float model, for one that came quantized; or any rewritten graph of it.
             For a recording with a prompt, also the model of transformers that was exported.
-        runner: What runs each program, as for `run`; so are `device` and `timeout`.
+        runner: What runs each program, as for `run`; so are `device` and `timeout`. The device
+            "arm" is every emulated core, side by side.
         simulate: Whether to evaluate the converted program in place of the backend's runtime. By
             default that is done where there is a simulator, and neither the runtime nor a runner.
         repeat: How often each program is run, to catch a fault that comes and goes. 2 by default.
@@ -279,7 +282,7 @@ def repro(
     """
     path = check_folder(folder, force=force)
     with _opened(model, inputs, options, "repro") as job:
-        return write_repro(job, path, random_weights=random_weights)
+        return write_repro(on_the_worst_core(job), path, random_weights=random_weights)
 
 
 def lower(

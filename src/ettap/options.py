@@ -259,7 +259,14 @@ OPTIONS = {
             "{pte} on {inputs}, and writes {output}-N.bin.",
         ),
     ),
-    "device": Option(_RUN, flag=Flag(str, "adb or adb:SERIAL: run the runner on that phone.")),
+    "device": Option(
+        _RUN,
+        flag=Flag(
+            str,
+            "A phone: adb or adb:SERIAL. Or an emulated core: cortex-a53, cortex-a76, "
+            "cortex-a710, or arm for all three.",
+        ),
+    ),
     "simulate": Option(
         _RUN,
         flag=Flag(

@@ -33,6 +33,7 @@ for _other in (
     devices.run,
     diagnosing.analyze,
     devices.build_runner,
+    devices.setup,
     backends.check_backend,
     backends.doctor,
     diagnosing.demo,

@@ -49,12 +49,15 @@ def doctor(verbose: Verbose = False) -> None:
         from importlib.metadata import version
 
         from ettap.backends import known_backends
-        from ettap.conformance.doctor import examine_backend
+        from ettap.conformance.doctor import examine_backend, examine_emulator
 
         table = Table("backend", "lowers", "runs", "next step", box=None, pad_edge=False)
+        found = []
         for backend in known_backends():
             progress(f"Trying {backend.title}")
-            health = examine_backend(backend)
+            found.append(examine_backend(backend))
+        progress("Trying the emulator")
+        for health in (*found, *examine_emulator()):
             answers = ("yes" if works else "no" for works in (health.lowers, health.runs))
             table.add_row(*map(Text, (health.backend, *answers, health.next_step)))
     print(

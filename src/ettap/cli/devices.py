@@ -1,13 +1,14 @@
-"""The commands of the device route: lowering and running on different machines."""
+"""The commands of the device route: runners, the emulator, and lowering and running apart."""
 
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Context, Option
+from typer import Argument, Context, Exit, Option
 
 import ettap
 from ettap._files import write_text, writing
 from ettap.cli import options as o
+from ettap.cli.ending import BAD_INPUT
 from ettap.cli.given import given_model
 from ettap.cli.saving import refuse_to_replace
 from ettap.cli.terminal import errors_reported, working
@@ -93,6 +94,33 @@ def build_runner(
         for file in SOURCES:
             write_text(sources / file.name, file.read_text("utf-8"))
     print(f"Wrote {sources}. Its CMakeLists.txt says how to build for Android or iOS.")
+
+
+def setup(
+    what: Annotated[str, Argument(help="arm: the emulator of Arm's cores, for --device.")],
+    force: Annotated[bool, Option("--force", help="Install it anew.")] = False,
+    verbose: o.Verbose = False,
+) -> None:
+    """Install the emulator of Arm's cores, and test it. It downloads, and needs no root."""
+    with working(verbose):
+        if what.lower() != "arm":
+            raise EttapError(f"There is only `ettap setup arm`; got {what!r}.")
+        from ettap.arm_setup.install import Installation
+        from ettap.targets.emulator import CORES, QEMU, EmulatedCore, emulator_folder
+
+        is_due = force or not ((folder := emulator_folder()) / QEMU).exists()
+        plan = Installation.planned() if is_due else None
+    print(plan or f"It is installed in {folder}.", flush=True)
+    with working(verbose) as progress:
+        if plan:
+            plan.make(progress)
+        progress("Testing each core")
+        refusals = {core: EmulatedCore(core, folder).refusal() for core in CORES}
+    for core, refusal in refusals.items():
+        print(f"{core}: {refusal or 'it gives the known answers.'}")
+    if any(refusals.values()):
+        raise Exit(BAD_INPUT)
+    print("Next: ettap diagnose MODEL --device arm.")
 
 
 def require_one_run(flags: dict[str, Any]) -> list[Path]:

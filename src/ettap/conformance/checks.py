@@ -204,7 +204,7 @@ class ConformanceChecks:
         device: str | None = None,
     ) -> None:
         self.backend = backend if isinstance(backend, Backend) else backend_named(backend)
-        self.target = Target.of(runner, None, simulate, device)
+        self.target = Target.of(runner, None, simulate, device).as_one("check-backend")
         if simulate and self.backend.backend_id not in self.target.simulated:
             raise EttapError(f"{self.backend.title} has no simulator. Leave out --simulate.")
         if self.backend.partitioner is None:

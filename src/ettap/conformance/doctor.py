@@ -1,5 +1,6 @@
 """`ettap doctor`: which backends lower and run here. Each is tried, not looked up."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -13,6 +14,7 @@ from ettap.model.exported import exported_model
 from ettap.model.quantize import quantized, scheme_of
 from ettap.partitioner_wrappers.tapping import TappingPartitioner
 from ettap.targets.api import run
+from ettap.targets.emulator import CORES, EVERY_CORE, EmulatedCore
 
 
 @dataclass(frozen=True)
@@ -54,3 +56,17 @@ def examine_backend(backend: Backend) -> Health:
         f"A small model comes out wrong ({sqnr:.0f} dB). Run `ettap check-backend {backend.name}`."
     )
     return Health(backend.name, True, True, "" if sqnr > RIGHT_DB else wrong)
+
+
+def examine_emulator() -> Iterator[Health]:
+    """A line for each emulated core, or one for all if they have the same answer."""
+    steps = dict.fromkeys(CORES, "")
+    for core in CORES:
+        try:
+            EmulatedCore.trusted(core)
+        except EttapError as error:
+            steps[core] = str(error)
+    for device, step in (
+        steps if len({*steps.values()}) > 1 else {EVERY_CORE: steps[core]}
+    ).items():
+        yield Health(f"--device {device}", True, not step, step)

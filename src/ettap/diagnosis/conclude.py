@@ -11,6 +11,7 @@ from ettap.judge import language as by_tokens
 from ettap.judge.status import prove
 from ettap.measure.evidence import Comparison, Evidence
 from ettap.measure.float_model import lost_to, measure_losses, overflows
+from ettap.measure.forecast import forecast
 from ettap.measure.harm import ranked
 from ettap.measure.outputs import Results, score_of, unmet, worst_sqnr
 from ettap.measure.run import MeasuredRun
@@ -77,6 +78,7 @@ def with_criteria(
                 measured.measurements, measured.run.outputs.sqnr
             )
         evidence = evidence.with_(Comparison("criteria", sqnr, problems, suspects=suspects))
+        evidence = replace(evidence, forecast=None if culprits else forecast(measured))
     return replace(evidence, outputs=OutputCheck(sqnr, score=score, against=against))
 
 

@@ -42,12 +42,12 @@ _ONLY_WITH_TAPS = (
 )
 
 
-def diagnosis_of(job: Job) -> Diagnosis:
-    """Of one method.
+def diagnosis_of(job: Job, earlier: Builder | None = None) -> Diagnosis:
+    """Of one method. `earlier` has its builds, from a diagnosis on another target.
 
     Raises a `SetUpError` if a failure is that of the runtime, the toolchain or the taps.
     """
-    builder = Builder(job)
+    builder = earlier.for_another_job(job) if earlier else Builder(job)
     trials, own = trials_of(job, builder.method), job.lowering.own_build
     builder.builds = job.builds if own else 0
 

@@ -9,8 +9,9 @@ from ettap.diagnosis.in_turn import with_methods_in_turn
 from ettap.diagnosis.procedure import Diagnosis
 from ettap.errors import StageError
 from ettap.jobs.job import Job
+from ettap.judge.cores import across_cores, worst_core
 from ettap.judge.failure import QUESTIONS, FailureEvidence, judge_failure
-from ettap.judge.verdict import combined
+from ettap.judge.verdict import VERDICTS, combined
 from ettap.report.report import Report
 from ettap.report.types import Failure
 
@@ -21,7 +22,25 @@ _NOT_AGAIN = (
 
 
 def diagnosed(job: Job) -> Diagnosis:
-    return with_added_calls(job, with_origins(job, diagnosis_of(job)))
+    """Of several cores, the report is of all, and the measurements are of the worst."""
+    found, builder = dict[str, Diagnosis](), None
+    for core, target in job.target.cores or [("", job.target)]:
+        own = replace(job, target=target, builds=0 if builder else job.builds)
+        first = diagnosis_of(own, builder)
+        found[core], builder = with_added_calls(own, with_origins(own, first)), first.builder
+    if not job.target.cores:
+        return found[""]
+    reports = {core: diagnosis.report for core, diagnosis in found.items()}
+    return replace(found[worst_core(reports)], report=across_cores(reports))
+
+
+def on_the_worst_core(job: Job) -> Job:
+    """For a question about one fault."""
+    if not job.target.cores:
+        return job
+    cores = joined(job, each_diagnosed(job)).report.cores
+    worst = max(cores, key=lambda each: VERDICTS.index(each.verdict))
+    return replace(job, target=dict(job.target.cores)[worst.core])
 
 
 def each_diagnosed(job: Job) -> list[tuple[Job, Diagnosis]]:

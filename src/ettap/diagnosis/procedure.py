@@ -99,7 +99,7 @@ def examine(builder: Builder) -> Diagnosis:
 def examine_again(earlier: Diagnosis, job: Job) -> Diagnosis:
     """On the builds of `earlier`. `job` has other calls."""
     assert earlier.builder is not None
-    return _examined(earlier.builder.for_other_calls(job))
+    return _examined(earlier.builder.for_another_job(job))
 
 
 def _examined(builder: Builder) -> Diagnosis:

@@ -75,10 +75,11 @@ class Builder:
         self._refused: Set[str] = frozenset()
         self._may_borrow = job.options.get("check_fidelity", True)
 
-    def for_other_calls(self, job: Job) -> "Builder":
-        """A builder that has this one's builds."""
+    def for_another_job(self, job: Job) -> "Builder":
+        """A builder that has this one's builds, for other calls or another target."""
         other = copy.copy(self)
         other.job, other.builds, other.is_borrowed = job, 0, False
+        other.first = self.first and replace(self.first, target=job.target)
         return other
 
     def for_other_settings(self, job: Job) -> "Builder":

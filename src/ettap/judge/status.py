@@ -15,7 +15,7 @@ from ettap.noise import constants
 from ettap.report.types import Status
 
 _ByName = Mapping[str, Measurement]
-_SEVERITY: tuple[Status, ...] = (
+SEVERITY: tuple[Status, ...] = (
     *("ok", "victim", "random", "unreliable", "unjudged", "suspect", "imprecise"),
     *("unconfirmed", "wrong"),
 )
@@ -86,7 +86,7 @@ def prove(run: Run) -> Proof:
         size = (
             item.suspect.call if finding.is_culprit and run.has_state else item.suspect.local_sqnr
         )
-        return finding.is_culprit, _SEVERITY.index(finding.status), bool(item.makes), -size
+        return finding.is_culprit, SEVERITY.index(finding.status), bool(item.makes), -size
 
     proofs = list[Proof]()
     for call in run.calls:

@@ -23,10 +23,12 @@ from ettap.report.types import (
     Fidelity,
     Loss,
     OutputCheck,
+    OutputsOnCore,
     Verdict,
     by_harm,
 )
 
+VERDICTS: tuple[Verdict, ...] = ("healthy", "inconclusive", "faulty")
 _SPOILED_BY_TAPS = (
     "The taps themselves make the outputs wrong; without taps they are right. The rows describe "
     "the tapped program only. Choose other taps with taps=."
@@ -187,6 +189,8 @@ def _causes(evidence: Evidence, proof: Proof) -> Iterator[Cause]:
 def _doubts(
     evidence: Evidence, runs: list[tuple[Run, Proof]], earlier: list[tuple[Run, Proof]]
 ) -> Iterator[str]:
+    if evidence.forecast:
+        yield wording.on_arm(evidence.forecast)
     yield from evidence.doubts
     for run, _ in runs + earlier:
         if (missing := evidence.calls - len(run.calls)) > 0:
@@ -225,7 +229,7 @@ def combined(reports: dict[str, Report], builds: int = 0, notes: Sequence[str] =
     scores = [r.outputs.score for _, r in each if r.outputs.score is not None]
     shipped = [r.shipped for _, r in each if r.shipped]
     return Report(
-        verdict=worst("verdict", ("healthy", "inconclusive", "faulty")),
+        verdict=worst("verdict", VERDICTS),
         fidelity=worst("fidelity", ("bitwise", "unchecked", "changed")),
         builds=builds + sum(r.builds for _, r in each),
         culprits=sorted(gathered("culprits"), key=_badness),
@@ -254,7 +258,12 @@ def combined(reports: dict[str, Report], builds: int = 0, notes: Sequence[str] =
         trials=sum(r.trials for _, r in each),
         text=min((r.text for _, r in each if r.text), key=_departure, default=None),
         language=language.worst({name: r.language for name, r in each if r.language}),
+        cores=tuple(map(_worst_on_a_core, zip(*(r.cores for _, r in each), strict=False))),
     )
+
+
+def _worst_on_a_core(methods: Sequence[OutputsOnCore]) -> OutputsOnCore:
+    return max(methods, key=lambda each: (VERDICTS.index(each.verdict), -each.sqnr))
 
 
 def _departure(text: Continuation) -> tuple[float, int]:

@@ -5,12 +5,16 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ettap.judge.status import Finding, Proof, Witness
-from ettap.measure.evidence import Check, Comparison, Measurement, Run
+from ettap.measure.evidence import Check, Comparison, Forecast, Measurement, Run
 from ettap.report.types import Culprit, Loss
 from ettap.report.words import MOST_LISTED, OR_ANOTHER, decibels_or_why, full_name
 
 _KEEP_OFF = "`ettap fix MODEL` keeps it off the delegate and checks the result"
 AGAIN = "and run `ettap diagnose MODEL` again."
+_IF_DELEGATED = (
+    "If it is delegated, `ettap fix MODEL` keeps it in fp32 or off the delegate, and checks the "
+    "result."
+)
 _ADVICE = {
     "backend": f"{_KEEP_OFF}; `ettap repro MODEL` writes a bug report.",
     "converter": "`ettap fix MODEL` leaves that pass out and checks the result; "
@@ -19,8 +23,7 @@ _ADVICE = {
     "pass": f"Leave out your graph passes one by one, or write the layer otherwise, {AGAIN}",
     "export": f"Write the layer otherwise, {AGAIN}",
     "quantization": "`ettap fix MODEL` finds the cheapest mix of precisions that is good enough.",
-    "precision": "Give it a wider float type, or scale its inputs. If it is delegated, "
-    "`ettap fix MODEL` keeps it in fp32 or off the delegate, and checks the result.",
+    "precision": f"Give it a wider float type, or scale its inputs. {_IF_DELEGATED}",
 }
 _CANCELS = (
     "Write it so that no two nearly equal values are subtracted, as (x - x.mean()) ** 2 does for a "
@@ -133,6 +136,9 @@ def _with_its_problem(suspect: Culprit, finding: Finding) -> Culprit:
     if finding.status == "imprecise" and item.rounds_scales:
         problem = f"loses {_share(item)} where {backend} rounds the scales of its weights' blocks"
         return replace(suspect, kind="precision", problem=problem, advice=_COARSE_SCALES)
+    if finding.status == "imprecise" and item.scale_by > 0:
+        problem = f"loses {_share(item)} where {backend} flushes fp16 values below 6.1e-05 to zero"
+        return replace(suspect, kind="precision", problem=problem, advice=_scale(item.scale_by))
     if finding.status == "imprecise":
         problem = f"loses {_share(item)} to rounding in {backend}: the outputs' main error"
         return replace(suspect, kind="precision", problem=problem)
@@ -140,13 +146,39 @@ def _with_its_problem(suspect: Culprit, finding: Finding) -> Culprit:
         return replace(suspect, problem=f"is changed by {who}")
     if item.overflows:
         problem = f"has an fp16 overflow in {backend}: it needs values past 65504"
-        return replace(suspect, kind="precision", problem=problem)
+        return replace(suspect, kind="precision", problem=problem, advice=_scale(item.scale_by))
     problem = f"is computed wrongly by {who}"
     if item.makes:
         problem += f": it makes {item.makes} from finite inputs"
     elif item.lacks_nan:
         problem += ": it gives a number where PyTorch gives NaN"
     return replace(suspect, problem=problem)
+
+
+def _scale(power: int) -> str:
+    """With no power, the usual advice holds."""
+    return f"{_how_far(power)} Or give it a wider float type. {_IF_DELEGATED}" if power else ""
+
+
+def _how_far(power: int) -> str:
+    return f"Scale its values {'up' if power > 0 else 'down'} by a factor of {2 ** abs(power)}."
+
+
+def on_arm(forecast: Forecast) -> str:
+    what = "lose too much in a long fp16 sum"
+    if forecast.scale_by:
+        what = (
+            "have small fp16 values flushed to zero" if forecast.scale_by > 0 else "overflow fp16"
+        )
+    harm = "are ruined" if forecast.sqnr == -math.inf else _state(forecast.sqnr)
+    return (
+        f"{full_name(forecast.layer)} is right here, but on most Arm phones it would {what}. "
+        f"Worked out in PyTorch, the outputs there {harm}. "
+        + f"{_how_far(forecast.scale_by)} "
+        * bool(forecast.scale_by)
+        + "To settle it, run `ettap setup arm` once, and then `ettap diagnose` with "
+        "`--device cortex-a76`."
+    )
 
 
 def _witness(item: Measurement, witness: Witness) -> str:
@@ -312,8 +344,9 @@ def notes(run: Run, proof: Proof) -> Iterator[str]:
             )
         elif finding.status == "imprecise" and not finding.is_culprit and not item.overflows:
             yield (
-                f"{_place(item)} loses {_share(item)} to rounding, but is not the main source of "
-                "an error that the outputs suffer from."
+                f"{_place(item)} loses {_share(item)} to "
+                f"{'flushing' if item.scale_by else 'rounding'}, but is not the main source of an "
+                "error that the outputs suffer from."
             )
     imprecise = (f.measurement for f in proof.findings if f.status == "imprecise")
     if saturated := list(

@@ -16,6 +16,7 @@ from ettap.noise.operators import is_exact
 from ettap.noise.rounding import Rounding
 from ettap.passes.graph.nodes import is_quantization
 from ettap.passes.graph.stretches import is_layer, is_product
+from ettap.targets.target import Target
 from ettap.targets.trace import Trace
 
 _SIMULATED: dict[str, Any] = {
@@ -27,14 +28,16 @@ _SIMULATED: dict[str, Any] = {
 
 
 def on_target(
-    arithmetic: Arithmetic, *, sums_widely: bool, precision: str | None, simulated: bool
+    arithmetic: Arithmetic, backend_id: str, target: Target | Trace, precision: str | None
 ) -> Arithmetic:
     """If it stays unknown it is the coarsest, so that no layer is blamed for its float type."""
-    if simulated:
+    if simulated := backend_id in target.simulated:
         arithmetic = replace(arithmetic, **_SIMULATED)
     if arithmetic.varies_by_processor:  # Older records say what the machine that lowered does.
-        varies = not (sums_widely or simulated)
-        arithmetic = replace(arithmetic, wide_products=True, varies_by_processor=varies)
+        narrow, flushes = (not (simulated or backend_id in ids) for ids in target.half_precision)
+        arithmetic = replace(
+            arithmetic, wide_products=True, varies_by_processor=narrow, flushes=flushes
+        )
     if precision:
         dtype = None if precision == "float32" else precision
         return replace(arithmetic, dtype=dtype, is_known=True)
@@ -51,12 +54,7 @@ def rounding_of(
         for name in {item.name for item in items if not item.arithmetic.is_known}
     }
     chosen = {
-        item.id: on_target(
-            item.arithmetic,
-            sums_widely=item.name in trace.wide_sums,
-            precision=measured.get(item.name, precision),
-            simulated=item.name in trace.simulated,
-        )
+        item.id: on_target(item.arithmetic, item.name, trace, measured.get(item.name, precision))
         for item in items
         if item.kind == "delegate"
     }

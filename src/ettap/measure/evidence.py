@@ -78,6 +78,8 @@ class Measurement:
     eager_is_finite: bool = True
     overflows: bool = False
     """Whether it is computed in fp16, and needs numbers that are too large for that."""
+    scale_by: int = 0
+    """The power of two that would bring its values into fp16's range. Above 0 they are flushed."""
     rounds_scales: bool = False
     """Whether its `loss` is that of the weights' scales, which the backend stores more coarsely."""
     cancels: bool = False
@@ -172,6 +174,17 @@ class Run:
 
 
 @dataclass(frozen=True)
+class Forecast:
+    """A layer that is right where it ran, and would harm the outputs in Arm's fp16 arithmetic."""
+
+    layer: Culprit
+    scale_by: int
+    """As of a `Measurement`. At 0, it is a long sum that loses too much."""
+    sqnr: float
+    """Of the outputs."""
+
+
+@dataclass(frozen=True)
 class Evidence:
     """All that is known of one method."""
 
@@ -205,6 +218,7 @@ class Evidence:
     loss: Loss | None = None
     has_criterion: bool = False
     """Whether the user has said how much loss is too much."""
+    forecast: Forecast | None = None
 
     def with_(self, *comparisons: Comparison) -> "Evidence":
         return replace(self, comparisons=(*self.comparisons, *comparisons))

@@ -43,6 +43,8 @@ class MeasuredRun:
     """One for each call."""
     expected: ExpectedOutputs
     outputs: Results
+    unlike_on_arm: Set[Node] = frozenset()
+    """The nodes that an Arm processor would compute otherwise, unless the user chose the device."""
 
     @property
     def graph(self) -> Interpreter:
@@ -115,7 +117,9 @@ def measure(
         unknown_precision=unknown,
         has_unverified_input=bool(trace.unverified),
     )
-    return replace(measured, run=run)
+    gentle = () if trace.device else trace.half_precision.keeps_subnormals
+    unlike = {n for n in graph.operators if authors.runtime_of(n) in gentle and rounding.is_fp16(n)}
+    return replace(measured, run=run, unlike_on_arm=unlike)
 
 
 def _own_outputs(graph: Interpreter, call: TracedCall) -> list[Any] | None:

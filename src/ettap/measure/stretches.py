@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Set
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,13 +25,13 @@ from ettap.eager.metrics import (
     unequal,
 )
 from ettap.measure.evidence import Measurement
+from ettap.measure.half_range import doublings, halvings, peak, reach
 from ettap.measure.layers import InstructionMap, precision_of
 from ettap.model.criteria import Tolerance
 from ettap.noise import constants
-from ettap.noise.constants import FP16_MAX
+from ettap.noise.constants import FP16_MAX, FP16_TINY
 from ettap.noise.dropped_qdq import as_it_was_read
 from ettap.noise.fused_qdq import FusedStretch
-from ettap.noise.operators import is_plain_sum, terms_of
 from ettap.noise.rounding import Rounding, coarsest
 from ettap.passes.graph.nodes import is_quantization, op_name
 from ettap.passes.graph.qparams import value_step
@@ -131,9 +132,10 @@ class StretchMeter:
                 reference=reference, actual=actual, channel_axis=1 if is_image else -1
             ),
         )
-        if is_half and (item.makes or where is not None or _peak(actual) > FP16_MAX):
-            overflows = bool(inner.overflow) or self._reach(stretch, values, item) > FP16_MAX
-            item = replace(item, overflows=overflows)
+        if is_half:
+            is_off = item.makes or where is not None or peak(actual) > FP16_MAX
+            item = replace(item, overflows=bool(is_off and inner.overflow))
+            item = self._with_its_range(item, stretch, values, actual)
         if not item.is_doubtful and any(
             self.rounding.rounded_scales(n, values) for n in stretch.nodes
         ):
@@ -231,23 +233,31 @@ class StretchMeter:
         is_partitioned = self.authors.late_reads is not None
         return "fused" if is_partitioned and stretch.has_qdq_between_products else None
 
-    def _reach(self, stretch: Stretch, values: Values, item: Measurement) -> float:
-        """The largest magnitude that the stretch needs. That of a sum is only a bound."""
+    def _with_its_range(
+        self, item: Measurement, stretch: Stretch, values: Values, actual: Tensor
+    ) -> Measurement:
+        """For fp16: whether its numbers are too large, or too small and flushed."""
+        if item.makes or item.is_doubtful or peak(actual) > FP16_MAX:
+            own = [node for node in stretch.nodes if node not in self.rounding.constants]
+            given = (peak(values[node]) for node in stretch.inputs if node in self.call.observed)
+            if count := halvings(max([reach(own, values, with_sums=bool(item.makes)), *given])):
+                return replace(item, overflows=True, scale_by=-count)
+        may_be_flushed = item.makes or (item.is_lossy and not item.is_doubtful)
+        if not (may_be_flushed and any(map(self.rounding.flushes, stretch.nodes))):
+            return item
 
-        def widely(node: Node, known: Mapping[Node, Any]) -> Any:
-            given = {source: known[source] for source in node.all_input_nodes}
-            halves = (n for n in given if getattr(given[n], "dtype", None) in HALF_DTYPES)
-            return evaluate(node, given | {source: given[source].float() for source in halves})
+        def flushing_below(tiny: float) -> Tensor:
+            interpret(stretch.nodes, own := dict(values), partial(evaluate_flushing, tiny=tiny))
+            return torch.as_tensor(own[stretch.end])
 
-        interpret(stretch.nodes, wide := dict(values), widely)
-        own = [node for node in stretch.nodes if node not in self.rounding.constants]
-        reach = max((_peak(wide[node]) for node in own), default=0.0)
-        reach = max([reach, *(_peak(wide[n]) for n in stretch.inputs if n in self.call.observed)])
-        for node in own if item.makes else ():
-            if (terms := terms_of(node, wide)) > 1:
-                term = _peak(wide[node.all_input_nodes[0]])
-                reach = max(reach, terms * (term if is_plain_sum(node) else term * term))
-        return reach
+        evaluate_flushing = self.rounding.evaluate_flushing
+        # A division by a flushed number makes Inf, but only where that number was.
+        if item.makes and (flushing_below(FP16_TINY).isfinite() & ~actual.isfinite()).any():
+            return item
+        sqnr = compare(reference=values[stretch.end], actual=actual).sqnr
+        if (count := doublings(flushing_below, sqnr)) and item.makes:
+            item = replace(item, excess=0.0, loss=math.inf, is_disputed=False)
+        return replace(item, scale_by=count)
 
 
 def _is_undefined(
@@ -274,16 +284,11 @@ def _loss(reference: Tensor, actual: Tensor, step: float | None) -> float:
     return error / size if (size := norm(expected)) else math.inf
 
 
-def _peak(value: Any) -> float:
-    is_float = isinstance(value, Tensor) and value.is_floating_point() and value.numel()
-    return float(as_real(value).nan_to_num(0, 0, 0).abs().max()) if is_float else 0.0
-
-
 def _headroom(value: Tensor, inner: Interior) -> float | None:
     """Only where an overflow is near. A mask is filled with the lowest finite value on purpose."""
-    peaks = (_peak(value), constants.NEAR_OVERFLOW), (inner.peak, constants.NEAR_INNER_OVERFLOW)
-    near = (peak for peak, factor in peaks if FP16_MAX / factor < peak < FP16_MAX * 0.999)
-    return min((FP16_MAX / peak for peak in near), default=None)
+    peaks = (peak(value), constants.NEAR_OVERFLOW), (inner.peak, constants.NEAR_INNER_OVERFLOW)
+    near = (size for size, factor in peaks if FP16_MAX / factor < size < FP16_MAX * 0.999)
+    return min((FP16_MAX / size for size in near), default=None)
 
 
 def _draws_random_numbers(node: Node, values: Values) -> bool:

@@ -67,6 +67,10 @@ NARROW_SUM_DRIFT = 1 / 4
 """In half precision, terms of one sign are all rounded one way: units of error for each term."""
 HALF_SINE_ERROR = 2**-7
 """A backend that approximates may be this far off in a half-precision sine, as Vulkan allows."""
+HALF_LOG_ERROR, LARGEST_HALF_DIVISOR = 2**-7, 2**14
+"""Vulkan allows that much in the log of 0.5 to 2, and bounds no division by a larger number."""
+FP16_TINY = 2.0**-14
+"""The least normal fp16 number. Arm flushes what lies below it."""
 
 # Quantization.
 OWN_SCALE_STEPS = 0.6

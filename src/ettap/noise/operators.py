@@ -4,9 +4,11 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Node, map_arg
 
+from ettap.noise.constants import HALF_LOG_ERROR, LARGEST_HALF_DIVISOR
 from ettap.passes.graph.fusion import is_no_op
 from ettap.passes.graph.nodes import arguments_of, is_getitem, op_name
 from ettap.passes.graph.stretches import is_move, is_product
@@ -42,6 +44,26 @@ def is_plain_sum(node: Node) -> bool:
 
 def softmax_axis(node: Node) -> int | None:
     return arguments_of(node).get("dim") if "softmax" in op_name(node) else None
+
+
+def spirv_error(node: Node, values: Mapping[Node, Any], result: Tensor) -> Tensor | None:
+    """What Vulkan's specification allows its result in fp16, where that is more than rounding."""
+    if (name := op_name(node)) not in ("log", "exp", "pow", "div", "_softmax"):
+        return None
+    given = [torch.as_tensor(x).float() for x in map_arg(node.args, values.__getitem__)[:2]]
+    x, size = given[0], result.float().abs()
+
+    def of_exp(exponent: Tensor) -> Tensor:
+        return ((1 + 2 * exponent.abs()) * torch.finfo(torch.float16).eps * size).nan_to_num(0, 0)
+
+    of_log = ((x.abs() >= 0.5) & (x.abs() <= 2)) * HALF_LOG_ERROR
+    if name == "pow":
+        return of_exp(given[1] * x.abs().log2()) + size * given[1].abs() * of_log * math.log(2)
+    if name == "div":
+        return size * (given[1].abs() > LARGEST_HALF_DIVISOR)
+    if name == "_softmax":
+        return of_exp(x - x.amax(int(given[1]), keepdim=True)) if x.numel() else None
+    return of_log if name == "log" else of_exp(x)
 
 
 def terms_of(node: Node, values: Mapping[Node, Any]) -> int:

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from ettap._upstream import pytree
 from ettap.eager.interpreter import HALF_DTYPES, evaluate
 from ettap.eager.metrics import as_real, is_finite
 from ettap.noise import constants
@@ -26,6 +27,7 @@ from ettap.noise.operators import (
     is_periodic,
     is_plain_sum,
     softmax_axis,
+    spirv_error,
     terms_of,
 )
 from ettap.noise.rounding import Rounding, format_of, row_steps, unit_of
@@ -75,6 +77,11 @@ class Perturbation:
         terms = terms_of(node, values)
         inputs = {s: self._operand(node, s, values, terms) for s in node.all_input_nodes}
         result = rounding.evaluate(node, inputs)
+        if self._seed % 2 and rounding.flushes(node):
+            result = self._with_flushing(node, inputs, result, terms)
+        if arithmetic.has_spirv_functions and rounding.is_fp16(node):
+            error = spirv_error(node, values, result)
+            result = result if error is None else self._moved(result, error)
         if op_name(node) in arithmetic.interpolated:
             gap = interpolation_error(node, values, result)
             result = result if gap is None else self._moved(result, gap)
@@ -107,6 +114,15 @@ class Perturbation:
             slack = self._rounding.of(node).requantize_slack
             value = self._across_ties(value, values[source], step_of(node, values), slack)
         return value
+
+    def _with_flushing(self, node: Node, inputs: Any, result: Any, terms: int) -> Any:
+        """It makes no Inf, which would explain any value. Those are judged by their cause."""
+        flushed = self._rounding.evaluate_flushing(node, inputs)
+        flushed = pytree.tree_map(lambda new, old: new.where(new.isfinite(), old), flushed, result)
+        if terms == 1 or not isinstance(flushed, Tensor):
+            return flushed
+        # A sum's random walk comes near zero about √n times, and is flushed there.
+        return self._moved(flushed, constants.FP16_TINY * terms**0.25)
 
     def _drifted(self, node: Node, values: Mapping[Node, Any], result: Tensor, terms: int) -> Any:
         """A narrow sum drifts as far as its terms do not cancel.

@@ -10,7 +10,8 @@ from torch.fx import Node
 
 from ettap.backends.base import PORTABLE, Arithmetic
 from ettap.eager.interpreter import evaluate
-from ettap.noise.constants import FORMATS, Format
+from ettap.noise.constants import FORMATS, FP16_TINY, Format
+from ettap.noise.flushing import evaluate_flushing
 from ettap.passes.graph.nodes import (
     arguments_of,
     first_input,
@@ -67,6 +68,24 @@ class Rounding:
             may_be_narrow = arithmetic.varies_by_processor and dtype == torch.float16
             return may_be_narrow or not arithmetic.wide_products
         return arithmetic.narrow_sums is None or op_name(node) in arithmetic.narrow_sums
+
+    def flushes(self, node: Node) -> bool:
+        return self.of(node).flushes and self.is_fp16(node)
+
+    def is_fp16(self, node: Node) -> bool:
+        value = node.meta.get("val")
+        value = value[0] if isinstance(value, list | tuple) and value else value
+        is_float = isinstance(value, Tensor) and value.is_floating_point()
+        return is_float and self.float_type(node, value.dtype) == torch.float16  # type: ignore[union-attr]
+
+    def evaluate_flushing(
+        self, node: Node, values: Mapping[Node, Any], tiny: float = FP16_TINY
+    ) -> Any:
+        """As `evaluate`, on a target that flushes all that it may."""
+        if not self.flushes(node) or is_dequantize(node):
+            return self.evaluate(node, values)
+        is_narrow = self.sums_narrowly(node, torch.float16)
+        return evaluate_flushing(node, values, sums_narrowly=is_narrow, tiny=tiny)
 
     def evaluate(self, node: Node, values: Mapping[Node, Any]) -> Any:
         """As PyTorch does, but with the scales that the backend uses in place of the graph's."""

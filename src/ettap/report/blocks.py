@@ -51,7 +51,8 @@ def by_cause(culprits: Sequence[Culprit]) -> list[list[Culprit]]:
     """
 
     def cause(c: Culprit) -> Hashable:
-        return c.method, c.kind, c.problem, c.ops, len(c.needs), c.introduced_in, c.introduced_by
+        origin = c.introduced_in, c.introduced_by, c.cores
+        return c.method, c.kind, c.problem, c.ops, len(c.needs), origin
 
     causes: dict[Hashable, list[Culprit]] = {}
     for group in _grouped(culprits, lambda c: (cause(c), c.source), lambda c: 0):

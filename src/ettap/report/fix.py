@@ -152,6 +152,8 @@ def _no_remedy(report: Report) -> str:
             "To keep a layer in float, ettap must quantize the model itself: pass the float model, "
             "and your quantizer as quantize=."
         )
+    if report.verdict == "inconclusive":
+        return "No layer is proved to be at fault, so there is none to keep off the delegate."
     return "No delegated layer is at fault, so keeping one off the delegate cannot help."
 
 

@@ -24,6 +24,7 @@ from ettap.report.types import (
     Loss,
     Mismatch,
     OutputCheck,
+    OutputsOnCore,
     Row,
     Shipped,
     Step,
@@ -36,8 +37,9 @@ FORMAT_VERSION = 4
 """Earlier versions lack only fields that have defaults, and some kinds and statuses."""
 _LISTS = ("culprits", "causes", "doubts", "notes", "rows", "quantization", "unmatched")
 _ERRORS = ("local", "accumulated")
+_BY_CORE = ("status", "local_sqnr")
 _COLUMNS = [
-    *(field.name for field in fields(Row) if field.name not in (*_ERRORS, "detail")),
+    *(field.name for field in fields(Row) if field.name not in (*_ERRORS, "detail", "cores")),
     *(f"{error}_{field.name}" for error in _ERRORS for field in fields(Error)),
 ]
 
@@ -78,6 +80,8 @@ class Report:
     """If `fix` has searched for a mix of precisions."""
     language: Language | None = None
     """With a prompt or a text: of the method that is furthest from its reference."""
+    cores: tuple[OutputsOnCore, ...] = ()
+    """If it ran on several emulated cores. What is not told apart by core is of the worst."""
 
     @staticmethod
     def of_failure(failure: Failure | None) -> "Report":
@@ -98,7 +102,13 @@ class Report:
         """The rows as a `pandas.DataFrame`, with columns such as `local_sqnr`."""
         import pandas
 
-        return pandas.DataFrame(map(_flat, self.rows), columns=_COLUMNS)
+        return pandas.DataFrame(self._records(), columns=self._columns())
+
+    def _columns(self) -> list[str]:
+        return _COLUMNS + [f"{each.core}_{name}" for each in self.cores for name in _BY_CORE]
+
+    def _records(self) -> list[dict[str, Any]]:
+        return [dict.fromkeys(self._columns()) | _flat(row) for row in self.rows]
 
     def to_html(self, path: StrPath) -> None:
         """One page, which needs no network."""
@@ -106,7 +116,7 @@ class Report:
 
     def to_csv(self, path: StrPath) -> None:
         """The rows, with the columns of `to_dataframe`."""
-        write_text(path, as_csv(_COLUMNS, map(_flat, self.rows)))
+        write_text(path, as_csv(self._columns(), self._records()))
 
     def to_markdown(self, path: StrPath) -> None:
         """What is printed, for an issue or a pull request."""
@@ -153,4 +163,5 @@ def _flat(row: Row) -> dict[str, Any]:
     errors = {
         f"{e}_{name}": value for e in _ERRORS for name, value in vars(getattr(row, e)).items()
     }
-    return vars(row) | errors
+    cores = {f"{each.core}_{name}": getattr(each, name) for each in row.cores for name in _BY_CORE}
+    return vars(row) | errors | cores

@@ -64,19 +64,30 @@ def table_of(rows: Sequence[Row], *, all_rows: bool) -> Table:
             )
             kept = set(map(id, urgent[:_MOST_LINES]))
             groups = [group for group in groups if id(group) in kept]
+    cores = [each.core for each in max((row.cores for row in rows), key=len, default=())]
     lines = [
         (
             place_of(row.method, group.module),
             operators(row),
             row.computed_by.removesuffix("Backend"),
-            *map(decibels, (row.local_sqnr, row.noise_floor, row.accumulated_sqnr)),
-            "" if row.status == "ok" else row.status,
+            *_figures(row, cores),
         )
         for group in groups
         for row in [group.worst]
     ]
-    headings = ("module", "operators", "by", "local", "floor", "accumulated", "")
+    headings = ("module", "operators", "by", *(cores or ("local", "floor", "accumulated", "")))
     return Table(headings, lines, range(3, 6), [g.worst.status == "wrong" for g in groups], caption)
+
+
+def _figures(row: Row, cores: Sequence[str]) -> list[str]:
+    def mark(status: str) -> str:
+        return "" if status == "ok" else status
+
+    if not cores:
+        figures = row.local_sqnr, row.noise_floor, row.accumulated_sqnr
+        return [*map(decibels, figures), mark(row.status)]
+    cells = {on.core: f"{mark(on.status)} {decibels(on.local_sqnr)}".strip() for on in row.cores}
+    return [cells.get(core, "") for core in cores]
 
 
 def markdown_text(words: str) -> str:

@@ -44,7 +44,7 @@ def report_parts(report: "Report", *, all_rows: bool = False) -> Iterator[Render
     yield from map(plain, words.facts(report, in_full=all_rows))
     if report.rows:
         yield from (Text(), table_of(report.rows, all_rows=all_rows).for_terminal())
-        yield plain(words.LEGEND, "dim")
+        yield plain(words.legend(report), "dim")
 
 
 def report_markdown(report: "Report") -> str:
@@ -55,5 +55,5 @@ def report_markdown(report: "Report") -> str:
         parts.append(fenced("\n".join(map(words.printable, lines))))
     parts.append(fenced("\n".join(map(words.printable, words.facts(report)))))
     if report.rows:
-        parts += table_of(report.rows, all_rows=False).as_markdown(), words.LEGEND
+        parts += table_of(report.rows, all_rows=False).as_markdown(), words.legend(report)
     return "\n\n".join([*parts, MARKDOWN_MARK]) + "\n"

@@ -75,6 +75,24 @@ class Detail:
 
 
 @dataclass(frozen=True)
+class RowOnCore:
+    """One observed value on one of several emulated cores."""
+
+    core: str
+    status: Status
+    local_sqnr: float
+
+
+@dataclass(frozen=True)
+class OutputsOnCore:
+    """The verdict for one of several emulated cores, and the SQNR of its outputs."""
+
+    core: str
+    verdict: Verdict
+    sqnr: float
+
+
+@dataclass(frozen=True)
 class Row:
     """One observed value, in the call in which it is worst."""
 
@@ -100,6 +118,8 @@ class Row:
     """The local SQNR against the float model or other reference, where it has this value."""
     method: str = "forward"
     detail: Detail | None = field(default=None, repr=False)
+    cores: tuple[RowOnCore, ...] = ()
+    """If it ran on several. The other fields are of the worst."""
 
     @property
     def local_sqnr(self) -> float:
@@ -205,6 +225,8 @@ class Culprit:
     """What bears it out besides its own tap: "the next layer, head, reads the wrong value"."""
     effect: str = ""
     """What it does to the outputs: "alone, it brings the outputs down to 12.3 dB"."""
+    cores: tuple[str, ...] = ()
+    """If it ran on several emulated cores: those on which it is at fault."""
 
     @property
     def is_delegated(self) -> bool:

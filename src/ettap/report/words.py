@@ -31,6 +31,14 @@ _FIDELITY = {
 }
 
 
+def legend(report: "Report") -> str:
+    return (
+        "SQNR of each layer's own error, on each core; higher is better."
+        if report.cores
+        else LEGEND
+    )
+
+
 def reasons(report: "Report") -> list[str]:
     """Why the verdict is what it is. There is at least one."""
     unexplained = [] if report.culprits else report.outputs.problems
@@ -93,7 +101,8 @@ def headline(culprit: Culprit, *, in_calls: bool = False) -> str:
     needs = f" together with {listed(culprit.needs)}" if culprit.needs else ""
     call = f" (call {culprit.call})" if in_calls and not math.isnan(culprit.local_sqnr) else ""
     name = place_of(culprit.method, culprit.module)
-    return f"{name}{place} {culprit.problem}{needs}{call}.{origin(culprit)}"
+    cores = f" It fails on the {listed(culprit.cores)}." if culprit.cores else ""
+    return f"{name}{place} {culprit.problem}{needs}{call}.{cores}{origin(culprit)}"
 
 
 def _operator_and_line(culprit: Culprit) -> str:
@@ -166,6 +175,9 @@ def facts(report: "Report", *, in_full: bool = False) -> Iterator[str]:
         yield from language.lines(report.language)
     if report.text:
         yield language.continued(report.text)
+    for each in report.cores:
+        sqnr = "" if math.isnan(each.sqnr) else f"; outputs {decibels(each.sqnr)}"
+        yield f"On the emulated {each.core}: {each.verdict}{sqnr}."
     if report.failure:
         yield f"The program fails at {report.failure.stage}. Builds: {report.builds}. It said:"
         yield from (f"  {line}" for line in report.failure.message.splitlines())

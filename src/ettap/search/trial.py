@@ -107,9 +107,7 @@ class Trials:
     def _arithmetic_of(self, spec: DelegationSpec | None) -> Arithmetic:
         backend = backend_for(spec.backend_id) if spec else self.lowering.backend
         own = backend.arithmetic(spec.compile_specs if spec else [])
-        simulated = backend.backend_id in self.target.simulated
-        is_wide = backend.backend_id in self.target.wide_sums
-        return on_target(own, sums_widely=is_wide, precision=self.precision, simulated=simulated)
+        return on_target(own, backend.backend_id, self.target, self.precision)
 
     @cached_property
     def expected(self) -> ExpectedOutputs:

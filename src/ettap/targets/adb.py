@@ -41,11 +41,7 @@ class Phone:
     """
 
     def __init__(self, device: str) -> None:
-        kind, _, serial = str(device).strip().partition(":")
-        if kind.lower() != "adb":
-            raise EttapError(
-                f"A device is `adb`, or `adb:SERIAL` for one of several; got {device!r}."
-            )
+        serial = device.partition(":")[2]
         sdk = Path(os.environ.get("ANDROID_HOME", os.devnull), "platform-tools")
         if not (adb := shutil.which("adb") or shutil.which("adb", path=sdk)):
             raise EttapError("adb is not found. Install Android's platform tools, on the PATH.")

@@ -58,7 +58,8 @@ def run(
         method: The method to call. The default is the record's, or "forward".
         runner: The path of an ettap_runner, executor_runner or qnn_executor_runner. Or a command
             template, such as "./on_board.sh {pte} {inputs} {output}"; docs/devices.md has more.
-        device: "adb" or "adb:SERIAL": push the runner to that Android phone, and run it there.
+        device: "adb" or "adb:SERIAL": push the runner to that Android phone, and run it there. Or
+            an emulated core, such as "cortex-a76", which needs no runner.
         timeout: The most seconds to wait. A runner gets 600 by default.
 
     Returns:
@@ -86,7 +87,7 @@ def run(
             )
         inputs = list(map(tuple, record.calls))
 
-    target = Target.of(runner, timeout, False, device)
+    target = Target.of(runner, timeout, False, device).as_one("run")
     plan, graph = plan_of(emitted(program), method), _graph_of(program, method)
     manifest, reference = None, None
     if record:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import safetensors
 import safetensors.torch
@@ -15,8 +15,16 @@ from ettap.backends import Interior
 from ettap.errors import EttapError, first_line
 from ettap.targets.tensor_file import LazyTensors
 
-_FORMAT, _VERSION = "ettap-run", "3"
+_FORMAT, _VERSION = "ettap-run", "4"
 _PADDED_TO, _LONGEST_HEAD = 64, 10**8
+
+
+class HalfPrecision(NamedTuple):
+    """The ids of the backends that a probe has seen do better in fp16 than they do on Arm."""
+
+    wide_sums: frozenset[str] = frozenset()
+    """They sum products in fp32."""
+    keeps_subnormals: frozenset[str] = frozenset()
 
 
 class Outputs(list[Any]):
@@ -30,7 +38,7 @@ class Outputs(list[Any]):
         seconds: How long the call took on the installed runtime; None through a runner.
         written: With taps: each mutable buffer, as this call left it.
         inputs_sha256: Of the call's inputs; empty if that is not known.
-        device: The model and driver of the phone that ran it, if ettap reached one through adb.
+        device: The model and driver of the phone that ran it through adb, or the emulated core.
     """
 
     def __init__(
@@ -51,12 +59,12 @@ class Outputs(list[Any]):
         self.written = written or {}
         self.inputs_sha256 = inputs_sha256
         self.device = ""
-        self.wide_sums = frozenset[str]()
+        self.half_precision = HalfPrecision()
         self.interiors: Mapping[str, Interior] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         known = list(self), dict(self.taps), self.program_sha256, dict(self.state), self.seconds
-        target = {"device": self.device, "wide_sums": self.wide_sums}
+        target = {"device": self.device, "half_precision": self.half_precision}
         return Outputs, (*known, dict(self.written), self.inputs_sha256), target
 
 
@@ -109,7 +117,8 @@ def _described(calls: Sequence[Outputs]) -> tuple[dict[str, str], dict[str, torc
     ]
     metadata = {"format": _FORMAT, "version": _VERSION, "calls": json.dumps(index)}
     metadata |= {"program_sha256": calls[0].program_sha256, "device": calls[0].device}
-    return metadata | {"wide_sums": " ".join(sorted(calls[0].wide_sums))}, tensors
+    wide, keeping = (" ".join(sorted(ids)) for ids in calls[0].half_precision)
+    return metadata | {"wide_sums": wide, "keeps_subnormals": keeping}, tensors
 
 
 def _the_run_in(folder: Path) -> Path:
@@ -136,7 +145,7 @@ def load_outputs(path: StrPath) -> list[Outputs]:
         metadata = stored.metadata() or {}
         if metadata.get("format") != _FORMAT:
             raise ValueError("it holds other tensors")
-        if metadata["version"] not in ("1", "2", _VERSION):
+        if metadata["version"] not in ("1", "2", "3", _VERSION):
             raise EttapError(f"{str(file)!r} has a newer format version. Upgrade ettap.")
 
         def value(entry: dict[str, Any]) -> Any:
@@ -161,9 +170,11 @@ def load_outputs(path: StrPath) -> list[Outputs]:
             )
             for call in json.loads(metadata["calls"])
         ]
+        wide = metadata.get("wide_sums", "")
+        keeping = metadata.get("keeps_subnormals", wide)  # Before version 4: as x86 does both.
         for call in calls:
             call.device = metadata.get("device", "")
-            call.wide_sums = frozenset(metadata.get("wide_sums", "").split())
+            call.half_precision = HalfPrecision(frozenset(wide.split()), frozenset(keeping.split()))
         return calls
     except (safetensors.SafetensorError, ValueError, KeyError) as error:
         raise EttapError(

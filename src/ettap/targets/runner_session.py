@@ -178,7 +178,7 @@ class RunnerSession:
         for name in (dialects.INPUTS, dialects.OUTPUTS):
             shutil.rmtree(folder / name, ignore_errors=True)
             (folder / name).mkdir()
-        libraries = [] if self._runner.phone else runtime_libraries()
+        libraries = [] if self._runner.phone or self._runner.core else runtime_libraries()
         order = RunOrder(job.method, calls, outputs, bool(job.data), dump_size, libraries)
         launch = self._dialect.launch(order, folder)
         what = self._start(launch, DEFAULT_TIMEOUT if job.timeout is None else job.timeout)

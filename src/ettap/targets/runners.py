@@ -13,6 +13,7 @@ from ettap._files import StrPath
 from ettap._processes import cause_of_death, line_of, status_of, words_of
 from ettap.errors import EttapError
 from ettap.targets.adb import TMP, Phone
+from ettap.targets.emulator import CORES, RUNNER, EmulatedCore
 from ettap.targets.runner_protocols import (
     KNOWN,
     CommandTemplateProtocol,
@@ -35,14 +36,15 @@ _QNN_DELEGATE = "../../../backends/qualcomm/libqnn_executorch_backend.so"
 
 
 class Runner:
-    """A program that runs a .pte for ettap, here or on a phone.
+    """A program that runs a .pte for ettap, here, on a phone or on an emulated core.
 
     Its words are given to no shell, or else quoted, so paths stay text.
     """
 
     def __init__(self, command: Command | None, device: str | None) -> None:
-        self.phone = None if device is None else Phone(device)
-        self._given = _words(command) if command else [self._on_the_phone()]
+        self.core = EmulatedCore.trusted(device) if device in CORES else None
+        self.phone = None if device is None or self.core else Phone(device)
+        self._given = _words(command) if command else [self._of_the_device()]
         self._at, self.dialect = _dialect_of(self._given, is_on_a_phone=bool(self.phone))
         self._words, program = list(self._given), self._given[self._at]
         self._is_pushed = bool(self.phone) and os.path.isfile(program)
@@ -68,9 +70,12 @@ class Runner:
             )
 
     def __repr__(self) -> str:
-        return line_of(self._given) + (f" on {self.phone.serial}" if self.phone else "")
+        place = self.phone.serial if self.phone else self.core and self.core.name
+        return line_of(self._given) + (f" on {place}" if place else "")
 
-    def _on_the_phone(self) -> str:
+    def _of_the_device(self) -> str:
+        if self.core:
+            return str(self.core.folder / RUNNER)
         assert self.phone is not None
         if found := self.phone.first_of([f"{TMP}/{dialect.name}" for dialect in KNOWN]):
             return found
@@ -118,7 +123,7 @@ class Runner:
     def _here(
         self, launch: Launch, timeout: float, folder: Path, libraries: Sequence[Path]
     ) -> str | None:
-        words = self._all(self._words, launch)
+        words = [*(self.core.prefix if self.core else ()), *self._all(self._words, launch)]
         # A template's own paths are the user's, so it starts where ettap did.
         start_in = Path.cwd() if isinstance(self.dialect, CommandTemplateProtocol) else folder
         if launch.feeder:
@@ -131,7 +136,7 @@ class Runner:
         except OSError as error:
             raise EttapError(
                 f"The runner {words[0]!r} could not be started: {error.strerror}. One that was "
-                "built for a phone needs --device adb."
+                "built for a phone needs --device adb, and one for Arm Linux --device cortex-a76."
             ) from error
         return _failure(_of_a_shell(status) if launch.feeder else status, timeout)
 

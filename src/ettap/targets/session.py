@@ -143,7 +143,7 @@ class Session:
         outputs, target = self._layout.outputs(result.values, call), self._target
         outputs[:] = self.interface.decoded(outputs)
         outputs.seconds, outputs.device = result.seconds, target.device
-        outputs.wide_sums = target.wide_sums
+        outputs.half_precision = target.half_precision
         pairs = zip(self._layout.taps, result.interiors[len(outputs) :], strict=False)
         outputs.interiors = {name: interior for name, interior in pairs if interior}
         return outputs

@@ -1,10 +1,13 @@
 """Where programs run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from ettap.backends import Backend, known_backends
 from ettap.errors import EttapError
+from ettap.report.words import listed
+from ettap.targets.emulator import COMMONEST, CORES, EVERY_CORE
 from ettap.targets.host import has_runtime, require_runtime
+from ettap.targets.results import HalfPrecision
 from ettap.targets.runners import Command, Runner
 
 
@@ -16,8 +19,9 @@ class Target:
     timeout: float | None = None
     simulated: frozenset[str] = frozenset()
     """The ids of those backends."""
-    wide_sums: frozenset[str] = frozenset()
-    """The ids of the backends that a probe has seen sum fp16 products in fp32."""
+    half_precision: HalfPrecision = field(default_factory=HalfPrecision)
+    cores: tuple[tuple[str, "Target"], ...] = ()
+    """If it stands for several emulated cores: each of them. By itself it is the commonest."""
 
     @staticmethod
     def of(
@@ -30,6 +34,9 @@ class Target:
         is_elsewhere = bool(runner) or device is not None
         if is_elsewhere and simulate:
             raise EttapError("A program is simulated or given to a runner. Ask for one of the two.")
+        if device is not None and (device := _checked(device)) == EVERY_CORE:
+            cores = {name: Target(Runner(runner, name), timeout) for name in CORES}
+            return replace(cores[COMMONEST], cores=tuple(cores.items()))
         if is_elsewhere or simulate is False:
             return Target(Runner(runner, device) if is_elsewhere else None, timeout)
         able = (backend for backend in known_backends() if backend.simulator)
@@ -38,8 +45,17 @@ class Target:
 
     @property
     def device(self) -> str:
-        """A phone's model and driver."""
+        """A phone's model and driver, or the cores that are emulated."""
+        if self.runner and self.runner.core:
+            names = [name for name, _ in self.cores] or [self.runner.core.name]
+            return f"the {listed(names)}, emulated by QEMU"
         return self.runner.phone.description if self.runner and self.runner.phone else ""
+
+    def as_one(self, command: str) -> "Target":
+        """Itself, for a command that has no result for several cores."""
+        if self.cores:
+            raise EttapError(f"{command} takes one core at a time: {', '.join(CORES)}.")
+        return self
 
     def in_simulation(self) -> "Target":
         return Target.of(None, self.timeout, True)
@@ -49,3 +65,17 @@ class Target:
             backend.set_up()
         elif self.runner is None:
             require_runtime(backend)
+
+
+def _checked(device: str) -> str:
+    """In its own spelling: "Cortex-A76" and "a76" are "cortex-a76"."""
+    kind, _, serial = str(device).strip().partition(":")
+    if kind.lower() == "adb":
+        return f"adb:{serial}"
+    letters = "".join(filter(str.isalnum, str(device).lower())).removeprefix("cortex")
+    if found := next((n for n in (*CORES, EVERY_CORE) if n.removeprefix("cortex-") == letters), ""):
+        return found
+    raise EttapError(
+        f"A device is `adb`, or `adb:SERIAL` for one of several; or an emulated core: "
+        f"{', '.join(CORES)}, or {EVERY_CORE} for all three. Got {device!r}."
+    )

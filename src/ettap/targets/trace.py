@@ -12,7 +12,7 @@ from ettap.backends import Interior
 from ettap.etrecord.inputs import Call
 from ettap.etrecord.manifest import Record
 from ettap.targets.integer_interface import as_float
-from ettap.targets.results import Outputs
+from ettap.targets.results import HalfPrecision, Outputs
 from ettap.targets.tensor_file import LazyTensors
 
 
@@ -37,8 +37,7 @@ class Trace:
     """What one run has shown: calls in order, on one loaded program."""
 
     calls: Sequence[TracedCall]
-    wide_sums: frozenset[str] = frozenset()
-    """The ids of the backends that are known to have summed fp16 products in fp32."""
+    half_precision: HalfPrecision = field(default_factory=HalfPrecision)
     device: str = ""
     unverified: frozenset[int] = frozenset()
     """The positions of the inputs that the run may have had other values for."""
@@ -50,7 +49,7 @@ class Trace:
         pairs = zip(inputs, results, strict=True)
         return Trace(
             [TracedCall(c, r.taps, list(r), r.state, r.written, r.interiors) for c, r in pairs],
-            results[0].wide_sums,
+            results[0].half_precision,
             results[0].device,
             **facts,
         )

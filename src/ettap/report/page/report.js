@@ -31,6 +31,12 @@
     { title: "Local", of: (row) => row.local.sqnr, show: decibels, number: true },
     { title: "Floor", of: (row) => row.noise_floor, show: decibels, number: true },
     { title: "Accumulated", of: (row) => row.accumulated.sqnr, show: decibels, number: true },
+    ...[...new Set(rows.flatMap((row) => row.cores.map(({ core }) => core)))].map((name) => ({
+      title: name,
+      of: (row) => Number(row.cores.find(({ core }) => core === name)?.local_sqnr),
+      show: decibels,
+      number: true,
+    })),
     { title: "Status", of: (row) => row.status },
   ];
   const view = { column: columns[0], direction: 1, limit: PAGE, path: [], chosen: null };

@@ -1,9 +1,21 @@
-# ettap's runner, built together with a checkout of ExecuTorch. For Android:
+# ettap's runner, built together with a checkout of ExecuTorch, whose folder must be named
+# executorch. For Android 8 or later:
 #
 #   cmake -S . -B build -DEXECUTORCH_ROOT=path/to/executorch -DCMAKE_BUILD_TYPE=Release \
 #       -DCMAKE_TOOLCHAIN_FILE=$ANDROID_NDK/build/cmake/android.toolchain.cmake \
-#       -DANDROID_ABI=arm64-v8a -DANDROID_PLATFORM=android-26 -DEXECUTORCH_BUILD_VULKAN=ON
+#       -DANDROID_ABI=arm64-v8a -DANDROID_PLATFORM=android-26
 #   cmake --build build --target ettap_runner
+#
+# That has XNNPACK. Add what else you need:
+#
+#   Vulkan     -DEXECUTORCH_BUILD_VULKAN=ON, with the Vulkan SDK's glslc on the PATH. The NDK's own
+#              does not do.
+#   QNN        -DEXECUTORCH_BUILD_QNN=ON -DQNN_SDK_ROOT=path/to/sdk -DANDROID_PLATFORM=android-30.
+#              Without QNN_SDK_ROOT, ExecuTorch downloads an SDK.
+#   An ETDump  -DEXECUTORCH_ENABLE_EVENT_TRACER=ON
+#
+# On arm64 it has torchao's low-bit kernels, whose build needs the Python that has torch.
+# -DEXECUTORCH_BUILD_KERNELS_TORCHAO=OFF leaves them out.
 #
 # For iOS, take ExecuTorch's third-party/ios-cmake/ios.toolchain.cmake, with -DPLATFORM=OS64 and
 # -DEXECUTORCH_BUILD_COREML=ON. Without EXECUTORCH_ROOT it takes an installed wheel: give that
@@ -22,6 +34,13 @@ if(EXECUTORCH_ROOT)
   endforeach()
   option(EXECUTORCH_BUILD_EXECUTOR_RUNNER "" OFF)
   option(EXECUTORCH_ENABLE_LOGGING "Why a program fails is only in the log" ON)
+  option(EXECUTORCH_XNNPACK_ENABLE_WEIGHT_CACHE "As in the builds for Android and iOS" ON)
+  if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)")
+    option(EXECUTORCH_BUILD_KERNELS_TORCHAO "As in the builds for iOS" ON)
+  endif()
+  if(EXECUTORCH_ENABLE_EVENT_TRACER)
+    option(EXECUTORCH_BUILD_DEVTOOLS "The tracer needs it" ON)
+  endif()
   add_subdirectory(${EXECUTORCH_ROOT} executorch EXCLUDE_FROM_ALL)
   target_link_libraries(
     ettap_runner PRIVATE executorch extension_module_static extension_tensor executorch::backends
@@ -41,7 +60,8 @@ if(EXECUTORCH_ROOT)
   endif()
 else()
   find_package(executorch REQUIRED)
-  foreach(part runtime etdump kernels_optimized kernels_quantized backend_xnnpack backend_coreml)
+  foreach(part runtime etdump kernels_optimized kernels_quantized kernels_torchao backend_xnnpack
+          backend_coreml)
     if(TARGET executorch::${part})
       target_link_libraries(ettap_runner PRIVATE executorch::${part})
     endif()

@@ -21,6 +21,8 @@
 
 #include <executorch/extension/module/module.h>
 #include <executorch/extension/tensor/tensor.h>
+#include <executorch/runtime/backend/interface.h>
+#include <executorch/runtime/platform/runtime.h>
 #ifdef ET_EVENT_TRACER_ENABLED
 #include <executorch/devtools/etdump/etdump_flatcc.h>
 #endif
@@ -111,6 +113,12 @@ int main(int argc, char** argv) {
   for (const auto& library : flags["--library"]) {
     if (!dlopen(library.c_str(), RTLD_NOW | RTLD_GLOBAL)) check(false, dlerror());
   }
+
+  // As in ExecuTorch's builds for Android and iOS. A runtime without XNNPACK refuses the option.
+  runtime_init();
+  BackendOptions<1> as_in_apps;
+  as_in_apps.set_option("weight_cache_enabled", true);
+  (void)set_option("XnnpackBackend", as_in_apps.view());
 
   std::unique_ptr<EventTracer> tracer;
   std::vector<uint8_t> buffer;

@@ -1,0 +1,80 @@
+"""In fp16 on XNNPACK: does the forecast on this machine agree with the emulated Cortex-A76?
+
+The programs are the architectures of `false_alarms`, in its two halves. The truth is the untapped
+program on that core, against the model in PyTorch; it is right from 30 dB on. Run `ettap setup arm`
+first. A run resumes from RESULTS.
+"""
+
+import argparse
+import re
+import tempfile
+from collections import Counter
+from functools import partial
+from pathlib import Path
+
+import torch
+from executorch.exir import to_edge_transform_and_lower
+from torch.utils._pytree import tree_leaves
+
+import ettap
+from benchmarks import architectures, results
+from benchmarks.false_alarms import HALVES, SETTINGS, Program, half_of
+from benchmarks.operators import sqnr
+from benchmarks.quiet import be_quiet
+
+CORE = "cortex-a76"
+_FP16 = next(setting for setting in SETTINGS[0] if setting.precision == "fp16")
+
+
+@torch.no_grad()
+def compared(architecture: str) -> results.Entry:
+    model, inputs = Program(architecture, _FP16).model()
+    exported = torch.export.export(model, inputs)
+    with tempfile.TemporaryDirectory() as folder:
+        with ettap.capture() as captured:
+            edge = to_edge_transform_and_lower(exported, partitioner=[_FP16.partitioner()])
+            program = edge.to_executorch()
+        captured.save(recording := Path(folder, "m.ettap"))
+        here, there = (ettap.diagnose(recording, inputs, device=each) for each in (None, CORE))
+    entry: results.Entry = {"here": here.verdict, "there": there.verdict, "report": str(there)}
+    entry["forecast"] = next((doubt for doubt in here.doubts if CORE in doubt), "")
+    entry["named"] = [c.module for c in there.culprits if c.kind == "precision"]
+    if there.failure:
+        return entry | {"truth": "crash"}
+    actual = ettap.run(program, inputs, device=CORE)[-1]
+    found = sqnr(tree_leaves(model(*inputs))[0], actual)
+    return entry | {"truth": "right" if found >= _FP16.bar else "wrong", "sqnr": found}
+
+
+def summarize(entries: dict[str, results.Entry]) -> None:
+    def line(entry: results.Entry) -> tuple[str, ...]:
+        here = "forecast" if entry.get("forecast") else entry.get("here", "died")
+        return entry.get("truth", ""), here, entry.get("there", "")
+
+    counts = Counter(map(line, entries.values()))
+    rows = [[*key, count] for key, count in counts.most_common()]
+    results.print_table([[f"Plainly on the {CORE}", "ettap here", "ettap there", ""], *rows])
+    for name, entry in entries.items():
+        if line(entry) != ("right", "healthy", "healthy"):
+            said = entry.get("died") or entry["report"].partition("\n")[0]
+            print(f"\n{name}: {line(entry)}, {entry.get('sqnr')} dB\n  {said[:300]}")
+            print(f"  {entry.get('forecast', '')[:200]}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path, metavar="RESULTS")
+    parser.add_argument("--half", choices=HALVES, required=True)
+    parser.add_argument("--match", default="", metavar="REGEX")
+    options = parser.parse_args()
+    be_quiet()
+    torch.set_num_threads(1)
+    names = [name for name in architectures.ARCHITECTURES if half_of(name) == options.half]
+    names = [name for name in names if re.search(options.match, name)]
+    results.fill(options.results, {(n, CORE): partial(compared, n) for n in names}, 600)
+    entries = results.read(options.results)
+    summarize({name: entries[name, CORE] for name in names})
+
+
+if __name__ == "__main__":
+    main()

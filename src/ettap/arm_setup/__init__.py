@@ -1,0 +1,1 @@
+"""`ettap setup arm`: the one place where ettap downloads and installs anything."""
