@@ -6,12 +6,12 @@ EXPORTERS := .venv-exporters
 JOBS ?= 2
 # What Qualcomm's exporter of language models imports.
 QUALCOMM_LLAMA := accelerate datasets graphviz lm-eval peft sentencepiece soundfile transformers
-NO_EXTRAS := not models and not backends and not exporters and not browser
+NO_EXTRAS := not models and not backends and not exporters and not browser and not arm
 
 # Without cached bytecode, importing torch and executorch takes three times as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-models test-oldest test-backends test-exporters test-browser lint benchmarks
+.PHONY: demo test test-slow test-models test-oldest test-backends test-arm test-exporters test-browser lint benchmarks
 
 demo: $(VENV)/.ready
 	$(VENV)/bin/ettap demo
@@ -31,6 +31,11 @@ test-oldest: $(OLDEST)/.ready
 # Installs Qualcomm's SDK, which accepts its AI Stack License. See docs/backends.md.
 test-backends: $(VENV)/.backends $(VENV)/vulkan/.ready
 	$(VENV)/bin/pytest -q -n $(JOBS) -m 'backends and not models'
+
+# XNNPACK's Arm kernels under QEMU. The emulator is installed into the environment.
+test-arm: $(VENV)/.ready
+	XDG_DATA_HOME=$(abspath $(VENV))/share $(VENV)/bin/ettap setup arm
+	$(VENV)/bin/pytest -q -n $(JOBS) -m arm
 
 # Other people's export commands, unedited. It downloads two small pretrained models.
 test-exporters: $(EXPORTERS)/.ready

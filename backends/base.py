@@ -265,6 +265,8 @@ class Backend:
     runtime_variables: Callable[[], Mapping[str, str]] = dict
     """The environment in which the installed runtime can run it. Only its own runs get that.
     It may load libraries with `torch.ops.load_library`, or raise a `NoRuntimeError`."""
+    app_options: Sequence[str] = ()
+    """Its runtime's switches that are off in Python, and on in the builds for Android and iOS."""
     has_steady_payload: bool = True
     """False if two lowerings of one graph give other bytes, as with a random identifier."""
     lowered_by: Sequence[str] | None = None

@@ -102,5 +102,6 @@ XNNPACK = Backend(
     read_payload=_read_payload,
     finer="dynamic_int8",
     group_sizes={"8da4w": 32},
+    app_options=("weight_cache_enabled",),
     lowered_by=("executorch.backends.xnnpack",),
 )

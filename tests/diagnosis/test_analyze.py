@@ -1,6 +1,7 @@
 """The verdict from files, and files that cannot give one."""
 
 import shutil
+import sys
 
 import pytest
 import torch
@@ -25,6 +26,8 @@ def record_and_run(program, inputs, folder):
 
 
 def run_without_ettap(program, inputs, folder):
+    if sys.platform == "win32":
+        pytest.skip("It writes an ETDump.")
     loaded = Runtime.get().load_program(program.buffer, enable_etdump=True, debug_buffer_size=10**6)
     method = loaded.load_method("forward")
     method.execute(inputs)

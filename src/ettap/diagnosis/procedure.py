@@ -8,6 +8,7 @@ from ettap._processes import Waiters, cores, result_of
 from ettap.backends import backend_for
 from ettap.calls.additions import AddedCalls
 from ettap.diagnosis.accuracy import on_the_target, scorer_of
+from ettap.diagnosis.app_options import without_app_options
 from ettap.diagnosis.compression import as_asked_for, without_compression
 from ettap.diagnosis.conclude import with_criteria
 from ettap.diagnosis.control_flow import with_branches
@@ -212,7 +213,7 @@ def _of_the_program(debugger: MethodDebugger, method: Method, build: Build) -> _
 def _closest(debugger: MethodDebugger, probe: MeasuredBuild, notes: list[str]) -> MeasuredBuild:
     """With closer taps, a look into branches and a simulation, as far as its suspects need them."""
     closest, more = refined(debugger, probe, has_own_taps=debugger.job.taps is not None)
-    notes += more
+    notes += (*more, *without_app_options(debugger, probe))
     return with_the_simulator(debugger, with_branches(debugger, closest, notes), notes)
 
 

@@ -1,6 +1,6 @@
 """fp16 as Arm's processors compute it: subnormals become zero, and products are summed in fp16."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -74,12 +74,10 @@ def _folded_norm(convolution: Node, values: Mapping[Node, Any]) -> tuple[Any, An
     """The factor and the shift of a batch norm that is folded into its weights."""
     norm, *others = convolution.users
     given = arguments_of(norm) if "batch_norm" in op_name(norm) and not others else {}
-    held = [
-        values.get(given.get(name)) for name in ("weight", "bias", "running_mean", "running_var")
-    ]  # type: ignore[arg-type]
-    if any(each is None for each in held):
+    held = [given.get(name) for name in ("weight", "bias", "running_mean", "running_var")]
+    if len(known := [values[each].float() for each in held if each in values]) < len(held):  # type: ignore[index]
         return torch.ones(1), torch.zeros(1)
-    gain, shift, mean, variance = map(Tensor.float, held)  # type: ignore[arg-type]
+    gain, shift, mean, variance = known
     factor = gain * (variance + given["eps"]).rsqrt()
     return factor, shift - mean * factor
 
@@ -90,7 +88,10 @@ def _convolution(given: dict[str, Any], norm: tuple[Any, Any], tiny: float) -> T
     rank = weight.dim() - 2
     if given.get("transposed", True) or rank > 2 or image.dim() != weight.dim():
         return None
-    widened: Callable[[Any, int], list[int]] = lambda sizes, one: [one, *list(sizes) * rank][-2:]  # noqa: E731
+
+    def widened(sizes: Sequence[int], of_one_row: int) -> tuple[int, ...]:
+        return (of_one_row, *list(sizes) * rank)[-2:]
+
     window, (factor, shift) = widened(weight.shape[2:], 1), norm
     stride, dilation = widened(given["stride"], 1), widened(given["dilation"], 1)
     padding, size = widened(given["padding"], 0), widened(image.shape[2:], 1)

@@ -80,8 +80,8 @@ class Perturbation:
         if self._seed % 2 and rounding.flushes(node):
             result = self._with_flushing(node, inputs, result, terms)
         if arithmetic.has_spirv_functions and rounding.is_fp16(node):
-            error = spirv_error(node, values, result)
-            result = result if error is None else self._moved(result, error)
+            gap = spirv_error(node, values, result)
+            result = result if gap is None else self._moved(result, gap)
         if op_name(node) in arithmetic.interpolated:
             gap = interpolation_error(node, values, result)
             result = result if gap is None else self._moved(result, gap)

@@ -57,8 +57,8 @@ class EmulatedCore:
         """Raises unless it is set up, and gives the known answers."""
         if not ((folder := emulator_folder()) / QEMU).exists():
             raise EttapError(
-                f"The emulator of Arm's cores is not set up for executorch {version('executorch')}. "
-                "Run `ettap setup arm` once."
+                "The emulator of Arm's cores is not set up for executorch "
+                f"{version('executorch')}. Run `ettap setup arm` once."
             )
         if refusal := (core := EmulatedCore(name, folder)).refusal():
             raise EttapError(refusal)

@@ -30,6 +30,8 @@ class RunRequest:
     """The environment that its backends need while they are loaded."""
     turns: Sequence[str] = ()
     """The method of each call, if they are not all `method`."""
+    options: Mapping[str, dict[str, bool]] = field(default_factory=dict)
+    """The switches of each backend's runtime."""
 
     def __getstate__(self) -> dict[str, Any]:
         """A plain pickle of a uint16 tensor, or of a float8 one, does not load."""
@@ -68,6 +70,10 @@ def execute(
     (folder / "stage").write_bytes(b"load")
     for library in libraries:
         torch.ops.load_library(library)
+    registry = Runtime.get().backend_registry
+    for backend_id, switches in job.options.items():
+        if hasattr(registry, "set_option"):  # executorch 1.5.1 has none.
+            registry.set_option(backend_id, switches)
     program = Runtime.get().load_program(
         str(job.program),
         enable_etdump=job.debug_buffer_size > 0,

@@ -69,7 +69,13 @@ class Session:
                 write_pte(program, file)
             weights = written_data(program, self._folder, data)
             variables = {} if target.runner else variables_for(backends)
-            self._job = RunRequest(pte, method, [], weights, 0, target.timeout, variables)
+            switches = {backend_id: backend_for(backend_id).app_options for backend_id in backends}
+            options = {
+                i: dict.fromkeys(of, target.is_as_in_apps) for i, of in switches.items() if of
+            }
+            self._job = RunRequest(
+                pte, method, [], weights, 0, target.timeout, variables, options=options
+            )
             stack.callback(lambda: self._changed(self.plan))
             self._held = stack.pop_all()
 

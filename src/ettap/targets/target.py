@@ -20,6 +20,8 @@ class Target:
     simulated: frozenset[str] = frozenset()
     """The ids of those backends."""
     half_precision: HalfPrecision = field(default_factory=HalfPrecision)
+    is_as_in_apps: bool = True
+    """Whether the installed runtime gets each backend's `app_options`."""
     cores: tuple[tuple[str, "Target"], ...] = ()
     """If it stands for several emulated cores: each of them. By itself it is the commonest."""
 
