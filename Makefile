@@ -62,6 +62,8 @@ benchmarks: $(VENV)/.models
 	$(VENV)/bin/python -m benchmarks.detection build/detection.jsonl
 	$(VENV)/bin/python -m benchmarks.operators build/operators.jsonl
 	$(VENV)/bin/python -m benchmarks.false_alarms build/false_alarms.jsonl --half held-out
+	$(VENV)/bin/ettap setup arm
+	$(VENV)/bin/python -m benchmarks.arm_forecast build/arm_forecast.jsonl --half held-out
 	$(VENV)/bin/python -m benchmarks.coreml
 	$(VENV)/bin/python -m benchmarks.mil_operators
 	$(VENV)/bin/python -m benchmarks.recovery

@@ -58,6 +58,14 @@ def crash() -> Case:
     return model, (torch.randn(1, 3, 16),)
 
 
+def long_sum() -> Case:
+    """The first half of each sum reaches 80,000, and the second takes that away again."""
+    torch.manual_seed(0)
+    model = chain(wide=nn.Linear(2048, 4, bias=False), head=nn.Linear(4, 4))
+    model.wide.weight.data[:, :1024], model.wide.weight.data[:, 1024:] = 2, -2
+    return model.half(), ((40 + torch.randn(4, 2048)).half(),)
+
+
 def phone() -> Case:
     """The program is right, but takes its image channels-last, which raw bytes do not tell."""
     torch.manual_seed(0)

@@ -160,7 +160,7 @@ def test_a_pages_code(page, tmp_path, monkeypatch):
 
     printed = ""
     for not_run, language, block in BLOCK.findall(page.read_text()):
-        if language == "text":
+        if language == "text" and not not_run:
             assert printed and shows(block, printed), f"Shown:\n{block}\nPrinted:\n{printed}"
         printed = ""
         if language == "python":

@@ -55,6 +55,16 @@ def test_a_stored_record_of_version_5():
     ]
 
 
+def test_a_stored_run_and_report_of_emulated_cores():
+    data = Path(__file__).with_name("data") / "v6"
+
+    stored = ettap.Report.load(data / "report.json")
+    from_run = ettap.analyze(data / "m.etrecord", outputs=data / "m.run")
+
+    assert named(stored) == named(from_run) == [("quiet", "precision")]
+    assert stored.culprits[0].cores == ("cortex-a76", "cortex-a710")
+
+
 def test_a_stored_fix():
     stored = FixFile.load(Path(__file__).with_name("data") / "v1" / "fix.json")
 

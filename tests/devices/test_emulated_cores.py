@@ -18,6 +18,7 @@ from tests.support.lowering import lower, lower_tapped
 from tests.support.nets import mlp, residual, transformer_block
 from tests.support.reports import assert_healthy, named
 from tests.test_cli import command
+from tests.test_docs import BLOCK, ROOT, commands_in, run_command, shows
 
 pytestmark = pytest.mark.arm
 
@@ -57,6 +58,16 @@ def test_an_overflow_is_doubted_here_named_on_the_phones_core_and_mended(tmp_pat
     torch.testing.assert_close(actual, model(*inputs), rtol=0.01, atol=0.1)
 
 
+def test_the_walk_through(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    blocks = [block for _, _, block in BLOCK.findall((ROOT / "docs/symptoms.md").read_text())]
+    at = next(i for i, block in enumerate(blocks) if block.startswith("ettap setup arm"))
+
+    printed = "".join(run_command(*each) for each in commands_in(blocks[at]))
+
+    assert shows("... " + blocks[at + 1], printed), printed
+
+
 def test_one_report_names_the_cores_on_which_a_layer_fails(tmp_path):
     report = ettap.diagnose(*long_sum(as_convolution=True), device="arm", cache=False)
 
@@ -94,7 +105,7 @@ def test_a_harmless_flush_is_no_culprit_through_a_runner_of_the_users():
 
 @pytest.mark.parametrize(
     ("recipe", "kind", "size"),
-    [(None, "weight", 0.03), ("int8", "scale", 0.2), ("8da4w", "scale", 0.2)],
+    [(None, "weight", 0.03), ("int8", "weight", 0.2), ("8da4w", "scale", 0.2)],
 )
 def test_a_transformer_is_healthy_and_a_planted_fault_is_named_on_each_core(recipe, kind, size):
     model, inputs = transformer_block() if recipe else in_fp16(*transformer_block())
@@ -132,7 +143,9 @@ def test_the_other_questions_take_a_core(tmp_path):
 
     assert [c.module for c in ettap.ablate(model, inputs, device="cortex-a76").culprits] == ["wide"]
     ettap.repro(model, inputs, tmp_path / "bug", device="arm", random_weights=False)
-    assert "overflow" in "".join(file.read_text() for file in tmp_path.glob("bug/*.md"))
+    assert "on the cortex-a76, emulated" in "".join(
+        file.read_text() for file in tmp_path.glob("bug/*.md")
+    )
     with pytest.raises(ettap.EttapError, match="ablate takes one core at a time"):
         ettap.ablate(model, inputs, device="arm")
 

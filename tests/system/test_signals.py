@@ -2,6 +2,7 @@
 
 import random
 import signal
+import subprocess
 import sys
 import time
 
@@ -120,3 +121,28 @@ def test_ctrl_c_inside_generated_code_keeps_the_exit_code(tmp_path):
     process = started([sys.executable, "-m", "generated"], tmp_path)
 
     assert (process.communicate(timeout=60)[1], process.returncode) == ("", 130)
+
+
+# As macOS does for sh, this hides the mark in the environment.
+WITHOUT_ITS_MARK = """
+import os, sys
+from ettap._processes import Process
+
+words = ["env", "-i", "TEST_FOLDER=" + os.getcwd(), "/bin/sh", "-c", "/bin/sleep 99 & : > up; wait"]
+with Process(words):
+    print(flush=True)
+    sys.stdin.read()
+"""
+
+
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_a_script_whose_environment_is_hidden_is_ended_with_its_children(is_killed, tmp_path):
+    process = started([sys.executable, "-c", WITHOUT_ITS_MARK], tmp_path, stdin=subprocess.PIPE)
+    assert process.stdout.readline() and wait_until((tmp_path / "up").exists)
+
+    if is_killed:
+        process.kill()
+    else:
+        process.stdin.close()
+
+    assert wait_until(lambda: not left_behind(tmp_path), 30), left_behind(tmp_path)

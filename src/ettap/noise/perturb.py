@@ -78,7 +78,7 @@ class Perturbation:
         inputs = {s: self._operand(node, s, values, terms) for s in node.all_input_nodes}
         result = rounding.evaluate(node, inputs)
         if self._seed % 2 and rounding.flushes(node):
-            result = self._with_flushing(node, inputs, result, terms)
+            result = self._with_flushing(node, ChainMap(inputs, values), result, terms)  # type: ignore[arg-type]
         if arithmetic.has_spirv_functions and rounding.is_fp16(node):
             gap = spirv_error(node, values, result)
             result = result if gap is None else self._moved(result, gap)

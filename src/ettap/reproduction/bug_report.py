@@ -87,13 +87,14 @@ def bug_report(
     trials, layers = shown.trials, layers_of(shown.trials.exported)
     became = f"The layer became: {', '.join(culprit.lowered_to)}." * bool(culprit.lowered_to)
     is_simulated = trials.is_simulated and shown.outcome.kind != "lowering"
+    device = f"It ran on {trials.target.device}." * bool(trials.target.device)
     found = texts.Finding(
         "Portable kernels" if lower == texts.PORTABLE else trials.lowering.backend.title,
         list(map(op_name, layers)),
         list(map(call_text, layers)),
         shown.outcome,
         shown.mismatches,
-        list(filter(None, [SIMULATED * is_simulated, origin(culprit).strip(), became])),
+        list(filter(None, [SIMULATED * is_simulated, device, origin(culprit).strip(), became])),
         list(_right_alone(trials)),
         source and shown.script(lower, source),
         files,
