@@ -150,6 +150,14 @@ def test_the_other_questions_take_a_core(tmp_path):
         ettap.ablate(model, inputs, device="arm")
 
 
+def test_an_operator_without_a_kernel_is_named_as_on_the_host():
+    case = nn.Sequential(nn.ReLU(), nn.AvgPool3d(2)).eval(), (torch.randn(1, 2, 4, 4, 4),)
+
+    report = ettap.diagnose(*case, device="cortex-a710")
+
+    assert ([c.module for c in report.culprits], report.failure.stage) == (["1"], "load")
+
+
 def test_the_runner_has_the_weight_cache_of_apps():
     layers = [nn.Linear(8, 8, bias=False) for _ in range(2)]
     layers[1].weight.data = 2 * layers[0].weight.data

@@ -210,7 +210,7 @@ def _first_proved(
             culprit := search.delegated_culprit()
         ):
             return culprit
-        if trials.target.runner and failed.stage != "lowering":
+        if trials.target.may_lack_kernels and failed.stage != "lowering":
             return None  # The runner may be at fault.
         if is_missing or (search.is_outside_the_delegates and search.fails_undelegated()):
             return search.kernel() or (None if failed.stage == "execute" else by_prefixes())

@@ -109,8 +109,7 @@ def _whole_and_portable(
 
 
 def _may_be_the_runner(trials: Trials, whole: Outcome, portable: Outcome) -> bool:
-    """A runner may have been built with only some of the portable kernels."""
-    is_running = trials.target.runner is not None and whole.kind in checks.RUNNING
+    is_running = trials.target.may_lack_kernels and whole.kind in checks.RUNNING
     return is_running and portable.kind not in ("passed", "wrong")
 
 

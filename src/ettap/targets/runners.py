@@ -44,6 +44,7 @@ class Runner:
     def __init__(self, command: Command | None, device: str | None) -> None:
         self.core = EmulatedCore.trusted(device) if device in CORES else None
         self.phone = None if device is None or self.core else Phone(device)
+        self.is_of_the_wheel = bool(self.core) and not command
         self._given = _words(command) if command else [self._of_the_device()]
         self._at, self.dialect = _dialect_of(self._given, is_on_a_phone=bool(self.phone))
         self._words, program = list(self._given), self._given[self._at]

@@ -53,6 +53,11 @@ class Target:
             return f"the {listed(names)}, emulated by QEMU"
         return self.runner.phone.description if self.runner and self.runner.phone else ""
 
+    @property
+    def may_lack_kernels(self) -> bool:
+        """A runner of the user's may have been built with only some of the portable kernels."""
+        return self.runner is not None and not self.runner.is_of_the_wheel
+
     def as_one(self, command: str) -> "Target":
         """Itself, for a command that has no result for several cores."""
         if self.cores:

@@ -27,7 +27,7 @@ from ettap.targets.session import Session
 RUNNING = ("load", "execute")
 _NOT_INSTALLED = ("ModuleNotFoundError:", "ImportError:")
 _IN_EVERY_RUNTIME = {"aten", "dim_order_ops", "executorch_prim"}
-_ALSO_ON_THE_HOST = {"quantized_decomposed"}
+_ALSO_IN_THE_WHEEL = {"quantized_decomposed"}
 _NOT_SEARCHED = (
     "The program fails at {0.stage}. Further builds would tell whether the set-up or a layer is at "
     "fault, and which. {1}\n{0.message}"
@@ -80,7 +80,7 @@ def _not_installed(trials: Trials, failure: Failure) -> str:
         if not failure.message.startswith(_NOT_INSTALLED):
             return ""
         return f"Lowering needs a package that does not import. Install it.\n{failure.message}"
-    known = _IN_EVERY_RUNTIME | (set() if trials.target.runner else _ALSO_ON_THE_HOST)
+    known = _IN_EVERY_RUNTIME | (set() if trials.target.may_lack_kernels else _ALSO_IN_THE_WHEEL)
     spaces = {name: name.partition("::")[0] for name in without_kernel(failure.message)}
     if not (lacking := [name for name, space in spaces.items() if space not in known]):
         return ""
