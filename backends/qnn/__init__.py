@@ -311,12 +311,13 @@ def _grid(attributes: dict[str, Any] | None) -> Grid | None:
 
 
 def _integer_dtype(node: Node) -> torch.dtype | None:
-    """export_llm marks some values as 16-bit whatever the recipe, and the compiler ignores that."""
-    dtype: torch.dtype | None = node.meta.get("q_tensor_io")
-    if dtype is None or dtype.is_floating_point:
+    """export_llm's marks do not follow its recipe. The compiler goes by the value's own range."""
+    mark, grid = node.meta.get("q_tensor_io"), _grid(node.meta.get("quant_attrs"))
+    if mark is None or mark.is_floating_point or grid is None:
         return None
-    grid = _grid(node.meta.get("quant_attrs"))
-    return grid.dtype if grid and grid.dtype.itemsize == 1 else dtype
+    if grid.quant_max - grid.quant_min < 2**8:
+        return torch.int8 if grid.quant_min < 0 else torch.uint8
+    return torch.int16 if grid.quant_min < 0 else torch.uint16
 
 
 def _read_payload(lowered: Any) -> Payload:
@@ -339,7 +340,8 @@ def _read_payload(lowered: Any) -> Payload:
         moves = config["typeName"] in _MOVES or bool(mark and mark in outputs[0])
         steps.append(Step(config["typeName"], inputs, outputs, moves))
     written = [str(name) for step in steps for name in step.outputs]
-    return Payload(steps, [name for name in written if name.startswith("output_")])
+    outputs = [name for name in written if name.startswith("output_")]
+    return Payload(steps, [name for name in outputs if not name.startswith("output_mutbuf_")])
 
 
 QNN = Backend(
