@@ -21,6 +21,7 @@ from benchmarks import architectures, results
 from benchmarks.false_alarms import HALVES, SETTINGS, Program, half_of
 from benchmarks.operators import sqnr
 from benchmarks.quiet import be_quiet
+from ettap.model.exported import exported_model
 
 CORE = "cortex-a76"
 _FP16 = next(setting for setting in SETTINGS[0] if setting.precision == "fp16")
@@ -29,7 +30,7 @@ _FP16 = next(setting for setting in SETTINGS[0] if setting.precision == "fp16")
 @torch.no_grad()
 def compared(architecture: str) -> results.Entry:
     model, inputs = Program(architecture, _FP16).model()
-    exported = torch.export.export(model, inputs)
+    exported = exported_model(model, inputs).exported
     with tempfile.TemporaryDirectory() as folder:
         with ettap.capture() as captured:
             edge = to_edge_transform_and_lower(exported, partitioner=[_FP16.partitioner()])

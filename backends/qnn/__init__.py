@@ -311,8 +311,13 @@ def _grid(attributes: dict[str, Any] | None) -> Grid | None:
 
 
 def _integer_dtype(node: Node) -> torch.dtype | None:
-    """export_llm's marks do not follow its recipe. The compiler goes by the value's own range."""
-    mark, grid = node.meta.get("q_tensor_io"), _grid(node.meta.get("quant_attrs"))
+    """export_llm's marks do not follow its recipe. The compiler goes by the value's own range.
+
+    A cache that has none is given that of its update.
+    """
+    updates = (user for user in node.users if op_name(user) == "index_put" and user.args[0] is node)
+    grids = (_grid(each.meta.get("quant_attrs")) for each in (node, *updates))
+    mark, grid = node.meta.get("q_tensor_io"), next(filter(None, grids), None)
     if mark is None or mark.is_floating_point or grid is None:
         return None
     if grid.quant_max - grid.quant_min < 2**8:
