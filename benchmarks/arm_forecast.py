@@ -3,9 +3,13 @@
 The programs are the architectures of `false_alarms`, in its two halves. The truth is the untapped
 program on that core, against the model in PyTorch; it is right from 30 dB on. Run `ettap setup arm`
 first. A run resumes from RESULTS.
+
+As they are, none of them comes to harm. With --faint, one seeded layer's weights are divided by a
+power of two from 2⁴ to 2¹², and its result is multiplied by it, so that some do.
 """
 
 import argparse
+import random
 import re
 import tempfile
 from collections import Counter
@@ -14,6 +18,7 @@ from pathlib import Path
 
 import torch
 from executorch.exir import to_edge_transform_and_lower
+from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import ettap
@@ -27,9 +32,21 @@ CORE = "cortex-a76"
 _FP16 = next(setting for setting in SETTINGS[0] if setting.precision == "fp16")
 
 
+def _with_a_faint_layer(model: nn.Module, seed: str) -> None:
+    draw = random.Random(seed)
+    layers = [each for each in model.modules() if isinstance(each, nn.Linear | nn.Conv2d)]
+    if layers:
+        layer, factor = draw.choice(layers), 2.0 ** draw.randint(4, 12)
+        for parameter in layer.parameters():
+            parameter /= factor
+        layer.register_forward_hook(lambda _, inputs, result: result * factor)
+
+
 @torch.no_grad()
-def compared(architecture: str) -> results.Entry:
+def compared(architecture: str, is_faint: bool) -> results.Entry:
     model, inputs = Program(architecture, _FP16).model()
+    if is_faint:
+        _with_a_faint_layer(model, architecture)
     exported = exported_model(model, inputs).exported
     with tempfile.TemporaryDirectory() as folder:
         with ettap.capture() as captured:
@@ -67,14 +84,17 @@ def main() -> None:
     parser.add_argument("results", type=Path, metavar="RESULTS")
     parser.add_argument("--half", choices=HALVES, required=True)
     parser.add_argument("--match", default="", metavar="REGEX")
+    parser.add_argument("--faint", action="store_true")
     options = parser.parse_args()
     be_quiet()
     torch.set_num_threads(1)
     names = [name for name in architectures.ARCHITECTURES if half_of(name) == options.half]
     names = [name for name in names if re.search(options.match, name)]
-    results.fill(options.results, {(n, CORE): partial(compared, n) for n in names}, 600)
+    tool = "faint" if options.faint else CORE
+    jobs = {(name, tool): partial(compared, name, options.faint) for name in names}
+    results.fill(options.results, jobs, 600)
     entries = results.read(options.results)
-    summarize({name: entries[name, CORE] for name in names})
+    summarize({name: entries[name, tool] for name in names})
 
 
 if __name__ == "__main__":
