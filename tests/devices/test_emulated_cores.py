@@ -126,6 +126,12 @@ def test_batch_norms_with_dead_channels_raise_no_alarm():
     assert ettap.diagnose(*in_fp16(model, inputs), device="cortex-a76").verdict == "healthy"
 
 
+def test_a_flush_inside_an_activation_is_no_fault_of_the_backend():
+    x = torch.linspace(-0.02, 0.02, 1024).half().reshape(4, 256)
+
+    assert_healthy(ettap.diagnose(nn.Sequential(nn.Hardswish()).eval(), (x,), device="cortex-a76"))
+
+
 def test_a_stored_run_keeps_the_core_and_its_arithmetic(tmp_path):
     program = lower_tapped(*(case := faint()))
     with pytest.warns(ettap.EttapWarning, match="fp16"):

@@ -119,6 +119,8 @@ class Perturbation:
         """It makes no Inf, which would explain any value. Those are judged by their cause."""
         flushed = self._rounding.evaluate_flushing(node, inputs)
         flushed = pytree.tree_map(lambda new, old: new.where(new.isfinite(), old), flushed, result)
+        if is_approximated(node):
+            return self._moved(flushed, constants.FP16_TINY * constants.INNER_FLUSH)
         if terms == 1 or not isinstance(flushed, Tensor):
             return flushed
         # A sum's random walk comes near zero about √n times, and is flushed there.
