@@ -13,7 +13,7 @@ from torch import nn
 import ettap
 from benchmarks.faults import Fault, planted
 from ettap.targets.emulator import CORES, QEMU, RUNNER, EmulatedCore, emulator_folder
-from tests.support.half_precision import faint, faint_divisor, long_sum
+from tests.support.half_precision import faint, faint_divisor, faint_under_a_bias, long_sum
 from tests.support.lowering import lower, lower_tapped
 from tests.support.nets import mlp, residual, transformer_block
 from tests.support.reports import assert_healthy, named
@@ -87,6 +87,12 @@ def test_a_harmful_flush_is_precision_and_the_scale_that_is_advised_cures_it():
     factor = int(re.search(r"up by a factor of (\d+)", report.culprits[0].advice)[1])
     torch.manual_seed(0)
     assert_healthy(ettap.diagnose(*faint(factor), device="cortex-a76"))
+
+
+def test_a_small_flush_that_is_magnified_is_precision():
+    report = ettap.diagnose(*faint_under_a_bias(), device="cortex-a76")
+
+    assert named(report) == [("quiet", "precision")] and report.culprits[0].local_sqnr > 34
 
 
 def test_a_flushed_divisor_is_precision():

@@ -10,7 +10,7 @@ from executorch.runtime import Runtime
 from torch import nn
 
 import ettap
-from tests.support.half_precision import faint, long_sum
+from tests.support.half_precision import faint, faint_under_a_bias, long_sum
 from tests.support.reports import assert_healthy, named
 
 pytestmark = pytest.mark.skipif(
@@ -25,6 +25,7 @@ pytestmark = pytest.mark.skipif(
         (long_sum, "^wide.* would overflow fp16.* down by a factor of 2\\."),
         (lambda: long_sum(150.0, as_convolution=True), "^wide.* down by a factor of 8\\."),
         (faint, "^quiet.* flushed to zero.* up by a factor of"),
+        (faint_under_a_bias, "^quiet.* flushed to zero"),
     ],
 )
 def test_what_would_harm_the_outputs_on_arm_is_doubted(case, said):

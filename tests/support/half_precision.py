@@ -24,6 +24,15 @@ def faint(scale=1, *, beside=0.0):
     return model.half(), (torch.randn(8, 16).half(),)
 
 
+def faint_under_a_bias():
+    """Beside its bias `quiet` loses only 1%, but the next step takes that bias away."""
+    quiet = nn.Linear(16, 16)
+    quiet.weight.data *= 1e-3
+    quiet.bias.data[:] = 2**-7
+    model = Function(lambda s, x: (s.quiet(x) - 2**-7) * 1000, quiet=quiet)
+    return model.half(), (torch.randn(8, 16).half(),)
+
+
 def faint_divisor():
     model = Function(lambda s, x: s.first(x * 1e-2) / (x.abs() * 1e-2 * 1e-3 + 1e-5))
     model.first = nn.Linear(16, 16, bias=False)

@@ -205,7 +205,8 @@ def _is_a_harmful_rounding(item: Measurement, run: Run, only_rounds: bool) -> bo
     """Whether the target's arithmetic explains its error, and the outputs suffer from it."""
     if item.cancels:  # The errors that it magnifies have to be mere roundings.
         return only_rounds and run.distance < run.near_db and _is_main_source(item, run, math.inf)
-    is_lossy = status_of(item, run) == "imprecise" and not (item.is_doubtful or item.fed_garbage)
+    is_lossy = status_of(item, run) == "imprecise" or item.scale_by > 0
+    is_lossy &= not (item.is_doubtful or item.fed_garbage or item.reads_unverified_input)
     return is_lossy and _is_main_source(item, run, run.lossy_db)
 
 

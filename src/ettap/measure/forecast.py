@@ -14,7 +14,7 @@ from ettap.measure.half_range import doublings, halvings, reach
 from ettap.measure.layers import culprit_of
 from ettap.measure.outputs import worst_sqnr
 from ettap.measure.run import MeasuredRun
-from ettap.noise.constants import FP16_TINY, LOSSY_DB, MAIN_SOURCE_DB
+from ettap.noise.constants import FP16_TINY, LEAST_FLUSH_DB, MAIN_SOURCE_DB
 from ettap.noise.flushing import evaluate_flushing
 from ettap.passes.graph.stretches import Stretch
 
@@ -36,7 +36,7 @@ def forecast(measured: MeasuredRun) -> Forecast | None:
     sqnr = _outputs_with(measured, measured.unlike_on_arm, on_arm)
     if not sqnr < (bar := min(run.lossy_db, run.outputs.sqnr - MAIN_SOURCE_DB)):
         return None
-    nodes = [node for node in local if local[node] < LOSSY_DB]
+    nodes = [node for node in local if local[node] < LEAST_FLUSH_DB]
     if not (nodes and _outputs_with(measured, set(nodes)) < bar):
         if sqnr >= run.near_db or not local:
             return None

@@ -10,12 +10,10 @@ from torch.fx import Node
 
 from ettap.eager.interpreter import HALF_DTYPES, Values, evaluate, interpret
 from ettap.eager.metrics import as_real, compare
-from ettap.noise.constants import FP16_MAX, FP16_TINY, MAIN_SOURCE_DB
+from ettap.noise.constants import FP16_MAX, FP16_TINY, LEAST_FLUSH_DB, MAIN_SOURCE_DB
 from ettap.noise.operators import is_plain_sum, terms_of
 from ettap.passes.graph.stretches import is_product
 
-_ENOUGH_DB = 46.0
-"""Half a percent: a quarter of the most that rounding may excuse."""
 _MOST_DOUBLINGS = 34
 """The least product of two fp16 numbers is that far below the least normal one."""
 
@@ -64,4 +62,4 @@ def doublings(flushing_below: Callable[[float], Tensor], sqnr: float) -> int:
 
     if not sqnr_after(0) <= sqnr + MAIN_SOURCE_DB:
         return 0
-    return bisect.bisect(range(_MOST_DOUBLINGS), _ENOUGH_DB, 1, key=sqnr_after)
+    return bisect.bisect(range(_MOST_DOUBLINGS), LEAST_FLUSH_DB, 1, key=sqnr_after)

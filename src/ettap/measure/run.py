@@ -249,6 +249,8 @@ def _with_harms(measured: MeasuredRun, bad_taps: Set[str]) -> MeasuredRun:
         return [node for node in measured.graph.operators if node.name in names]
 
     def is_large(item: Measurement) -> bool:
+        if item.scale_by > 0 and measured.run.outputs.sqnr < measured.run.lossy_db:
+            return True
         return item.is_doubtful or (item.is_lossy and (item.is_float or item.rounds_scales))
 
     unset = nodes(lambda m: m.unset_buffer is not None)

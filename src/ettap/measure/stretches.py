@@ -242,7 +242,8 @@ class StretchMeter:
             given = (peak(values[node]) for node in stretch.inputs if node in self.call.observed)
             if count := halvings(max([reach(own, values, with_sums=bool(item.makes)), *given])):
                 return replace(item, overflows=True, scale_by=-count)
-        may_be_flushed = item.makes or (item.is_lossy and not item.is_doubtful)
+        is_off = item.loss > 10 ** (-constants.LEAST_FLUSH_DB / 20)
+        may_be_flushed = item.makes or (is_off and not item.is_doubtful)
         if not (may_be_flushed and any(map(self.rounding.flushes, stretch.nodes))):
             return item
 

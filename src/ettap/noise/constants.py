@@ -71,6 +71,8 @@ HALF_LOG_ERROR, LARGEST_HALF_DIVISOR = 2**-7, 2**14
 """Vulkan allows that much in the log of 0.5 to 2, and bounds no division by a larger number."""
 FP16_TINY = 2.0**-14
 """The least normal fp16 number. Arm flushes what lies below it."""
+LEAST_FLUSH_DB = FORMATS["float16"].harmless_db
+"""A flush below this is more than a few roundings, and a later layer may magnify it."""
 INNER_FLUSH = 3
 """An activation may lose that many of those: hardswish multiplies x / 6 by about 3."""
 
