@@ -335,20 +335,20 @@ def notes(run: Run, proof: Proof) -> Iterator[str]:
             f"The tap on {bad[0]}{more} shows another value than the next layers used; "
             "it was checked through them."
         )
-    for finding in proof.findings:
-        item = finding.measurement
-        if finding.status == "imprecise" and item.unset_buffer:
-            yield (
-                f"The buffer {item.unset_buffer!r} does not start with its initial value, but no "
-                "output of these calls hangs on that."
-            )
-        elif finding.status == "imprecise" and not finding.is_culprit and not item.overflows:
+    imprecise = [f.measurement for f in proof.findings if f.status == "imprecise"]
+    if unset := list(dict.fromkeys(item.unset_buffer for item in imprecise if item.unset_buffer)):
+        more = f" The same goes for {len(unset) - 1} more." * (len(unset) > 1)
+        yield (
+            f"The buffer {unset[0]!r} does not start with its initial value, but no output of "
+            f"these calls hangs on that.{more}"
+        )
+    for finding in (f for f in proof.findings if f.status == "imprecise" and not f.is_culprit):
+        if not ((item := finding.measurement).overflows or item.unset_buffer):
             yield (
                 f"{_place(item)} loses {_share(item)} to "
                 f"{'flushing' if item.scale_by else 'rounding'}, but is not the main source of an "
                 "error that the outputs suffer from."
             )
-    imprecise = (f.measurement for f in proof.findings if f.status == "imprecise")
     if saturated := list(
         dict.fromkeys(
             _place(item) for item in imprecise if item.overflows and not item.unset_buffer
