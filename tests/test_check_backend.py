@@ -142,7 +142,9 @@ def test_doctor_gives_the_next_step(monkeypatch):
     result = CliRunner().invoke(app, ["doctor"])
 
     rows = [" ".join(line.split()) for line in result.stdout.splitlines()[2:]]
+    *rows, emulator = rows
     assert (result.exit_code, rows) == (0, ["xnnpack yes yes", "absent no no Install the SDK."])
+    assert emulator.startswith("--device arm yes no") and "`ettap setup arm`" in emulator
 
 
 def test_qnn_without_an_sdk_downloads_nothing(monkeypatch):

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 
 import ettap
@@ -16,7 +18,8 @@ from ettap.targets.emulator import CORES, QEMU, RUNNER, EmulatedCore, emulator_f
 from tests.support.half_precision import faint, faint_divisor, faint_under_a_bias, long_sum
 from tests.support.lowering import lower, lower_tapped
 from tests.support.nets import mlp, residual, transformer_block
-from tests.support.reports import assert_healthy, named
+from tests.support.random_graphs import lower_plainly, random_graphs, random_inputs
+from tests.support.reports import assert_healthy, is_doubted_only_for_arm, named
 from tests.test_cli import command
 from tests.test_docs import BLOCK, ROOT, commands_in, run_command, shows
 
@@ -123,6 +126,18 @@ def test_a_transformer_is_healthy_and_a_planted_fault_is_named_on_each_core(reci
 
     assert [each.verdict for each in healthy.cores] == ["healthy"] * 3, healthy
     assert (named(faulty), faulty.culprits[0].cores) == ([("up", "backend")], CORES)
+
+
+@given(model=random_graphs(), scale=st.sampled_from([1e-3, 0.03, 1]))
+def test_the_forecast_for_a_random_graph_is_what_the_core_does(model, scale):
+    model, inputs = in_fp16(model, [x * scale for x in random_inputs()])
+    lower_plainly(model, inputs)
+    options = {"check_fidelity": False, "repeat": 1}
+
+    here, there = (ettap.diagnose(model, inputs, device=d, **options) for d in (None, "cortex-a76"))
+
+    assert {kind for _, kind in named(there)} <= {"precision"}, there
+    assert is_doubted_only_for_arm(here) == (there.verdict == "faulty"), (here, there)
 
 
 def test_batch_norms_with_dead_channels_raise_no_alarm():

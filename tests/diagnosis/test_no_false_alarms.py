@@ -20,7 +20,7 @@ from ettap.targets import session
 from tests.support.lowering import quantized
 from tests.support.nets import Counter, Function, mlp, net
 from tests.support.random_graphs import RandomGraph, lower_plainly, random_graphs, random_inputs
-from tests.support.reports import assert_healthy, named
+from tests.support.reports import assert_healthy, is_doubted_only_for_arm, named
 from tests.support.zoo import Zoo
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("overlapped")]
@@ -46,7 +46,8 @@ def test_healthy_random_graphs(model, precision, scale):
     report = diagnose(model, inputs, quantize="int8" if precision == "int8" else None)
 
     is_finite = all(out.isfinite().all() for out in pytree.tree_leaves(model(*inputs)))
-    assert report.verdict == ("healthy" if is_finite else "inconclusive"), report
+    may_be_flushed = precision == "fp16" and scale < 0.01 and is_doubted_only_for_arm(report)
+    assert report.verdict == ("healthy" if is_finite and not may_be_flushed else "inconclusive")
 
 
 def test_a_quantized_value_and_its_copy_are_one_tap():
@@ -66,7 +67,12 @@ def test_a_healthy_transformer_layer(dtype):
 def test_many_operators_at_many_scales(dtype):
     calls = [((torch.randn(2, 4, 12, 16) * scale).to(dtype),) for scale in (1e-3, 0.1, 1, 8)]
 
-    assert_healthy(diagnose(Zoo().to(dtype).eval(), calls))
+    report = diagnose(Zoo().to(dtype).eval(), calls)
+
+    if dtype == torch.float16 and report.doubts:  # Arm would flush what `floor` is given.
+        assert is_doubted_only_for_arm(report) and "its floor" in report.doubts[0]
+    else:
+        assert_healthy(report)
 
 
 def test_the_tail_of_a_softmax_may_be_cut_off():

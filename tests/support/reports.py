@@ -38,3 +38,9 @@ def made_up_report(rows):
 
 def but_for_builds(report):
     return repr(asdict(replace(report, builds=0)))
+
+
+def is_doubted_only_for_arm(report):
+    """Whether every layer is right here, and all that is left is the forecast for a phone."""
+    is_right = not report.culprits and all(row.status == "ok" for row in report.rows)
+    return is_right and ["--device cortex-a76" in doubt for doubt in report.doubts] == [True]

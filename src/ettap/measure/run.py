@@ -212,7 +212,8 @@ def _with_the_outputs(
     # What is left to explain is a small error that has grown.
     found, influence = measured.measurements, measured.influence
     faults = (m for m in found if m.harm is not None and m.harm < run.lossy_db)
-    if any(not m.fed_garbage and (m.is_doubtful or m.is_lossy or m.scale_by) for m in faults):
+    sources = (m for m in faults if not m.fed_garbage)
+    if any(m.excess > 1 or m.is_lossy or m.overflows or m.scale_by for m in sources):
         return measured
     is_ruined = run.distance < near_db and not (is_quantized or has_fault)
     if is_ruined and (item := find_cancellation(influence, found, actual)):
