@@ -25,6 +25,8 @@ RUNNING, LOWERING = "executorch.runtime", "ettap.lowering.background"
 _START_UP = 600.0
 _LOG_LINES = 8
 _CHATTER = re.compile(r"^\s*$|cpuinfo|arg \d+ with type id")
+# With its weight cache, XNNPACK adds this to a failure to load, if another delegate had loaded.
+_AFTERMATH = re.compile(r"(; |^.*\] )delete_packed_data called before finalize_for_runtime", re.M)
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,7 @@ def warm_up(kind: str = RUNNING) -> None:
 
 def last_lines(log: Path) -> list[str]:
     text = log.read_text("utf-8", "replace") if log.exists() else ""
+    text = _AFTERMATH.sub("", text)
     return [line for line in text.splitlines() if not _CHATTER.search(line)][-_LOG_LINES:]
 
 
