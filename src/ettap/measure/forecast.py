@@ -53,7 +53,7 @@ def _on_arm(node: Node, values: Mapping[Node, Any], tiny: float = FP16_TINY) -> 
 
 
 def _outputs_with(measured: MeasuredRun, nodes: Set[Node], step: Any = _on_arm) -> float:
-    """The SQNR of the outputs and the buffers, with these nodes computed by `step`."""
+    """The SQNR of the outputs, with these nodes computed by `step`."""
 
     def visit(call: int, node: Node, values: Mapping[Node, Any]) -> Any:
         return (step if node in nodes else evaluate)(node, values)

@@ -86,10 +86,11 @@ def _not_installed(trials: Trials, failure: Failure) -> str:
         return ""
     libraries = " and ".join(sorted({spaces[name] for name in lacking}))
     who = "The runner" if trials.target.runner else "The installed runtime"
+    here = f", or list a build of the library for this machine in {LIBRARIES}"
     return (
         f"{who} does not have the kernel library for {libraries}, so it cannot load this program "
-        f"({', '.join(lacking)}). Pass a runner that is linked with that library, or list a build "
-        f"of the library for this machine in {LIBRARIES}."
+        f"({', '.join(lacking)}). Pass a runner that is linked with that library"
+        f"{'' if trials.target.device else here}."
     )
 
 
