@@ -6,6 +6,7 @@ import pytest
 
 import ettap
 from ettap.arm_setup import sources
+from ettap.arm_setup.install import Installation
 from ettap.targets import emulator
 from tests.support.nets import mlp
 from tests.test_cli import command
@@ -72,3 +73,17 @@ def test_a_failure_leaves_nothing_half_made(home, tmp_path, monkeypatch):
     assert result.stdout.startswith(f"Installing into {home}")
     assert result.exit_code == 2 and "No network." in result.stderr
     assert not any(home.iterdir())
+
+
+def test_force_installs_anew_and_tests_each_core(tmp_path, monkeypatch):
+    install(tmp_path, "micromamba", "exit 1")
+    (folder := emulator.emulator_folder()).mkdir()
+    (folder / emulator.QEMU).touch()
+    made = []
+    monkeypatch.setattr(Installation, "make", lambda plan, progress: made.append(plan.folder))
+    monkeypatch.setattr(emulator.EmulatedCore, "refusal", lambda core: "")
+
+    result = command("setup", "arm", "--force")
+
+    assert (result.exit_code, made) == (0, [folder])
+    assert result.stdout.count("it gives the known answers") == len(emulator.CORES)

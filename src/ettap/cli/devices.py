@@ -108,8 +108,8 @@ def setup(
         from ettap.arm_setup.install import Installation
         from ettap.targets.emulator import CORES, QEMU, EmulatedCore, emulator_folder
 
-        is_due = force or not ((folder := emulator_folder()) / QEMU).exists()
-        plan = Installation.planned() if is_due else None
+        folder = emulator_folder()
+        plan = Installation.planned() if force or not (folder / QEMU).exists() else None
     print(plan or f"It is installed in {folder}.", flush=True)
     with working(verbose) as progress:
         if plan:
