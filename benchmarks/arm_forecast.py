@@ -56,7 +56,6 @@ def compared(architecture: str, is_faint: bool) -> results.Entry:
         here, there = (ettap.diagnose(recording, inputs, device=each) for each in (None, CORE))
     entry: results.Entry = {"here": here.verdict, "there": there.verdict, "report": str(there)}
     entry["forecast"] = next((doubt for doubt in here.doubts if CORE in doubt), "")
-    entry["named"] = [c.module for c in there.culprits if c.kind == "precision"]
     if there.failure:
         return entry | {"truth": "crash"}
     actual = ettap.run(program, inputs, device=CORE)[-1]

@@ -11,7 +11,7 @@ from ettap.lowering.lowering import Lowering
 from ettap.model.exported import exported_model
 from ettap.model.quantize import quantized, scheme_of
 
-# A broken kernel is off by its whole signal, and a right one by a tenth of these shares or less.
+# The most error that passes, as a share of the signal. A broken kernel is off by about all of it.
 _FAMILIES = {"fp32": 1e-4, "fp16": 0.02, "int8": 0.1, "dynamic_int8": 0.1, "8da4w": 0.1}
 
 

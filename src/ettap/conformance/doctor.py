@@ -66,7 +66,7 @@ def examine_emulator() -> Iterator[Health]:
             EmulatedCore.trusted(core)
         except EttapError as error:
             steps[core] = str(error)
-    for device, step in (
-        steps if len({*steps.values()}) > 1 else {EVERY_CORE: steps[core]}
-    ).items():
+    if len(answers := set(steps.values())) == 1:
+        steps = {EVERY_CORE: answers.pop()}
+    for device, step in steps.items():
         yield Health(f"--device {device}", True, not step, step)

@@ -1,5 +1,6 @@
 """One report from those of several emulated cores. It is as bad as the worst of them."""
 
+import math
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import replace
 from typing import TypeVar
@@ -16,9 +17,8 @@ Item = TypeVar("Item")
 def worst_core(reports: Mapping[str, Report]) -> str:
     def badness(core: str) -> tuple[int, float]:
         report = reports[core]
-        return VERDICTS.index(report.verdict), float(
-            "inf"
-        ) if report.failure else -report.outputs.sqnr
+        sqnr = -math.inf if report.failure else report.outputs.sqnr
+        return VERDICTS.index(report.verdict), -sqnr
 
     return max(reports, key=badness)
 

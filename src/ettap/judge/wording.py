@@ -171,12 +171,11 @@ def on_arm(forecast: Forecast) -> str:
             "have small fp16 values flushed to zero" if forecast.scale_by > 0 else "overflow fp16"
         )
     harm = "are ruined" if forecast.sqnr == -math.inf else _state(forecast.sqnr)
+    cure = f"{_how_far(forecast.scale_by)} " if forecast.scale_by else ""
     return (
         f"{full_name(forecast.layer)} is right here, but on most Arm phones it would {what}. "
-        f"Worked out in PyTorch, the outputs there {harm}. "
-        + f"{_how_far(forecast.scale_by)} "
-        * bool(forecast.scale_by)
-        + "To settle it, run `ettap setup arm` once, and then `ettap diagnose` with "
+        f"Worked out in PyTorch, the outputs there {harm}. {cure}"
+        "To settle it, run `ettap setup arm` once, and then `ettap diagnose` with "
         "`--device cortex-a76`."
     )
 

@@ -21,21 +21,13 @@ from ettap.passes.graph.stretches import Stretch
 
 def forecast(measured: MeasuredRun) -> Forecast | None:
     """None if Arm's arithmetic would not harm the outputs, or if the run has shown what it does."""
-    if not measured.unlike_on_arm or measured.is_random:
+    if not measured.unlike_on_arm:
         return None
-    run, local = measured.run, dict[Node, float]()
-
-    def on_arm(node: Node, values: Mapping[Node, Any]) -> Any:
-        result = _on_arm(node, values)
-        if isinstance(result, Tensor):
-            sqnr = compare(reference=evaluate(node, values), actual=result).sqnr
-            local[node] = min(local.get(node, sqnr), sqnr)
-        return result
-
     # A model that magnifies every rounding is as far off here, which is no news.
-    sqnr = _outputs_with(measured, measured.unlike_on_arm, on_arm)
+    run, sqnr = measured.run, _outputs_with(measured, measured.unlike_on_arm)
     if not sqnr < (bar := min(run.lossy_db, run.outputs.sqnr - MAIN_SOURCE_DB)):
         return None
+    local = _local_errors(measured)
     nodes = [node for node in local if local[node] < LEAST_FLUSH_DB]
     if not (nodes and _outputs_with(measured, set(nodes)) < bar):
         if sqnr >= run.near_db or not local:
@@ -64,6 +56,21 @@ def _outputs_with(measured: MeasuredRun, nodes: Set[Node], step: Any = _on_arm) 
     except EttapError:  # The error has made a bad index.
         return float("-inf")
     return worst_sqnr(reference=expected.values, actual=actual)
+
+
+def _local_errors(measured: MeasuredRun) -> dict[Node, float]:
+    """Each node's own SQNR in Arm's arithmetic, in its worst call."""
+    local = dict[Node, float]()
+
+    def watched(node: Node, values: Mapping[Node, Any]) -> Any:
+        result = _on_arm(node, values)
+        if isinstance(result, Tensor):
+            sqnr = compare(reference=evaluate(node, values), actual=result).sqnr
+            local[node] = min(local.get(node, sqnr), sqnr)
+        return result
+
+    _outputs_with(measured, measured.unlike_on_arm, watched)
+    return local
 
 
 def _of_a_layer(measured: MeasuredRun, layer: Node, sqnr: float) -> Forecast:

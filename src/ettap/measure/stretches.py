@@ -133,9 +133,11 @@ class StretchMeter:
             ),
         )
         if is_half:
-            is_off = item.makes or where is not None or peak(actual) > FP16_MAX
-            item = replace(item, overflows=bool(is_off and inner.overflow))
-            item = self._with_its_range(item, stretch, values, actual)
+            if item.makes or where is not None or peak(actual) > FP16_MAX:
+                count = self._halvings(stretch, values, with_sums=bool(item.makes))
+                item = replace(item, overflows=bool(count or inner.overflow), scale_by=-count)
+            if not item.scale_by:
+                item = self._with_flushing(item, stretch, values, actual)
         if not item.is_doubtful and any(
             self.rounding.rounded_scales(n, values) for n in stretch.nodes
         ):
@@ -233,25 +235,26 @@ class StretchMeter:
         is_partitioned = self.authors.late_reads is not None
         return "fused" if is_partitioned and stretch.has_qdq_between_products else None
 
-    def _with_its_range(
+    def _halvings(self, stretch: Stretch, values: Values, *, with_sums: bool) -> int:
+        """How often its numbers must be halved to fit fp16."""
+        own = [node for node in stretch.nodes if node not in self.rounding.constants]
+        given = (peak(values[node]) for node in stretch.inputs if node in self.call.observed)
+        return halvings(max([reach(own, values, with_sums=with_sums), *given]))
+
+    def _with_flushing(
         self, item: Measurement, stretch: Stretch, values: Values, actual: Tensor
     ) -> Measurement:
-        """For fp16: whether its numbers are too large, or too small and flushed."""
-        if item.makes or item.is_doubtful or peak(actual) > FP16_MAX:
-            own = [node for node in stretch.nodes if node not in self.rounding.constants]
-            given = (peak(values[node]) for node in stretch.inputs if node in self.call.observed)
-            if count := halvings(max([reach(own, values, with_sums=bool(item.makes)), *given])):
-                return replace(item, overflows=True, scale_by=-count)
+        """With how far to scale up, if its error is that of fp16 numbers which were flushed."""
         is_off = item.loss > 10 ** (-constants.LEAST_FLUSH_DB / 20)
         may_be_flushed = item.makes or (is_off and not item.is_doubtful)
         if not (may_be_flushed and any(map(self.rounding.flushes, stretch.nodes))):
             return item
 
         def flushing_below(tiny: float) -> Tensor:
-            interpret(stretch.nodes, own := dict(values), partial(evaluate_flushing, tiny=tiny))
+            step = partial(self.rounding.evaluate_flushing, tiny=tiny)
+            interpret(stretch.nodes, own := dict(values), step)
             return torch.as_tensor(own[stretch.end])
 
-        evaluate_flushing = self.rounding.evaluate_flushing
         # A division by a flushed number makes Inf, but only where that number was.
         if item.makes and (flushing_below(FP16_TINY).isfinite() & ~actual.isfinite()).any():
             return item

@@ -108,7 +108,8 @@ class Report:
         return _COLUMNS + [f"{each.core}_{name}" for each in self.cores for name in _BY_CORE]
 
     def _records(self) -> list[dict[str, Any]]:
-        return [dict.fromkeys(self._columns()) | _flat(row) for row in self.rows]
+        empty = dict.fromkeys(self._columns())
+        return [empty | _flat(row) for row in self.rows]
 
     def to_html(self, path: StrPath) -> None:
         """One page, which needs no network."""

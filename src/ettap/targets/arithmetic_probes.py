@@ -13,6 +13,7 @@ from ettap._logs import logs_hidden
 from ettap.backends import backend_for
 from ettap.errors import RunError
 from ettap.passes.graph.nodes import all_operators
+from ettap.targets.emulator import COMMONEST
 from ettap.targets.results import HalfPrecision
 from ettap.targets.session import Session
 from ettap.targets.target import Target
@@ -31,8 +32,7 @@ def probed(target: Target, backend_ids: Iterable[str]) -> Target:
     ids = {i for i in backend_ids if backend_for(i).arithmetic([]).varies_by_processor}
     if target.cores:
         cores = {name: probed(core, ids) for name, core in target.cores}
-        own = next(core for core in cores.values() if core.runner is target.runner)
-        return replace(own, cores=tuple(cores.items()))
+        return replace(cores[COMMONEST], cores=tuple(cores.items()))
     asked = _probe if target.runner else _probe_here
     answers = {backend_id: asked(target, backend_id) for backend_id in ids - target.simulated}
     wide, keeping = (frozenset(i for i in answers if answers[i][part]) for part in (0, 1))
