@@ -267,6 +267,10 @@ class Backend:
     It may load libraries with `torch.ops.load_library`, or raise a `NoRuntimeError`."""
     app_options: Sequence[str] = ()
     """Its runtime's switches that are off in Python, and on in the builds for Android and iOS."""
+    runs_natively: bool = False
+    """Whether its runtime computes here as it does in an app, so that its times mean something."""
+    per_channel_switch: str = ""
+    """How its quantizer is asked for a scale for each channel of a weight."""
     has_steady_payload: bool = True
     """False if two lowerings of one graph give other bytes, as with a random identifier."""
     lowered_by: Sequence[str] | None = None

@@ -100,6 +100,7 @@ def _read_payload(lowered: Any) -> Payload:
 
 OPENVINO = Backend(
     name="openvino",
+    runs_natively=True,
     title="OpenVINO",
     backend_id="OpenvinoBackend",
     has_steady_payload=False,

@@ -100,6 +100,8 @@ XNNPACK = Backend(
         "8da4w": partial(quantizer, is_dynamic=True, weight_qmin=-8, weight_qmax=7),
     },
     read_payload=_read_payload,
+    runs_natively=True,
+    per_channel_switch="get_symmetric_quantization_config(is_per_channel=True)",
     finer="dynamic_int8",
     group_sizes={"8da4w": 32},
     app_options=("weight_cache_enabled",),

@@ -1,4 +1,4 @@
-"""Any PT2E quantizer, with another for some layers and given ranges for some values."""
+"""Any PT2E quantizer, with another recipe, another quantizer for some layers, or given ranges."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,6 +12,7 @@ from ettap.errors import EttapError
 from ettap.passes.annotations import mixed, put_on, taken_from
 from ettap.passes.excluding_quantizer import QuantizerWrapper
 from ettap.passes.graph.nodes import is_call
+from ettap.passes.recipe import OBSERVERS, Observer, with_recipe
 from ettap.passes.selectors import Predicate, Selector, as_selector
 
 __all__ = ["MixedQuantizer"]
@@ -21,6 +22,8 @@ class MixedQuantizer(QuantizerWrapper):
     """Quantize as `inner` does, with exceptions.
 
     Args:
+        per_channel: Give the weights of linear and convolution layers a scale for each channel.
+        observer: "minmax" or "histogram": what finds the ranges of 8-bit activations.
         finer: The quantizer for the `layers`, such as a dynamic one or one with 16 bits.
         ranges: By the name of a node: the least and the greatest value that its result is to hold,
             whatever calibration sees. Values that share its scale get that range too.
@@ -30,6 +33,8 @@ class MixedQuantizer(QuantizerWrapper):
         self,
         inner: Quantizer,
         *,
+        per_channel: bool = False,
+        observer: Observer | None = None,
         finer: Quantizer | None = None,
         layers: Selector | Predicate | None = None,
         ranges: Mapping[str, tuple[float, float]] | None = None,
@@ -37,6 +42,9 @@ class MixedQuantizer(QuantizerWrapper):
         super().__init__(inner)
         if (finer is None) != (layers is None):
             raise EttapError("MixedQuantizer takes finer= and layers= together.")
+        if observer not in (None, *OBSERVERS):
+            raise EttapError(f"observer= is {' or '.join(map(repr, OBSERVERS))}; got {observer!r}.")
+        self.per_channel, self.observer = per_channel, observer
         self.finer, self.ranges = finer, dict(ranges or {})
         self.layers = None if layers is None else as_selector(layers)
 
@@ -44,9 +52,9 @@ class MixedQuantizer(QuantizerWrapper):
         model = super().annotate(model)
         if unknown := self.ranges.keys() - {node.name for node in model.graph.nodes}:
             raise EttapError(f"There is no node {min(unknown)!r} to give a range. Check ranges=.")
+        own = with_recipe(taken_from(model), self.per_channel, self.observer)
         if self.finer is None or self.layers is None:
-            return model
-        own = taken_from(model)
+            return put_on(model, own)
         other = taken_from(self.finer.annotate(model) or model)
         chosen = self.layers.select(list(filter(is_call, model.graph.nodes))).nodes
         return put_on(model, mixed(own, other, chosen))

@@ -77,6 +77,7 @@ CORE_ML = Backend(
     read_payload=read_payload,
     simulator=_simulator,
     converter=settings.CONVERTER,
+    runs_natively=True,
     merges_outputs=True,
     has_etdump=False,
     has_steady_payload=False,

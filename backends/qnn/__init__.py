@@ -371,6 +371,7 @@ QNN = Backend(
     compiles_methods_together=True,
     script_set_up=_SCRIPT_SET_UP,
     finer="16a8w",
+    per_channel_switch="is_conv_per_channel=True and is_linear_per_channel=True",
     arithmetic=_arithmetic,
     folded_grid=lambda node: _grid(node.meta.get("quant_attrs")),
     reader_grid=lambda node, reader: _grid(node.meta.get("requantize", {}).get(reader.name)),

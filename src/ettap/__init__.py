@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from ettap.diagnosis.analyze import analyze
     from ettap.etrecord.comparator import comparator
     from ettap.etrecord.etrecord import save_etrecord
+    from ettap.model.quantize import stock_quantizer
     from ettap.partitioner_wrappers.configuring import configured
     from ettap.partitioner_wrappers.relowering import tap
     from ettap.partitioner_wrappers.restricting import ExcludingPartitioner, FlagBasedPartitioner
@@ -53,6 +54,7 @@ __all__ = [
     "repro",
     "run",
     "save_etrecord",
+    "stock_quantizer",
     "tap",
     "taps",
     "testing",
@@ -79,6 +81,7 @@ _HOMES = {
     "repro": "api",
     "run": "targets.api",
     "save_etrecord": "etrecord.etrecord",
+    "stock_quantizer": "model.quantize",
     "tap": "partitioner_wrappers.relowering",
 }
 

@@ -21,7 +21,8 @@ from ettap.diagnosis.methods import each_diagnosed, joined, on_the_worst_core
 from ettap.diagnosis.overlay import check_overlay, with_overlay
 from ettap.diagnosis.subgraphs import SubgraphExtractor
 from ettap.errors import CannotLowerError, EttapWarning
-from ettap.fixing.procedure import SearchOptions, fixed
+from ettap.fixing.procedure import checked_size, fixed
+from ettap.fixing.quantization_fix import SearchOptions
 from ettap.jobs.job import AnyInputs, Job, Options
 from ettap.jobs.opening import opened_job, with_own_build
 from ettap.jobs.to_files import lower_to_files
@@ -175,6 +176,7 @@ def fix(
     model: Model | Recording,
     inputs: AnyInputs = None,
     *,
+    max_size: int | str | None = None,
     executor: Any = None,
     workers: int | None = None,
     journal: StrPath | None = None,
@@ -187,8 +189,13 @@ def fix(
     backend gets wrong are kept off the delegate, the most harmful first if there is a score. The
     other arguments are those of `diagnose`, but for `shipped`, `device_outputs` and
     `check_fidelity`.
+
+    Args:
+        max_size: The most bytes that the program may take, such as "6MiB". A quantized model then
+            gets the mix that scores best within that; without a metric, by its outputs' SQNR.
     """
     means = {"executor": executor, "workers": workers, "journal": journal}
+    means["max_size"] = checked_size(max_size)
     with _opened(model, inputs, options, "fix", **means) as job:
         return fixed(job, SearchOptions(**means))
 

@@ -91,7 +91,7 @@ def _has_held_out_loop(request: Request) -> bool:
 def _searches_precisions(request: Request) -> bool:
     is_quantized = request.has("quantize", "recipe") or request.is_recorded
     can = request.command == "fix" and is_quantized and request.can_quantize_again
-    return can and (_has_target(request) or request.has("prompt", "text"))
+    return can and (_has_target(request) or request.has("prompt", "text", "max_size"))
 
 
 def _quantizes_nothing(request: Request) -> bool:
@@ -112,8 +112,9 @@ _DIAGNOSE = ("diagnose", "fix", "repro")
 _SEARCH = ("fix", "ablate")
 
 _OF_THE_SEARCH = (
-    "fix's search for a mix of precisions. That needs min_score=, max_drop= or a prompt, and a "
-    "model that ettap can quantize again: by quantize=, or as a watched export did after training."
+    "fix's search for a mix of precisions. That needs min_score=, max_drop=, max_size= or a "
+    "prompt, and a model that ettap can quantize again: by quantize=, or as a watched export did "
+    "after training."
 )
 _BY_THE_EXPORT = Void(
     lambda request: request.is_recorded,
@@ -316,7 +317,11 @@ OPTIONS = {
             f"is a pair, whose second scores held-out data only after {_OF_THE_SEARCH} Otherwise "
             "give one function.",
         ),
-        flag=Flag(str, "package.module:function that scores a callable which is the model."),
+        flag=Flag(
+            list[str],
+            "file.py:function that scores a callable which is the model. For fix, a second "
+            "--evaluate scores held-out data.",
+        ),
     ),
     "min_score": Option(
         (*_JUDGE, "analyze"),
@@ -333,6 +338,9 @@ OPTIONS = {
         _DIAGNOSE,
         _FOR_A_PROMPT,
         flag=Flag(float, "The most KL divergence that a language model may have. 0.5 by default."),
+    ),
+    "max_size": Option(
+        ("fix",), flag=Flag(str, "The most that the .pte may take, such as 6MiB. It scores best.")
     ),
     # Searches.
     "executor": Option(

@@ -48,7 +48,7 @@ def fix(
     with errors_reported(verbose):
         if html:
             found.after.to_html(html)
-        if (save or out) and found.after.verdict == "faulty" and not found.verified:
+        if (save or out) and found.has_failed:
             print("Nothing was written.")
         else:
             _write(
@@ -75,7 +75,7 @@ def _write(
     if save:
         found.save(save)
         words = line_of(["ettap", "apply", str(save), "--", *(command or ["COMMAND"])])
-        print(f"Wrote {save}. Next: {words}")
+        print(f"Wrote {save}. " + (f"Next: {words}" if found.code else "It changes nothing."))
     elif is_recorded and found.code:
         print("To leave the export as it is: add --save fix.json, and then use `ettap apply`.")
     if out:

@@ -15,6 +15,8 @@ from ettap.measure.forecast import forecast
 from ettap.measure.harm import ranked
 from ettap.measure.outputs import Results, score_of, unmet, worst_sqnr
 from ettap.measure.run import MeasuredRun
+from ettap.measure.scoring import Score
+from ettap.measure.summary import model_summary, program_summary
 from ettap.model.criteria import Criteria
 from ettap.noise.constants import LOSSY_DB
 from ettap.report.types import Culprit, Loss, OutputCheck
@@ -27,12 +29,13 @@ def with_criteria(
     float_model: ExportedProgram | None,
     model: tuple[str, Results],
     actual: Results,
-    score: float | None = None,
+    score: Score | None = None,
     language: LanguageProbe | None = None,
+    program: ExportedProgram | None = None,
 ) -> Evidence:
     """`model` is a name and its outputs in PyTorch; `actual` are those of what would ship.
 
-    `score` is on the user's own data, if there is any.
+    `score` is on the user's own data, if there is any. `program` is the model as exported.
     """
     against, expected = model
     sqnr, wanted = worst_sqnr(reference=expected, actual=actual), expected
@@ -61,7 +64,7 @@ def with_criteria(
         if not criteria.has_own_data:
             score = score_of(criteria, measured.graph, reference=wanted, actual=actual)
         problems = tuple(unmet(criteria, score, reference=expected, actual=actual))
-        is_a_loss = criteria.fails(score)
+        is_a_loss = score is not None and criteria.fails(score.value)
         if language:
             evidence = replace(evidence, language=(predicted := language.measured(losses)))
             problems += (too_far := by_tokens.problems(predicted))
@@ -79,7 +82,13 @@ def with_criteria(
             )
         evidence = evidence.with_(Comparison("criteria", sqnr, problems, suspects=suspects))
         evidence = replace(evidence, forecast=None if culprits else forecast(measured))
-    return replace(evidence, outputs=OutputCheck(sqnr, score=score, against=against))
+        own_model = float_model or program or measured.graph.program
+        summary = model_summary(own_model, measured.expected.calls, wanted)
+        evidence = replace(evidence, model=summary)
+    outputs = OutputCheck(sqnr, against=against)
+    if score:
+        outputs = replace(outputs, score=score.value, score_error=score.error, metric=criteria.name)
+    return replace(evidence, outputs=outputs, program=program_summary(measured))
 
 
 def _with_bars(evidence: Evidence, **bars: Any) -> Evidence:

@@ -85,7 +85,9 @@ def _narrowed(culprit: Culprit, part: FailingSubgraph) -> Culprit:
 def _described(culprit: Culprit, origin: _Origin | None, job: Job, crashes: bool) -> Culprit:
     if origin is None:
         return culprit
-    who, culprit = f"{job.lowering.backend.title}'s converter", replace(culprit, advice="")
+    who = f"{job.lowering.backend.title}'s converter"
+    if culprit.kind != "precision" or origin.is_translation or origin.passes:
+        culprit = replace(culprit, advice="")
     if not (origin.is_translation or origin.passes):
         problem = culprit.problem if crashes else in_narrow_floats(culprit, who)
         return with_advice(replace(culprit, kind="precision", computed_by=who, problem=problem))

@@ -23,6 +23,7 @@ from ettap.eager.interpreter import Interpreter
 from ettap.errors import CannotLowerError, RunError, StageError, first_line
 from ettap.etrecord.facts import LoweredProgram, changed_operators, facts_of
 from ettap.etrecord.inputs import misplaced, slots_of_graph
+from ettap.etrecord.pte import size_of
 from ettap.jobs.builder import Build, Builder
 from ettap.jobs.job import Job, Method
 from ettap.judge.verdict import combined, judge
@@ -34,6 +35,7 @@ from ettap.measure.passes import measure_passes
 from ettap.measure.quantizer import measure_quantizer
 from ettap.measure.repeats import first_difference, initial_state
 from ettap.measure.run import MeasuredRun
+from ettap.measure.scoring import Score
 from ettap.model.exported import ExportedModel
 from ettap.model.schemes import Pt2eScheme
 from ettap.noise.constants import BLOWN_UP_DB
@@ -114,17 +116,20 @@ def _examined(builder: Builder) -> Diagnosis:
     score = _on_own_data(debugger, build, measured) if job.criteria.has_own_data else None
     evidence = _with_the_graphs(ran, debugger, build, score)
     evidence = with_shipped(evidence, debugger, measured)
+    if evidence.program and any(each.check == "untapped" for each in evidence.comparisons):
+        size = size_of(builder.untapped)
+        evidence = replace(evidence, program=replace(evidence.program, size=size))
     notes = (*build.tapped.notices, *evidence.notes)
     report = combined({name: judge(replace(evidence, notes=notes))}, builder.builds, job.notes)
     untapped = None if report.fidelity == "unchecked" else builder.untapped
     return Diagnosis(report, {name: measured}, untapped, builder)
 
 
-def _on_own_data(debugger: MethodDebugger, build: Build, measured: MeasuredRun) -> float:
+def _on_own_data(debugger: MethodDebugger, build: Build, measured: MeasuredRun) -> Score:
     job = debugger.job
     job.progress("Scoring the lowered program")
     with on_the_target(job, debugger.method, debugger.shipping(build), measured.graph) as start:
-        return scorer_of(job, debugger.method).score(start).value
+        return scorer_of(job, debugger.method).score(start)
 
 
 def _planned(job: Job, method: Method) -> dict[Check, int]:
@@ -342,7 +347,7 @@ def _input_layout(method: Method, probe: MeasuredBuild) -> tuple[list[Comparison
 
 
 def _with_the_graphs(
-    ran: _ProgramEvidence, debugger: MethodDebugger, build: Build, score: float | None
+    ran: _ProgramEvidence, debugger: MethodDebugger, build: Build, score: Score | None
 ) -> Evidence:
     """Hold each graph against the one before it, and the outputs against the earliest."""
     evidence, measured, actual, language = ran.evidence, ran.measured, ran.actual, None
@@ -373,10 +378,8 @@ def _with_the_graphs(
         evidence = replace(evidence, text=method.prompt.continued(actual))
         if cause := method.prompt.cause:
             evidence = evidence.with_(Comparison("state", float("nan"), cause=cause))
-    model = against, expected
-    return with_criteria(
-        evidence, measured, job.criteria, method.float_model, model, actual, score, language
-    )
+    sides = method.float_model, (against, expected), actual
+    return with_criteria(evidence, measured, job.criteria, *sides, score, language, given.exported)
 
 
 def _with_the_quantizer(evidence: Evidence, scheme: Pt2eScheme, subject: ExportedModel) -> Evidence:

@@ -68,9 +68,11 @@ def written_data(
 
 
 def size_of(program: Program) -> int:
+    """In bytes, with the weights that it keeps in a .ptd."""
     sizes: list[int] = []
     write_pte(program, SimpleNamespace(write=lambda chunk: sizes.append(len(chunk))))
-    return sum(sizes)
+    with scratch() as folder:
+        return sum(sizes) + (data.stat().st_size if (data := written_data(program, folder)) else 0)
 
 
 def fingerprint(program: Program) -> str:

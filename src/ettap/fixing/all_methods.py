@@ -7,6 +7,7 @@ from ettap.diagnosis.in_turn import with_methods_in_turn
 from ettap.diagnosis.methods import joined_report, with_own_failure
 from ettap.errors import StageError
 from ettap.etrecord.facts import LoweredProgram
+from ettap.etrecord.pte import size_of
 from ettap.fixing.backend_fix import MendedMethod, not_built
 from ettap.jobs.job import Job
 from ettap.judge.mended import with_failed_check
@@ -14,6 +15,7 @@ from ettap.lowering.lowering import whole_program
 from ettap.measure.outputs import same_results
 from ettap.model.mending import digest_of_program
 from ettap.report.fix import Cost, Fix
+from ettap.report.fix_file import Recipe
 from ettap.report.report import Report
 from ettap.targets.session import Session
 
@@ -26,6 +28,7 @@ _GATHERED = (
     "in_fp32",
     "without_passes",
     "finer",
+    "scalings",
     "curve",
     "advice",
 )
@@ -35,6 +38,8 @@ def whole_fix(job: Job, mended: list[MendedMethod]) -> Fix:
     fix = _with_shared_state(job, mended, _with_one_program(job, mended))
     is_changed = fix._file.methods or fix._file.mixes
     digest = digest_of_program(fix.program) if fix.verified and is_changed and fix.program else ""
+    if is_changed and fix.program and fix.cost_after:  # That of all methods together.
+        fix = replace(fix, cost_after=replace(fix.cost_after, size=size_of(fix.program)))
     return replace(fix, _file=replace(fix._file, verified=fix.verified, program=digest))
 
 
@@ -84,7 +89,8 @@ def _with_one_program(job: Job, mended: list[MendedMethod]) -> Fix:
 
 
 def _spoiled(fix: Fix, after: Report) -> Fix:
-    return replace(fix, verified=False, after=after, program=None)
+    why = fix.stopped if not fix.verified else "Each method is right alone, and the whole is not."
+    return replace(fix, verified=False, after=after, program=None, stopped=why)
 
 
 def _listed(partitioner: Any) -> list[Any]:
@@ -116,6 +122,8 @@ def _joined(job: Job, parts: list[tuple[Job, Fix]]) -> Fix:
         after=joined_report(replace(job, builds=0), [(part, fix.after) for part, fix in parts]),
         cost_before=_summed([fix.cost_before for fix in each]),
         cost_after=_summed([fix.cost_after for fix in each]),
+        stopped=next(filter(None, (fix.stopped for fix in each if not fix.verified)), ""),
+        recipe=next((fix.recipe for fix in each if fix.recipe != Recipe()), Recipe()),
         compression=next(filter(None, (fix.compression for fix in each)), None),
         cpu_only=any(fix.cpu_only for fix in each),
         program=each[0].program if all(fix.program for fix in each) else None,
@@ -133,5 +141,7 @@ def _summed(costs: list[Cost | None]) -> Cost | None:
     return Cost(
         sum(c.delegates for c in known),
         sum(times) if len(times) == len(known) else None,
-        sum(c.size for c in known),
+        max(c.size for c in known),
+        sum(c.delegated for c in known),
+        sum(c.layers for c in known),
     )

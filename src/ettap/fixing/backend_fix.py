@@ -1,8 +1,10 @@
 """The fix for a backend's faults: the fewest nodes off the delegate, and the check of that."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from torch.fx import Node
 
@@ -12,24 +14,25 @@ from ettap.diagnosis.subgraphs import smallest_failing_part
 from ettap.eager.interpreter import Interpreter
 from ettap.errors import EttapError
 from ettap.etrecord.facts import LoweredProgram
-from ettap.etrecord.plans import plan_of
-from ettap.etrecord.pte import size_of
+from ettap.fixing.cost import cost_of
 from ettap.fixing.remedies import Plan, Remedy, narrower, remedies_for
 from ettap.jobs.job import Job
 from ettap.judge.failure import FailureEvidence, judge_failure
 from ettap.measure.evidence import Run
+from ettap.measure.overflow_regions import Region, overflow_regions
+from ettap.measure.run import MeasuredRun
 from ettap.model.mending import classes_of, digest_of_graph
 from ettap.partitioner_wrappers.configuring import converter_of
 from ettap.passes.graph.nodes import all_operators, module_of
 from ettap.passes.graph.units import Unit
+from ettap.passes.restore_quantization import edge_name
 from ettap.report.fix import Cost, Fix
 from ettap.report.fix_file import Change, FixFile, MethodFix
 from ettap.report.report import Report
+from ettap.report.words import decibels
 from ettap.search.ablate import delegable_units, trials_of
-from ettap.targets.session import Session
 
 _MOST_ROUNDS = 8
-_TIMED_CALLS = 10
 
 
 @dataclass(frozen=True)
@@ -42,16 +45,26 @@ class _Attempt:
     """Untapped."""
     graph: Interpreter | None = None
     run: Run | None = None
+    regions: Sequence[Region] = ()
     is_blocked: bool = False
     """Whether ettap could not diagnose it, so that nothing speaks for its remedies."""
 
     @staticmethod
     def of(job: Job, method: str, diagnosis: Diagnosis) -> "_Attempt":
-        measured = diagnosis.measured.get(method)
+        report, measured = diagnosis.report, diagnosis.measured.get(method)
         graph, run = (measured.graph, measured.run) if measured else (None, None)
-        return _Attempt(
-            diagnosis.report, cost_of(job, method, diagnosis), diagnosis.untapped, graph, run
-        )
+        runs = [measured, diagnosis.added.get(method, (None, None))[1]]
+        regions = next(filter(None, (_regions(report, each) for each in runs if each)), [])
+        return _Attempt(report, cost_of(job, diagnosis), diagnosis.untapped, graph, run, regions)
+
+
+def _regions(report: Report, measured: MeasuredRun) -> list[Region]:
+    """If a culprit has overflowed in this run."""
+    overflowing = {item.suspect.node for item in measured.measurements if item.overflows}
+    culprits = (c for c in report.culprits if c.is_delegated and c.node in overflowing)
+    names = {name for culprit in culprits for name in culprit.nodes}
+    nodes = [node for node in measured.graph.operators if edge_name(node) in names]
+    return overflow_regions(measured, nodes) if nodes else []
 
 
 @dataclass(frozen=True)
@@ -84,7 +97,8 @@ def fix_of_the_backend(
 
     kept_off = tuple(dict.fromkeys(map(module_of, plan.nodes)))
     needs: list[str] = []
-    for culprit in (r.culprit for r in chosen if r.culprit in diagnosis.report.culprits):
+    alone = (remedy.culprit for remedy in chosen if not remedy.regions)
+    for culprit in filter(diagnosis.report.culprits.__contains__, alone):
         if search.has_settings:  # The search of the converter has found them.
             needs += culprit.needs * bool(kept_off)
             continue
@@ -116,6 +130,8 @@ def fix_of_the_backend(
         cost_before=before.cost,
         cost_after=after.cost,
         in_fp32=tuple(dict.fromkeys(map(module_of, plan.in_fp32))),
+        scalings=tuple(filter(None, (each.scaling for r in chosen for each in r.regions))),
+        stopped=search.stopped,
         without_passes=plan.change.without_passes,
         cpu_only=plan.change.cpu_only,
         program=after.program if verified or after.report.verdict != "faulty" else None,
@@ -131,6 +147,7 @@ class _Search:
         self.ranking: list[tuple[str, float]] = []
         self._job, self._method, self.trials = job, method, trials_of(job, method)
         self.has_settings = any(map(converter_of, job.lowering.partitioners))
+        self.stopped, self._round = "", "With the cures of the other methods"
         self._attempts = {frozenset[Remedy](): first}
 
     @cached_property
@@ -143,13 +160,23 @@ class _Search:
 
     def attempt(self, remedies: list[Remedy]) -> _Attempt:
         if (key := frozenset(remedies)) not in self._attempts:
-            job = self.plan(remedies).applied_to(self._job)
+            options: Any = {**self._job.options, "progress": self._progress}
+            job = self.plan(remedies).applied_to(replace(self._job, options=options))
             try:
                 found = _Attempt.of(job, self._method, diagnosed(job))
             except EttapError as error:  # Portable kernels may lack what was kept off.
                 found = _Attempt(not_built("with this change", error), None, is_blocked=True)
             self._attempts[key] = found
         return self._attempts[key]
+
+    def _progress(self, step: str) -> None:
+        outputs = [attempt.report.outputs for attempt in self._attempts.values()]
+        scores = [each.score for each in outputs if each.score is not None]
+        sqnr = max((each.sqnr for each in outputs if not math.isnan(each.sqnr)), default=math.nan)
+        best = (
+            f"{max(scores):.4g}" if scores else "none runs" if math.isnan(sqnr) else decibels(sqnr)
+        )
+        self._job.progress(f"{self._round}; best so far: {best}. {step}")
 
     def is_met(self, report: Report) -> bool:
         """Whether the user has said what is good enough, and this is."""
@@ -169,12 +196,14 @@ class _Search:
     def enough(self) -> list[Remedy]:
         """One fault can hide another, so what is left is diagnosed again."""
         chosen: list[Remedy] = []
-        for _ in range(_MOST_ROUNDS):
-            report = self.attempt(chosen).report
+        for number in range(1, _MOST_ROUNDS + 1):
+            report, regions = self.attempt(chosen).report, self.attempt(chosen).regions
+            left = len(report.culprits)
+            self._round = f"Round {number} of at most {_MOST_ROUNDS}, with {left} culprit(s) left"
             if not self._is_enough(chosen) and (dearer := self._dearer(chosen, report)) != chosen:
                 chosen = dearer
                 continue
-            found = remedies_for(report, self._job.lowering.partitioners)
+            found = remedies_for(report, self._job.lowering.partitioners, regions)
             # The loss to compression is one for the whole model, whichever layer it is put down to.
             taken = [r for r in found if _is_a_loss(r) and any(map(_is_a_loss, chosen))]
             new = [remedy for remedy in found if remedy not in (*chosen, *taken)]
@@ -189,6 +218,11 @@ class _Search:
                 self.ranking = [(remedy.culprit.module, scores[remedy]) for remedy in new]
             while new and not self._is_enough(chosen):
                 chosen.append(new.pop(0))
+        else:
+            self.stopped = (
+                f"It makes at most {_MOST_ROUNDS} rounds, and each has brought out another fault. "
+                "`ettap ablate` looks for all that fail on the delegate."
+            )
         return chosen
 
     def _dearer(self, chosen: list[Remedy], report: Report) -> list[Remedy]:
@@ -206,7 +240,10 @@ class _Search:
     def pared_down(self, chosen: list[Remedy]) -> list[Remedy]:
         if not self._is_enough(chosen):
             return chosen
-        for remedy in list(chosen):
+        for index, remedy in enumerate(all_cures := list(chosen)):
+            self._round = (
+                f"It is mended; seeing if less will do, with {len(all_cures) - index} cure(s) left"
+            )
             others = [other for other in chosen if other is not remedy]
             units = self._graph[1] if remedy.is_by_node else []
             tries = [others] * bool(self.ranking) + [[*others, r] for r in narrower(remedy, units)]
@@ -223,16 +260,3 @@ def _loses_too_much(report: Report) -> bool:
     found = report.language
     is_over = found is not None and found.max_kl is not None and found.kl > found.max_kl
     return is_over or any(culprit.kind == "quantization" for culprit in report.culprits)
-
-
-def cost_of(job: Job, method: str, diagnosis: Diagnosis) -> Cost | None:
-    """Of the untapped program. A runner's time would be mostly that of starting it."""
-    if (program := diagnosis.untapped) is None:
-        return None
-    delegates = len(plan_of(program.executorch_program, method).delegates)
-    if job.target.runner or job.is_simulated:
-        return Cost(delegates, None, size_of(program))
-    subject = job.methods[method].subject
-    with Session(program, method, job.target, graph=subject.exported) as session:
-        runs = session.call(subject.calls[:1] * _TIMED_CALLS)
-    return Cost(delegates, min(run.seconds or 0.0 for run in runs), size_of(program))

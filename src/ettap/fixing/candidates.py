@@ -3,7 +3,7 @@
 import json
 import math
 import pickle
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -22,9 +22,10 @@ from ettap.search.outcome import Outcome
 
 _RUINED = 100.0
 """The harm of outputs that are not even numbers."""
+_BETWEEN_REPORTS = 16
 
 
-def rounders_of(sites: Sequence[QuantizationPoint]) -> dict[Spot, FakeQuantizer]:
+def rounders_of(sites: Collection[QuantizationPoint]) -> dict[Spot, FakeQuantizer]:
     return {spot: site.rounder for site in sites for spot in site.spots}
 
 
@@ -37,6 +38,7 @@ class CandidateEvaluator:
     probe: list[Call]
     """The few calls on which each site is tried alone."""
     journal: Journal
+    progress: Callable[[str], None]
     executor: Executor | None = None
     width: int = 1
     _harms: dict[QuantizationPoint, float] = field(default_factory=dict)
@@ -48,10 +50,19 @@ class CandidateEvaluator:
     def harms(self, sites: Sequence[QuantizationPoint]) -> list[float]:
         """The error that each makes in the outputs by itself, as a share of their energy."""
         new = [site for site in dict.fromkeys(sites) if site not in self._harms]
-        work = partial(_harm, self.layout.network, self.probe, self._expected)
-        tasks = [({f"{spot} {s.rounder}" for spot in s.spots}, rounders_of([s])) for s in new]
-        self._harms.update(zip(new, self._once(work, tasks), strict=True))
+        step = len(new) if self.executor else _BETWEEN_REPORTS
+        for start in range(0, len(new), step or 1):
+            if len(new) >= _BETWEEN_REPORTS:
+                self.progress(f"Trying each weight and activation alone: {len(new) - start} left")
+            some = new[start : start + step]
+            self._harms.update(zip(some, self.joint_harms([[s] for s in some]), strict=True))
         return [self._harms[site] for site in sites]
+
+    def joint_harms(self, groups: Sequence[Collection[QuantizationPoint]]) -> list[float]:
+        """The same of each group of sites together."""
+        work = partial(_harm, self.layout.network, self.probe, self._expected)
+        keys = ({f"{spot} {s.rounder}" for s in sites for spot in s.spots} for sites in groups)
+        return self._once(work, list(zip(keys, map(rounders_of, groups), strict=True)))
 
     def scores(self, choices: Sequence[PrecisionConfig], part: Part) -> list[Score]:
         work = partial(_score, self.layout.network, self.scorer, part)

@@ -35,6 +35,8 @@ def in_the_exporters_terms(job: Job, fix: Fix) -> Iterator[str]:
     exporter, backend = job.recorded.exporter, job.lowering.backend.name
     changes = {own.change for own in fix._file.methods.values()}
     loses = any(culprit.kind == "quantization" for culprit in fix.before.culprits)
+    if fix.recipe.per_channel and (switch := job.lowering.backend.per_channel_switch):
+        yield f"In {job.lowering.backend.title}'s own quantizer, per-channel weights are {switch}."
     if exporter == EXPORT_LLM:
         said = {_COMPRESSION.get(c.compression or "") for c in changes if c.is_only_compression}
         if len(changes) == 1 and (flag := next(iter(said), None)):

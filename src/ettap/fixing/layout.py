@@ -1,8 +1,10 @@
 """Where a mix of precisions rounds which values."""
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -17,11 +19,13 @@ from ettap.fixing.fake_quantization import (
     Spot,
 )
 from ettap.model.exported import private_copy
-from ettap.model.schemes import WeightScheme, in_8_bits
+from ettap.model.schemes import WeightScheme, group_size_of, in_8_bits, regrouped
 from ettap.passes.graph.nodes import is_call, module_of, op_name
-from ettap.report.fix_file import Mix, Place
+from ettap.report.fix_file import Mix, Place, Recipe
 
 Limits = tuple[float, float]
+_GROUP_SIZES = (128, 64, 32)
+"""XNNPACK takes none below 32."""
 
 
 @dataclass(frozen=True)
@@ -31,13 +35,23 @@ class PrecisionConfig:
     in_float: frozenset[str] = frozenset()
     finer: frozenset[str] = frozenset()
     ranges: frozenset[tuple[str, Limits]] = frozenset()
+    recipe: Recipe = Recipe()  # noqa: RUF009
 
     def with_float(self, layers: frozenset[str]) -> "PrecisionConfig":
         return replace(self, in_float=self.in_float | layers, finer=self.finer - layers)
 
     def words(self) -> set[str]:
-        parts = (("float", self.in_float), ("finer", self.finer), ("range", self.ranges))
-        return {f"{how} {each}" for how, chosen in parts for each in chosen}
+        parts = {"float": self.in_float, "finer": self.finer, "range": self.ranges}
+        words = {f"{how} {each}" for how, chosen in parts.items() for each in chosen}
+        return words | {f"{name} {value}" for name, value in self.switches.items()}
+
+    @property
+    def switches(self) -> dict[str, Any]:
+        """The fields of its recipe that are set."""
+        return {name: value for name, value in vars(self.recipe).items() if value}
+
+    def switched(self, **fields: Any) -> "PrecisionConfig":
+        return replace(self, recipe=replace(self.recipe, **fields))
 
 
 @dataclass(frozen=True)
@@ -67,6 +81,10 @@ class QuantizationLayout(ABC):
     @abstractmethod
     def mix(self, choice: PrecisionConfig) -> Mix: ...
 
+    @abstractmethod
+    def switches(self) -> list[dict[str, Any]]:
+        """The changes to the recipe that would alter something, in the order to try them."""
+
     def ranges_for(self, group: tuple[str, ...]) -> Sequence[Limits]:
         """Those that are worth a try."""
         return ()
@@ -95,7 +113,7 @@ class WeightLayout(QuantizationLayout):
             module, {s for pair in self._spots.values() for x in pair for s in x}
         )
         self.layers = {name: name for name in self._spots if name}
-        self._weights: dict[tuple[str, bool], tuple[QuantizedWeight, bool]] = {}
+        self._weight = cache(self._new_weight)
         self.can_be_finer = frozenset(
             name
             for name in self.layers
@@ -105,20 +123,28 @@ class WeightLayout(QuantizationLayout):
 
     def sites(self, choice: PrecisionConfig) -> list[QuantizationPoint]:
         left = (name for name in self._spots if name not in choice.in_float)
-        return [site for name in left for site in self._of_layer(name, name in choice.finer)]
+        return [site for name in left for site in self._of_layer(name, choice)]
 
-    def _of_layer(self, name: str, is_finer: bool) -> Iterator[QuantizationPoint]:
-        if (name, is_finer) not in self._weights:
-            weight: Any = self._scheme.weights[name]
-            if is_finer:
-                weight = in_8_bits(private_copy(self._scheme.module.get_submodule(name))).weight
-            scales = getattr(weight, "scale", torch.empty(0)).numel()
-            constant = QuantizedWeight(
-                weight.dequantize(), weight.numel() * _bits(weight) // 8 + 2 * scales
-            )
-            is_dynamic = bool(getattr(weight, "activation_quantization", None))
-            self._weights[name, is_finer] = constant, is_dynamic
-        (constant, is_dynamic), (weights, inputs) = self._weights[name, is_finer], self._spots[name]
+    def switches(self) -> list[dict[str, Any]]:
+        layers = (
+            (self._scheme.module.get_submodule(n), w) for n, w in self._scheme.weights.items()
+        )
+        largest = max(itertools.starmap(group_size_of, layers))
+        return [{"group_size": size} for size in _GROUP_SIZES if size < largest]
+
+    def _new_weight(self, name: str, is_finer: bool, group_size: int | None) -> tuple[Any, bool]:
+        """And whether its layer quantizes its input."""
+        layer = self._scheme.module.get_submodule(name)
+        weight: Any = regrouped(layer, self._scheme.weights[name], group_size)
+        weight = in_8_bits(private_copy(layer)).weight if is_finer else weight
+        scales = getattr(weight, "scale", torch.empty(0)).numel()
+        size = weight.numel() * _bits(weight) // 8 + 2 * scales
+        is_dynamic = bool(getattr(weight, "activation_quantization", None))
+        return QuantizedWeight(weight.dequantize(), size), is_dynamic
+
+    def _of_layer(self, name: str, choice: PrecisionConfig) -> Iterator[QuantizationPoint]:
+        how = (True, None) if name in choice.finer else (False, choice.recipe.group_size)
+        (constant, is_dynamic), (weights, inputs) = self._weight(name, *how), self._spots[name]
         owners = frozenset({name} & self.layers.keys())
         yield QuantizationPoint(frozenset(weights), constant, owners)
         if is_dynamic and inputs:
@@ -128,7 +154,7 @@ class WeightLayout(QuantizationLayout):
         def places(layers: frozenset[str]) -> tuple[Place, ...]:
             return tuple(Place(name) for name in self.layers if name in layers)
 
-        return Mix(places(choice.in_float), places(choice.finer))
+        return Mix(places(choice.in_float), places(choice.finer), recipe=choice.recipe)
 
 
 def _bits(weight: Any) -> int:

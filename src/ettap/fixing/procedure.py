@@ -1,67 +1,72 @@
-"""`fix`: first the quantization, by a search in PyTorch, and then the backend's own faults."""
+"""`fix`: each method's quantization and backend faults, and then the whole program."""
 
-import contextlib
-import hashlib
-import itertools
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
+import pydantic
 
-from ettap._files import StrPath
-from ettap.diagnosis.accuracy import language_scorer_of, on_the_target, scorer_of
-from ettap.diagnosis.methods import diagnosed, each_diagnosed
+from ettap.diagnosis.methods import each_diagnosed
 from ettap.diagnosis.procedure import Diagnosis
-from ettap.etrecord.inputs import Call
+from ettap.errors import EttapError
 from ettap.fixing.all_methods import whole_fix
-from ettap.fixing.backend_fix import MendedMethod, cost_of, fix_of_the_backend
-from ettap.fixing.candidates import CandidateEvaluator, rounders_of
+from ettap.fixing.backend_fix import MendedMethod, fix_of_the_backend
 from ettap.fixing.exporters import in_the_exporters_terms
-from ettap.fixing.layout import PrecisionConfig, QuantizationLayout, WeightLayout
-from ettap.fixing.pasted_code import lines_for
-from ettap.fixing.precision_search import PrecisionSearch
-from ettap.fixing.pt2e_layout import Pt2eLayout
+from ettap.fixing.quantization_fix import SearchOptions, fix_of_a_method
 from ettap.jobs.job import Job
-from ettap.judge import language
 from ettap.judge.mended import with_failed_check
-from ettap.measure.scoring import Part, Run, Scorer
-from ettap.model.quantize import quantized
-from ettap.model.schemes import Pt2eScheme, with_mix
 from ettap.report.fix import Fix
-from ettap.search.journal import SearchDigests
-from ettap.search.schedule import checked_executor, kept_journal
-from ettap.targets.raw import digest_of
+from ettap.report.words import in_units
+from ettap.search.schedule import checked_executor
 
-_ENOUGH_TO_HOLD_BACK = 30
-"""Calls."""
-_PROBE_ROWS = 8
-_MOST_LOWERINGS = 3
-_OTHER_SCALES = (
-    "No mix of precisions was searched for: on the calibration that ettap saw, the quantizer gives "
-    "other scales than the export has, so any mix would be of another model."
-)
-_ONE_TEXT = "No data was held back: the same text guided the search and checked it."
+_SMALLEST_PROGRAM = 512
+"""Bytes. A smaller budget lacks its unit."""
 
 
-@dataclass(frozen=True)
-class SearchOptions:
-    """Where a search's trials run, and where they are kept."""
-
-    executor: Any = None
-    workers: int | None = None
-    journal: StrPath | None = None
+def checked_size(size: Any) -> int | None:
+    """Bytes, from a number or from a text such as "6MiB" or "6.5 MB"."""
+    if size is None:
+        return None
+    try:
+        found = pydantic.TypeAdapter(pydantic.ByteSize).validate_python(size)
+    except (pydantic.ValidationError, OverflowError):
+        found = pydantic.ByteSize(0)
+    if found < _SMALLEST_PROGRAM or "," in str(size):
+        raise EttapError(
+            f"max_size is a number of bytes, or has a unit, as 6MiB or 6.5MB has; got {size!r}."
+        )
+    return int(found)
 
 
 def fixed(job: Job, means: SearchOptions) -> Fix:
     checked_executor(means.executor, means.workers)
     parts = each_diagnosed(job)
-    mended = [_of_one_method(part, first, means) for part, first in parts]
+    size = max(
+        (first.report.program.size or 0 for _, first in parts if first.report.program), default=0
+    )
+    room = (means.max_size - size) / len(parts) if means.max_size else math.inf
+    mended = [fix_of_a_method(part, first, means, room) for part, first in parts]
     if job.lowering.backend.compiles_methods_together:
         mended = _partitioned_alike(parts, mended)
     fix = whole_fix(job, mended)
-    return replace(fix, advice=(*fix.advice, *in_the_exporters_terms(job, fix)))
+    if means.max_size and fix.cost_after and fix.cost_after.size > means.max_size:
+        fix = _too_large(fix, fix.cost_after.size, means.max_size, was_so=room < 0)
+    advice = tuple(in_the_exporters_terms(job, fix))
+    return replace(fix, code="" if fix.has_failed else fix.code, advice=advice)
+
+
+def _too_large(fix: Fix, size: int, most: int, *, was_so: bool) -> Fix:
+    finding = f"The program takes {in_units(size)}, and max_size is {in_units(most)}."
+    why = "The least change that ettap found makes it too large."
+    if was_so:
+        why = "It is too large as it is, and a cure only adds bytes. Quantize it, or to fewer bits."
+    return replace(
+        fix,
+        verified=False,
+        after=with_failed_check(fix.after, finding),
+        program=None,
+        stopped=why if fix.verified else f"{finding} {why}",
+    )
 
 
 def _partitioned_alike(
@@ -75,185 +80,3 @@ def _partitioned_alike(
         else fix_of_the_backend(job, first, remedies)
         for (job, first), own in zip(parts, mended, strict=True)
     ]
-
-
-def _of_one_method(job: Job, first: Diagnosis, means: SearchOptions) -> MendedMethod:
-    (name, method), predicted = job.only_method("fix"), first.report.language
-    misses_its_target = job.criteria.fails(first.report.outputs.score)
-    predicts_badly = bool(predicted and language.problems(predicted))
-    if not (method.scheme and first.measured and (misses_its_target or predicts_badly)):
-        return fix_of_the_backend(job, first)
-    if isinstance(method.scheme, Pt2eScheme) and not job.options.get("quantize"):
-        job.progress("Calibrating again")
-        if not method.scheme.reproduces(method.subject.exported):
-            plain = fix_of_the_backend(job, first)
-            return replace(plain, fix=replace(plain.fix, advice=(_OTHER_SCALES,)))
-    if misses_its_target:
-        scorer = scorer_of(job, name)
-        part, said = _split(scorer, has_state=bool(first.measured[name].graph.mutable))
-    else:
-        scorer, part, said = language_scorer_of(job, name), "all", _ONE_TEXT
-    with _bench(job, scorer, part, means) as bench:
-        search = PrecisionSearch(bench, part, job.progress)
-        choice, mended, lowerings = search.best(), None, 0
-        if choice == PrecisionConfig() and first.report.loss and first.report.loss.is_faithful:
-            choice = search.best(below=choice)  # It passes in PyTorch, but only just.
-        while choice is not None:
-            mended, lowerings = _lowered(job, first, bench.layout, choice), lowerings + 1
-            if part == "search":
-                mended = _on_held_back_data(mended, scorer, lowerings)
-            after = mended.fix.after
-            is_loss = (
-                after.verdict == "faulty" and after.loss and after.loss.is_faithful is not False
-            )
-            goes_on = is_loss and not mended.fix.verified and lowerings < _MOST_LOWERINGS
-            choice = search.best(below=choice) if goes_on else None
-    mended = mended or fix_of_the_backend(job, first)
-    curve, fix = tuple(search.curve), mended.fix
-    fix = replace(
-        fix,
-        curve=curve,
-        held_back=fix.held_back or said,
-        before=replace(first.report, curve=curve),
-        after=replace(fix.after, curve=curve),
-        cost_before=cost_of(job, name, first),
-    )
-    return replace(mended, fix=fix)
-
-
-def _split(scorer: Scorer, *, has_state: bool) -> tuple[Part, str]:
-    """Which data the search may see; and if that is all of it, why."""
-    if len(loops := scorer.criteria.evaluate) == 1:
-        return "all", (
-            "No data was held back: evaluate= both guided the search and checked it. Pass a pair, "
-            "whose second scores other data."
-        )
-    count = (
-        0 if loops else sum(1 for _ in itertools.islice(scorer.pieces("all"), _ENOUGH_TO_HOLD_BACK))
-    )
-    if loops or (count == _ENOUGH_TO_HOLD_BACK and not has_state):
-        return "search", ""
-    why = f"that takes {_ENOUGH_TO_HOLD_BACK} calls, and there are {count}"
-    why = "the calls are one sequence" if has_state else why
-    return "all", f"No data was held back: {why}. The score may be lower on other data."
-
-
-def _probe(scorer: Scorer, part: Part) -> list[Call]:
-    """The first few calls of the data that counts."""
-    calls: list[Call] = []
-
-    def is_enough() -> bool:
-        firsts = (
-            next((x for x in call if isinstance(x, Tensor) and x.dim()), [0]) for call in calls
-        )
-        return sum(map(len, firsts)) >= _PROBE_ROWS
-
-    def spying() -> Run:
-        run = scorer.reference()
-
-        def spy(given: list[Call]) -> Any:
-            for call in given:
-                calls.append(call)
-                if is_enough():
-                    raise _Enough
-            return run(given)
-
-        return spy
-
-    with contextlib.suppress(_Enough):
-        scorer.score(spying, part)
-    return calls or scorer.calls[:_PROBE_ROWS]
-
-
-class _Enough(BaseException):
-    """Stops the user's loop once it has given enough calls. No `except Exception` catches it."""
-
-
-@contextlib.contextmanager
-def _bench(
-    job: Job, scorer: Scorer, part: Part, means: SearchOptions
-) -> Iterator[CandidateEvaluator]:
-    method, probe = job.only_method("fix")[1], _probe(scorer, part)
-    is_its_own = job.options.get("reference") is None
-    assert method.scheme is not None
-    if isinstance(method.scheme, Pt2eScheme):
-        layout: QuantizationLayout = Pt2eLayout(method.scheme, probe)
-    else:
-        known = method.float_model if is_its_own else None
-        layout = WeightLayout(method.scheme, known or method.scheme.export(method.scheme.module))
-    if is_its_own:  # The same model, quicker, and fit to be sent.
-        scorer = replace(scorer, reference=layout.network.start)
-    # The user's loop cannot be looked into, so it is known by what it says of the first candidate.
-    sites = layout.sites(PrecisionConfig())
-    own = scorer.score(lambda: layout.network.start(rounders_of(sites)), part)
-    tensors = [x for x in layout.network.attributes if isinstance(x, Tensor)]
-    facts = (
-        own,
-        scorer.criteria.float_score,
-        sorted(layout.layers),
-        *map(digest_of, (tensors, *probe)),
-    )
-    search = SearchDigests(hashlib.sha256(repr(facts).encode()).hexdigest())
-    executor, width = checked_executor(means.executor, means.workers)
-    place = means.journal or job.options.get("cache", True)
-    with kept_journal(place, search, math.inf) as journal:
-        bench = CandidateEvaluator(
-            layout, scorer, probe, journal, executor, width if executor else 1
-        )
-        bench.keep({part}, own)
-        yield bench
-
-
-def _lowered(
-    job: Job, first: Diagnosis, layout: QuantizationLayout, choice: PrecisionConfig
-) -> MendedMethod:
-    if choice == PrecisionConfig():
-        return fix_of_the_backend(job, first)
-    (name, method), mix = job.only_method("fix"), layout.mix(choice)
-    scheme = method.scheme
-    assert scheme is not None
-    job.progress("Quantizing with the chosen mix")
-    subject = quantized(method.subject, scheme, mix)
-    given = subject if method.given is method.subject else method.given
-    lowering = job.lowering.for_another(subject.exported)
-    job = replace(
-        job, methods={name: replace(method, given=given, subject=subject)}, lowering=lowering
-    )
-    mended = fix_of_the_backend(job, diagnosed(job))
-
-    def modules(layers: frozenset[str]) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(m for layer, m in layout.layers.items() if layer in layers))
-
-    fix = replace(
-        mended.fix,
-        quantizer=with_mix(scheme.quantizer(), mix, scheme.backend)
-        if isinstance(scheme, Pt2eScheme)
-        else None,
-        in_float=modules(choice.in_float),
-        finer=modules(choice.finer),
-        ranges=mix.ranges,
-        code=lines_for(scheme, mix, mended.fix.code),
-        _file=replace(mended.fix._file, mixes=(scheme.stored(mix),)),
-    )
-    return replace(mended, fix=fix)
-
-
-def _on_held_back_data(mended: MendedMethod, scorer: Scorer, lowerings: int) -> MendedMethod:
-    job, fix, criteria = mended.job, mended.fix, mended.job.criteria
-    if fix.program is None or mended.graph is None:
-        return mended
-    job.progress("Scoring the lowered program on the data that was held back")
-    if criteria.evaluate and criteria.max_drop is not None:
-        own = scorer.score(scorer.reference, "held back").value
-        criteria = replace(criteria, min_score=own - criteria.max_drop)
-    with on_the_target(job, job.only_method("fix")[0], fix.program, mended.graph) as start:
-        score = scorer.score(start, "held back")
-    data = f"{score.calls} calls" if score.calls else "data"
-    said = (
-        f"On {data} that the search has not seen, the lowered program scores {score.value:.4g}; "
-        f"{criteria.min_score:.4g} passes."
-    ) + f" It is try {lowerings} on that data." * (lowerings > 1)
-    if criteria.fails(score.value):
-        after = with_failed_check(fix.after, said)
-        fix = replace(fix, verified=False, after=after, program=None)
-    return replace(mended, fix=replace(fix, held_back=said))

@@ -27,11 +27,20 @@ from ettap.fixing.fake_quantization import (
 from ettap.fixing.layout import Limits, PrecisionConfig, QuantizationLayout, QuantizationPoint
 from ettap.model.mending import selector_of
 from ettap.model.schemes import Pt2eScheme, key_of
-from ettap.passes.annotations import heads, mixed, put_on, taken_from, whole_layers, without
+from ettap.passes.annotations import (
+    Annotations,
+    heads,
+    mixed,
+    put_on,
+    taken_from,
+    whole_layers,
+    without,
+)
 from ettap.passes.excluding_quantizer import QuantizerWrapper
 from ettap.passes.graph.nodes import is_call, module_of, op_name
 from ettap.passes.mixed_quantizer import has_a_range, value_of, with_range
-from ettap.report.fix_file import Mix, Place
+from ettap.passes.recipe import OBSERVERS, with_recipe
+from ettap.report.fix_file import Mix, Place, Recipe
 
 _KEPT_OF_A_CALL, _MOST_CALLS = 4096, 32
 _TAILS = (0.0, 1e-4, 1e-3, 1e-2)
@@ -68,23 +77,42 @@ class Pt2eLayout(QuantizationLayout):
         own = [head for head in dict.fromkeys(self._heads.values()) if is_call(head)]
         self.layers = {head.name: module_of(head) for head in own}
         self.can_be_finer = frozenset(head.name for head in own if head in self._finer)
-        self._fresh = [_upstream.observers_of(put_on(model, a)) for a in (self._base, self._finer)]
-        self._spots = {_spot(place) for places in self._fresh for place in places}
+        self._of_recipe = cache(self._new_recipe)
+        self._of_finer = _upstream.observers_of(put_on(model, self._finer))
+        self._spots = set(map(_spot, (*self._of_recipe(Recipe())[1], *self._of_finer)))
         self.network = FakeQuantizedGraph.of(
             model, self._spots | {(value, "") for value, _ in self._spots}
         )
-        self._rounder, self._ranges = cache(self._new_rounder), cache(self._new_ranges)
+        self._rounders: dict[Any, FakeQuantizer | None] = {}
+        self._ranges = cache(self._new_ranges)
+
+    def _new_recipe(self, recipe: Recipe) -> tuple[Annotations, dict[Any, Any]]:
+        """Its annotations, and an observer that has seen nothing for each of their places."""
+        if recipe.observer:
+            self._scheme.calibrate(Mix(recipe=recipe))
+        annotations = with_recipe(self._base, recipe.per_channel, recipe.observer)
+        return annotations, _upstream.observers_of(put_on(self._model, annotations))
+
+    def switches(self) -> list[dict[str, Any]]:
+        def specs(per_channel: bool = False, observer: Any = None) -> list[Any]:
+            found = with_recipe(self._base, per_channel, observer).values()
+            return [(each.input_qspec_map or {}, each.output_qspec) for each in found]
+
+        every: list[dict[str, Any]] = [{"per_channel": True}, *({"observer": x} for x in OBSERVERS)]
+        return [switch for switch in every if specs(**switch) != specs()]
 
     def sites(self, choice: PrecisionConfig) -> list[QuantizationPoint]:
         finer, in_float = ([self._nodes[n] for n in x] for x in (choice.finer, choice.in_float))
-        annotations = mixed(self._base, self._finer, finer)
+        base, fresh = self._of_recipe(choice.recipe)
+        annotations = mixed(base, self._finer, finer)
         annotations = without(annotations, whole_layers(annotations, in_float))
         groups, given = defaultdict[int, list[Any]](list), dict(choice.ranges)
         for place, number in _upstream.observer_groups(put_on(self._model, annotations)).items():
             groups[number].append(place)
         found = []
         for places in groups.values():
-            if (like := self._fresh[self._owner(places[0]) in choice.finer].get(places[0])) is None:
+            observers = self._of_finer if self._owner(places[0]) in choice.finer else fresh
+            if (like := observers.get(places[0])) is None:
                 continue
             values = tuple(dict.fromkeys(value_of(place).name for place in places))
             is_free = has_a_range(like) and value_of(places[0]).op != "get_attr"
@@ -102,6 +130,16 @@ class Pt2eLayout(QuantizationLayout):
     def _owner(self, place: Any) -> str:
         node: Node = place[1] if isinstance(place, tuple) else place
         return self._heads.get(node, node).name
+
+    def _rounder(
+        self, like: Any, values: tuple[str, ...], limits: Limits | None
+    ) -> FakeQuantizer | None:
+        """Recipes share those that they leave alone."""
+        settings = ("dtype", "qscheme", "quant_min", "quant_max", "is_dynamic")
+        key = type(like), *(getattr(like, name, None) for name in settings), values, limits
+        if key not in self._rounders:
+            self._rounders[key] = self._new_rounder(like, values, limits)
+        return self._rounders[key]
 
     def _new_rounder(
         self, like: Any, values: tuple[str, ...], limits: Limits | None
@@ -170,7 +208,7 @@ class Pt2eLayout(QuantizationLayout):
     def mix(self, choice: PrecisionConfig) -> Mix:
         used = {value for site in self.sites(choice) for value in site.group}
         ranges = {value: limits for value, limits in sorted(choice.ranges) if value in used}
-        return Mix(self._places(choice.in_float), self._places(choice.finer), ranges)
+        return Mix(self._places(choice.in_float), self._places(choice.finer), ranges, choice.recipe)
 
     def _places(self, layers: frozenset[str]) -> tuple[Place, ...]:
         """By module where that is exact, since the names of nodes change with the model."""

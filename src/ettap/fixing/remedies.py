@@ -8,12 +8,15 @@ from executorch.exir.backend.partitioner import Partitioner
 from torch.fx import Node
 
 from ettap.backends.base import Compression
+from ettap.fixing.pasted_code import with_imports
 from ettap.jobs.job import Job
+from ettap.measure.overflow_regions import Region
 from ettap.model.mending import mended, selector_of, settings_of
 from ettap.partitioner_wrappers.configuring import compressions_of, converter_of
 from ettap.passes.graph.nodes import module_of, op_name
 from ettap.passes.graph.stretches import is_product, role_of
 from ettap.passes.graph.units import Unit, layers_in, units_with
+from ettap.passes.restore_quantization import edge_name
 from ettap.report.blocks import most_harmful
 from ettap.report.fix_file import Change, Place
 from ettap.report.report import Report
@@ -34,15 +37,26 @@ class Remedy:
     culprit: Culprit = field(compare=False)
     fallback: "Remedy | None" = field(default=None, compare=False)
     """The next cheapest."""
+    regions: tuple[Region, ...] = field(default=(), compare=False)
+    """If its nodes are all that does not fit fp16. Then no fewer would do."""
 
     @property
     def is_by_node(self) -> bool:
         return self.how in ("off", "fp32")
 
 
-def remedies_for(report: Report, partitioners: Sequence[Partitioner]) -> list[Remedy]:
+def remedies_for(
+    report: Report, partitioners: Sequence[Partitioner], regions: Sequence[Region] = ()
+) -> list[Remedy]:
+    """The culprits that lie in `regions` share one remedy, which is for all of those."""
     has_settings = any(map(converter_of, partitioners))
-    found = [_cheapest(c, has_settings) for c in report.culprits if c.is_delegated and c.nodes]
+    names = tuple(edge_name(node) for region in regions for node in region.nodes)
+    delegated = [c for c in report.culprits if c.is_delegated and c.nodes]
+    inside = [c for c in delegated if c.kind == "precision" and {*c.nodes}.intersection(names)]
+    found = [_cheapest(c, has_settings) for c in delegated if c not in inside]
+    if inside:
+        off = Remedy("off", names, inside[0], regions=tuple(regions))
+        found.insert(0, replace(off, how="fp32", fallback=off) if has_settings else off)
     gentler = next(filter(None, map(compressions_of, partitioners)), [])
     if loss := next((c for c in report.culprits if c.kind == "quantization" and gentler), None):
         found.append(_less_compression(loss, report.quantization, gentler))
@@ -82,7 +96,7 @@ def _in_turn(ways: list[tuple[How, tuple[str, ...]]], culprit: Culprit) -> Remed
 def narrower(remedy: Remedy, units: Sequence[Unit]) -> Iterator[Remedy]:
     """Each of its units alone. The last is where a fused group went wrong; products cost most."""
     own = [u for u in units if remedy.is_by_node and any(n.name in remedy.names for n in u)]
-    if len(own) > 1:
+    if len(own) > 1 and not remedy.regions:
         for unit in sorted(own, key=lambda unit: not any(map(is_product, unit)))[::-1]:
             yield replace(remedy, names=tuple(node.name for node in layers_in(unit)))
 
@@ -145,10 +159,7 @@ class Plan:
             ]
         elif off:
             lines += [f"partitioner = ettap.ExcludingPartitioner(partitioner, {off})"]
-        used = [name for name in ("modules", "nodes", "ops") if f"{name}(" in "".join(lines)]
-        imports = [f"from ettap.taps import {', '.join(used)}"] if used else []
-        imports = ["import ettap", *imports, ""] if used or settings else []
-        return "\n".join(imports + lines)
+        return with_imports(lines)
 
 
 def _plainest(

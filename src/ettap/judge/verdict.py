@@ -24,6 +24,7 @@ from ettap.report.types import (
     Loss,
     OutputCheck,
     OutputsOnCore,
+    ProgramSummary,
     Verdict,
     by_harm,
 )
@@ -133,6 +134,8 @@ def _judged(evidence: Evidence) -> Report:
         simulated=evidence.simulated,
         text=evidence.text,
         language=evidence.language and language.with_blame(evidence.language, culprits, causes),
+        program=evidence.program,
+        models={"forward": evidence.model} if evidence.model else {},
     )
 
 
@@ -226,7 +229,8 @@ def combined(reports: dict[str, Report], builds: int = 0, notes: Sequence[str] =
         return max((getattr(report, field) for report in reports.values()), key=order.index)
 
     each = reports.items()
-    scores = [r.outputs.score for _, r in each if r.outputs.score is not None]
+    outputs = [r.outputs for _, r in each]
+    scored = min((x for x in outputs if x.score is not None), key=_score, default=outputs[0])
     shipped = [r.shipped for _, r in each if r.shipped]
     return Report(
         verdict=worst("verdict", VERDICTS),
@@ -236,15 +240,14 @@ def combined(reports: dict[str, Report], builds: int = 0, notes: Sequence[str] =
         causes=[replace(c, message=said(name, c.message)) for name, r in each for c in r.causes],
         doubts=[said(name, text) for name, r in each for text in r.doubts],
         notes=[*(said(name, text) for name, r in each for text in r.notes), *notes],
-        outputs=OutputCheck(
-            min(r.outputs.sqnr for _, r in each),
-            tuple(
+        outputs=replace(
+            scored,
+            sqnr=min(own.sqnr for own in outputs),
+            problems=tuple(
                 f"of {name} {text}" if len(reports) > 1 else text
                 for name, r in each
                 for text in r.outputs.problems
             ),
-            min(scores, default=None),
-            next(r.outputs.against for _, r in each),
         ),
         rows=gathered("rows"),
         quantization=sorted(gathered("quantization"), key=by_harm),
@@ -259,7 +262,21 @@ def combined(reports: dict[str, Report], builds: int = 0, notes: Sequence[str] =
         text=min((r.text for _, r in each if r.text), key=_departure, default=None),
         language=language.worst({name: r.language for name, r in each if r.language}),
         cores=tuple(map(_worst_on_a_core, zip(*(r.cores for _, r in each), strict=False))),
+        program=_whole_program([r.program for _, r in each]),
+        models={name: model for name, r in each for model in r.models.values()},
     )
+
+
+def _score(outputs: OutputCheck) -> float:
+    return outputs.score or 0.0
+
+
+def _whole_program(methods: list[ProgramSummary | None]) -> ProgramSummary | None:
+    """Each method's size is that of the user's one program, which has them all."""
+    if len(known := list(filter(None, methods))) < len(methods):
+        return None
+    size = max((each.size for each in known if each.size), default=None)
+    return ProgramSummary(sum(m.delegated for m in known), sum(m.layers for m in known), size)
 
 
 def _worst_on_a_core(methods: Sequence[OutputsOnCore]) -> OutputsOnCore:

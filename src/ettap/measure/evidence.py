@@ -12,7 +12,9 @@ from ettap.report.types import (
     Culprit,
     Language,
     Loss,
+    ModelSummary,
     OutputCheck,
+    ProgramSummary,
     Row,
     Unmatched,
 )
@@ -219,6 +221,8 @@ class Evidence:
     has_criterion: bool = False
     """Whether the user has said how much loss is too much."""
     forecast: Forecast | None = None
+    program: ProgramSummary | None = None
+    model: ModelSummary | None = None
 
     def with_(self, *comparisons: Comparison) -> "Evidence":
         return replace(self, comparisons=(*self.comparisons, *comparisons))

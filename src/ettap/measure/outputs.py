@@ -22,7 +22,7 @@ from ettap.eager.metrics import (
 )
 from ettap.etrecord.inputs import Call
 from ettap.measure.evidence import Check, Comparison
-from ettap.measure.scoring import score_by
+from ettap.measure.scoring import Score, score_by
 from ettap.model.criteria import Criteria
 from ettap.noise import constants
 from ettap.noise.bounds import explain
@@ -146,18 +146,18 @@ class ExpectedOutputs:
 
 def score_of(
     criteria: Criteria, graph: Interpreter, *, reference: Results, actual: Results
-) -> float | None:
+) -> Score | None:
     if criteria.metric is None:
         return None
     pairs = zip(reference, actual, strict=True)
-    return score_by(criteria, graph.program.call_spec.out_spec, pairs).value
+    return score_by(criteria, graph.program.call_spec.out_spec, pairs)
 
 
 def unmet(
-    criteria: Criteria, score: float | None, *, reference: Results, actual: Results
+    criteria: Criteria, score: Score | None, *, reference: Results, actual: Results
 ) -> Iterator[str]:
-    if criteria.fails(score):
-        yield f"score {score:.6g} on the metric, below the {criteria.min_score:.6g} that passes"
+    if score and criteria.fails(value := score.value):
+        yield f"score {value:.6g} on the metric, below the {criteria.min_score:.6g} that passes"
     if (tolerance := criteria.tolerance) and any(
         expected.shape != got.shape or exceeded(tolerance, reference=expected, actual=got).any()
         for _, _, expected, got in _pairs(reference, actual)

@@ -39,8 +39,8 @@ class Score(NamedTuple):
     value: float
     calls: int = 0
     """How many it is taken over, if that is known."""
-    error: float = 0.0
-    """Its standard error, if it is a mean."""
+    error: float | None = None
+    """Its standard error, if that can be told."""
 
 
 def in_pytorch(program: ExportedProgram) -> Start:
@@ -110,7 +110,7 @@ class _Tally:
     def mean(self) -> Score:
         mean = self.total / self.weight
         variance = max(0.0, self.squares / self.weight - mean * mean)
-        return Score(mean, self.count, math.sqrt(variance / self.count))
+        return Score(mean, self.count, math.sqrt(variance / self.count) if self.count > 1 else None)
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,7 @@ class Scorer:
 
     def score(self, start: Start, part: Part = "all") -> Score:
         if loops := self.criteria.evaluate:
-            return Score(self._evaluated(loops[-1 if part == "held back" else 0], start()))
+            return self._evaluated(loops[-1 if part == "held back" else 0], start())
         return score_by(self.criteria, self.signature.out_spec, self._pairs(start(), part))
 
     def pieces(self, part: Part) -> Iterator[Piece]:
@@ -142,9 +142,10 @@ class Scorer:
             for piece, *sides in zip(some, reference(calls), run(calls), strict=True):
                 yield list(map(piece.own, sides))
 
-    def _evaluated(self, loop: Callable[[Any], Any], run: Run) -> float:
+    def _evaluated(self, loop: Callable[[Any], Any], run: Run) -> Score:
+        """A score from 0 to 1 is taken for a share of its samples, such as an accuracy."""
         try:
-            return float(loop(_StandIn(self.signature, run).eval()))
+            value = float(loop(model := _StandIn(self.signature, run).eval()))
         except EttapError:
             raise
         except Exception as error:
@@ -152,6 +153,9 @@ class Scorer:
                 f"evaluate= failed: {error!r}. It is given a callable that stands for the model, "
                 "and returns one number."
             ) from error
+        if not (0 <= value <= 1 and model.samples):
+            return Score(value)
+        return Score(value, error=math.sqrt(value * (1 - value) / model.samples))
 
 
 class _StandIn(nn.Module):
@@ -159,10 +163,11 @@ class _StandIn(nn.Module):
 
     def __init__(self, signature: Signature, run: Run) -> None:
         super().__init__()
-        self._signature, self._run = signature, run
+        self._signature, self._run, self.samples = signature, run, 0
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         pieces = list(pieces_of(self._signature, args, kwargs))
+        self.samples += sum(piece.samples for piece in pieces)
         with torch.no_grad():
             results = self._run([piece.call for piece in pieces])
         first, *others = (piece.own(each) for piece, each in zip(pieces, results, strict=True))

@@ -19,6 +19,11 @@ class Piece(NamedTuple):
     rows: int | None = None
     """How many of its rows are the user's, if it was cut from a batch. The others are padding."""
 
+    @property
+    def samples(self) -> int:
+        batches = (len(value) for value in self.call if isinstance(value, Tensor) and value.dim())
+        return self.rows or next(batches, 1)
+
     def own(self, outputs: Sequence[Any]) -> list[Any]:
         if self.rows is None:
             return list(outputs)

@@ -66,6 +66,18 @@ class Criteria:
         return Criteria(tolerance, metric, min_score, max_drop, loops, samples, max_kl=max_kl)
 
     @property
+    def name(self) -> str:
+        """Of what gives the score. The user's own loop is marked, since it may know labels."""
+        scorer = self.evaluate[0] if self.evaluate else self.metric
+        name = getattr(scorer, "__name__", type(scorer).__name__)
+        is_ready_made = getattr(scorer, "__module__", "") == "ettap.eager.scores"
+        return name if is_ready_made else f"{'evaluate' if self.evaluate else 'metric'}={name}"
+
+    @property
+    def has_a_score(self) -> bool:
+        return bool(self.metric or self.evaluate)
+
+    @property
     def has_own_data(self) -> bool:
         return bool(self.evaluate) or self.samples is not None
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from ettap._upstream import pytree
-from ettap.backends import Backend
+from ettap.backends import Backend, backend_named
 from ettap.errors import EttapError, first_line
 from ettap.etrecord.arguments import Arguments, Signature
 from ettap.etrecord.inputs import slots_of_graph
@@ -32,6 +32,12 @@ def checked_recipe(choice: Any, backend: Backend) -> Any:
             "pass a PT2E quantizer of your own."
         )
     return name
+
+
+def stock_quantizer(recipe: str, backend: str = "xnnpack") -> Any:
+    """The PT2E quantizer that `quantize=recipe` stands for, such as "dynamic_int8"."""
+    own = backend_named(backend)
+    return own.quantizers[checked_recipe(recipe, own)]()
 
 
 def scheme_of(

@@ -3,7 +3,7 @@
 import copy
 import hashlib
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -26,10 +26,13 @@ GroupKey = tuple[frozenset[str], str]
 
 
 def with_mix(quantizer: Any, mix: Mix, backend: Backend) -> Any:
-    if mix.finer or mix.ranges:
+    recipe: Any = {"per_channel": mix.recipe.per_channel, "observer": mix.recipe.observer}
+    if mix.finer or mix.ranges or any(recipe.values()):
         finer = backend.quantizers[backend.finer]() if mix.finer and backend.finer else None
         layers = selector_of(*mix.finer) if mix.finer else None
-        quantizer = MixedQuantizer(quantizer, finer=finer, layers=layers, ranges=mix.ranges)
+        quantizer = MixedQuantizer(
+            quantizer, finer=finer, layers=layers, ranges=mix.ranges, **recipe
+        )
     return ExcludingQuantizer(quantizer, selector_of(*mix.in_float)) if mix.in_float else quantizer
 
 
@@ -127,14 +130,15 @@ class WeightScheme:
             if any(place.module == name for place in mix.finer):
                 in_8_bits(module.get_submodule(name))
             elif all(place.module != name for place in mix.in_float):
-                module.get_submodule(name).weight = weight
+                layer = module.get_submodule(name)
+                layer.weight = regrouped(layer, weight, mix.recipe.group_size)
         return self.export(module)
 
     def stored(self, mix: Mix) -> MixFix:
         def renamed(places: tuple[Place, ...]) -> tuple[Place, ...]:
             return tuple(Place(self.names.get(str(p.module), p.module)) for p in places)
 
-        own = Mix(renamed(mix.in_float), renamed(mix.finer))
+        own = replace(mix, in_float=renamed(mix.in_float), finer=renamed(mix.finer))
         return MixFix(digest_of_layers(self.module, mix), self.backend.name, own)
 
 
@@ -146,6 +150,30 @@ def in_8_bits(layer: nn.Module) -> nn.Module:
 
     quantize_(layer, Int8DynamicActivationIntxWeightConfig(torch.int8, PerAxis(0)))
     return layer
+
+
+def group_size_of(layer: nn.Module, quantized: Any) -> int:
+    """How many weights of a linear layer share a scale. 0 if ettap cannot make other groups."""
+    is_known = isinstance(layer, nn.Linear) and hasattr(quantized, "target_dtype")
+    return int(quantized.block_size[-1]) if is_known else 0
+
+
+def regrouped(layer: Any, quantized: Any, size: int | None) -> Any:
+    """The float `layer`'s weight, quantized as `quantized` is, in smaller groups if they fit."""
+    from torchao.quantization import MappingType
+
+    if not size or (own := group_size_of(layer, quantized)) <= size or own % size:
+        return quantized
+    weight = type(quantized).from_hp(
+        layer.weight.detach(),
+        (1, size),
+        quantized.target_dtype,
+        mapping_type=MappingType.ASYMMETRIC
+        if quantized.zero_point.any()
+        else MappingType.SYMMETRIC,
+        activation_quantization=quantized.activation_quantization,
+    )
+    return nn.Parameter(weight, requires_grad=False)
 
 
 def digest_of_layers(module: nn.Module, mix: Mix) -> str:

@@ -9,7 +9,7 @@ from ettap.backends import backend_named
 from ettap.errors import StageError
 from ettap.lowering.recorded import RecordedLowering
 from ettap.model.mending import classes_of, digest_of_graph, digest_of_program, mended
-from ettap.model.schemes import digest_of_layers, in_8_bits, with_mix
+from ettap.model.schemes import digest_of_layers, in_8_bits, regrouped, with_mix
 from ettap.partitioner_wrappers.relowering import WholeModule
 from ettap.recording.exchange import Summary
 from ettap.recording.exports import Exports
@@ -25,6 +25,7 @@ class _Mixer(Exports):
     def __init__(self, mixes: Sequence[MixFix]) -> None:
         super().__init__()
         self.unused, self._done = list(mixes), set[Place]()
+        self._group_size = next(filter(None, (each.mix.recipe.group_size for each in mixes)), None)
 
     def prepare(self, call: Call, arguments: dict[str, Any]) -> None:
         digest = digest_of_graph(arguments["model"])
@@ -38,12 +39,15 @@ class _Mixer(Exports):
         model = arguments["model"]
         meant = [each for each in self.unused if each.model == digest_of_layers(model, each.mix)]
         places = [(each, p) for each in meant for p in (*each.mix.in_float, *each.mix.finer)]
-        layers = [model.get_submodule(place.module) for _, place in places]
-        before = [layer.weight for layer in layers]
+        before = {m: m.weight for m in model.modules() if hasattr(m, "weight")}
         call()
-        for (each, place), layer, weight in zip(places, layers, before, strict=True):
-            if layer.weight is not weight:
-                layer.weight = weight
+        changed = {layer: layer.weight for layer in before if layer.weight is not before[layer]}
+        for layer, quantized in changed.items():
+            layer.weight = before[layer]
+            layer.weight = regrouped(layer, quantized, self._group_size)
+        for each, place in places:
+            if (layer := model.get_submodule(place.module)) in changed:
+                layer.weight = before[layer]
                 vars(layer).pop("extra_repr", None)
                 if place in each.mix.finer:
                     in_8_bits(layer)

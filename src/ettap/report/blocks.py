@@ -80,6 +80,14 @@ def _grouped(
     ]
 
 
+def labels(modules: Sequence[str]) -> list[str]:
+    """One name for each module that repeats from block to block."""
+    groups: dict[str, list[str]] = {}
+    for module in modules:
+        groups.setdefault(pattern_of(module), []).append(module)
+    return list(map(_label, groups.values()))
+
+
 def _label(modules: list[str]) -> str:
     numbers = sorted({int(found[0]) for found in map(_BLOCK.search, modules) if found})
     if len(numbers) < 2:

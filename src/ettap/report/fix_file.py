@@ -10,8 +10,8 @@ from ettap._files import StrPath, existing, write_text
 from ettap._limits import REPORT_FILE
 from ettap.errors import EttapError
 
-FORMAT, FORMAT_VERSION = "ettap-fix", 2
-"""Version 1 lacks `program`, and a change to the compression of weights."""
+FORMAT, FORMAT_VERSION = "ettap-fix", 3
+"""Version 2 lacks a mix's `recipe`. Version 1 lacks `program` and `compression` too."""
 # A misspelt key in a file that was edited by hand must not pass for an empty change.
 _strict = pydantic.with_config(pydantic.ConfigDict(extra="forbid"))
 
@@ -61,6 +61,19 @@ class MethodFix:
 
 @_strict
 @dataclass(frozen=True)
+class Recipe:
+    """Changes to how all layers are quantized."""
+
+    per_channel: bool = False
+    """A scale for each channel of a weight, in place of one for the whole."""
+    observer: Literal["minmax", "histogram"] | None = None
+    """What finds the ranges of activations."""
+    group_size: int | None = None
+    """For weights whose scales are of larger groups."""
+
+
+@_strict
+@dataclass(frozen=True)
 class Mix:
     """Where a model is quantized otherwise than its quantizer would."""
 
@@ -68,6 +81,7 @@ class Mix:
     finer: tuple[Place, ...] = ()
     """With dynamic or 16-bit activations; or, in place of 4-bit weights, with 8-bit ones."""
     ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
+    recipe: Recipe = Recipe()
 
 
 @_strict

@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 import pydantic
@@ -23,8 +23,10 @@ from ettap.report.types import (
     Language,
     Loss,
     Mismatch,
+    ModelSummary,
     OutputCheck,
     OutputsOnCore,
+    ProgramSummary,
     Row,
     Shipped,
     Step,
@@ -33,14 +35,14 @@ from ettap.report.types import (
 )
 
 FORMAT = "ettap-report"
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 """Earlier versions lack only fields that have defaults, and some kinds and statuses."""
 _LISTS = ("culprits", "causes", "doubts", "notes", "rows", "quantization", "unmatched")
 _ERRORS = ("local", "accumulated")
 _BY_CORE = ("status", "local_sqnr")
 _COLUMNS = [
-    *(field.name for field in fields(Row) if field.name not in (*_ERRORS, "detail", "cores")),
-    *(f"{error}_{field.name}" for error in _ERRORS for field in fields(Error)),
+    *(each.name for each in fields(Row) if each.name not in (*_ERRORS, "detail", "cores")),
+    *(f"{error}_{each.name}" for error in _ERRORS for each in fields(Error)),
 ]
 
 
@@ -82,6 +84,9 @@ class Report:
     """With a prompt or a text: of the method that is furthest from its reference."""
     cores: tuple[OutputsOnCore, ...] = ()
     """If it ran on several emulated cores. What is not told apart by core is of the worst."""
+    program: ProgramSummary | None = None
+    models: dict[str, ModelSummary] = field(default_factory=dict)
+    """By method. This and `program` are for `diff`."""
 
     @staticmethod
     def of_failure(failure: Failure | None) -> "Report":
@@ -155,7 +160,7 @@ class Report:
 
 def _mended(entry: dict[str, Any]) -> dict[str, Any]:
     """Versions 1 and 2 have null for a mismatch that is not finite."""
-    if entry.keys() == {field.name for field in fields(Mismatch)}:
+    if entry.keys() == {each.name for each in fields(Mismatch)}:
         return {key: math.nan if value is None else value for key, value in entry.items()}
     return entry
 

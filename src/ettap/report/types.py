@@ -267,6 +267,37 @@ class OutputCheck:
     """The user's metric, in the worst call."""
     against: str = "the model"
     """Which model ran in PyTorch for `sqnr`."""
+    metric: str = ""
+    """What `score` is: "sqnr", "cosine", "top1" or "kl"; or "metric=f" or "evaluate=f", by name."""
+    score_error: float | None = None
+    """The standard error of `score`, if that can be told."""
+
+
+@dataclass(frozen=True)
+class ProgramSummary:
+    """How much of a program is delegated, and its size."""
+
+    delegated: int
+    layers: int
+    """The operators that calculate. Views, casts and quantization's own do not count."""
+    size: int | None = None
+    """Of the untapped .pte and its .ptd, in bytes. None if that was not built."""
+
+
+@dataclass(frozen=True)
+class ModelSummary:
+    """Enough of the model in PyTorch, in float if that is known, to tell whether it has changed."""
+
+    weights: dict[str, int]
+    """A checksum of each. There are none for a quantized model."""
+    inputs: str
+    """A digest of all calls."""
+    outputs: tuple[tuple[float, ...], ...]
+    """Of each, over all calls: a few sums of its elements, with signs that are drawn at random."""
+    elements: int
+    """Of the smallest output, over all calls."""
+    same_db: float
+    """Outputs this close to each other differ only by rounding."""
 
 
 @dataclass(frozen=True)

@@ -231,6 +231,12 @@ def decibels_or_why(sqnr: float) -> str:
     return decibels(sqnr) + f" ({_NO_RATIO})" * (sqnr == -math.inf)
 
 
+def in_units(size: float) -> str:
+    """A number of bytes."""
+    power = min(3, max(0, int(size).bit_length() - 1) // 10)
+    return f"{size / 1024**power:.4g} {('bytes', 'KiB', 'MiB', 'GiB')[power]}"
+
+
 def name_of(module: str) -> str:
     return module or "(top level)"
 
