@@ -8,7 +8,16 @@ from typing import Any
 from executorch.exir.backend.partitioner import Partitioner
 
 from ettap.backends.arm import ETHOS_U, TOSA, VGF
-from ettap.backends.base import Arithmetic, Backend, Converter, Interior, Payload, Simulation, Step
+from ettap.backends.base import (
+    Arithmetic,
+    Backend,
+    Contents,
+    Converter,
+    Interior,
+    Payload,
+    Simulation,
+    Step,
+)
 from ettap.backends.coreml import CORE_ML
 from ettap.backends.generic import generic_backend
 from ettap.backends.openvino import OPENVINO
@@ -21,6 +30,7 @@ from ettap.passes.graph.fusion import Fusion, FusionRules
 __all__ = [
     "Arithmetic",
     "Backend",
+    "Contents",
     "Converter",
     "Fusion",
     "FusionRules",

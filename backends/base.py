@@ -1,5 +1,6 @@
 """The shape of a backend's file. docs/backend-teams.md explains how to write one."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -103,6 +104,34 @@ class Payload:
         if step is None or not step.moves:
             return step.name if step else None
         return self.writer(step.inputs[0])
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What the bytes of a payload tell, for the comparison of two programs."""
+
+    operators: Counter[str]
+    dtypes: Counter[str]
+    """Of all its tensors."""
+    scales: Counter[str]
+    """Its quantized weights, by granularity: "per channel"."""
+    weights: frozenset[str]
+    """A digest of each weight that calibration does not change."""
+    float_type: str = "float32"
+
+    @staticmethod
+    def joined(parts: Sequence["Contents"]) -> "Contents":
+        def summed(name: str) -> Counter[str]:
+            return sum((getattr(part, name) for part in parts), Counter())
+
+        return Contents(
+            summed("operators"),
+            summed("dtypes"),
+            summed("scales"),
+            weights=frozenset[str]().union(*(part.weights for part in parts)),
+            # The narrower a type, the earlier its name sorts.
+            float_type=min((part.float_type for part in parts), default="float32"),
+        )
 
 
 @dataclass(frozen=True)
@@ -226,6 +255,8 @@ class Backend:
     """If its passes fold quantize and dequantize nodes away: what they left in a node's `meta`."""
     read_payload: Callable[[Any], Payload] | None = None
     """Given a `LoweredBackendModule`."""
+    read_contents: Callable[[bytes], Contents] | None = None
+    """Given a payload, as a .pte holds it."""
     always_compares_operators: bool = False
     """Whether to read the payloads even if taps leave the outputs bitwise equal."""
     runtime_hint: str = (

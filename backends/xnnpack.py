@@ -1,5 +1,6 @@
 """XNNPACK: its fusions, its arithmetic and its payload."""
 
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from importlib.resources import files
@@ -8,11 +9,16 @@ from typing import Any
 from executorch.exir.backend.partitioner import Partitioner
 
 from ettap import _upstream
-from ettap.backends.base import Arithmetic, Backend, Payload, Step, standard_script
+from ettap.backends.base import Arithmetic, Backend, Contents, Payload, Step, standard_script
 from ettap.backends.generic import ARITHMETIC, BATCH_NORMS, CLAMPS, POOLS
 from ettap.passes.graph.fusion import Fusion, FusionRules
 
 _GEMMS = frozenset({"convolution", "linear", "addmm", "mm"})
+_GRANULARITIES = {
+    "PerTensorQuant": "per tensor",
+    "PerChannelQuant": "per channel",
+    "PerChannelGroupQuant": "per group of {group_size}",
+}
 
 _FUSION = FusionRules(
     pairs=(
@@ -54,15 +60,33 @@ def _arithmetic(compile_specs: Sequence[Any]) -> Arithmetic:
     )
 
 
-def _read_payload(lowered: Any) -> Payload:
+def _graph_in(payload: bytes) -> dict[str, Any]:
     from executorch.backends.xnnpack.serialization.xnnpack_graph_serialize import XNNHeader
 
-    payload = lowered.processed_bytes
     header = XNNHeader.from_bytes(payload[: XNNHeader.EXPECTED_LENGTH])
-    graph = _upstream.flatbuffer_to_dict(
+    return _upstream.flatbuffer_to_dict(
         payload[header.flatbuffer_offset :][: header.flatbuffer_size],
         (files("executorch.backends.xnnpack.serialization") / "schema.fbs").read_bytes(),
     )
+
+
+def _read_contents(payload: bytes) -> Contents:
+    """A weight's name in the program is the digest of its bytes."""
+    graph, dtypes, scales, weights = _graph_in(payload), Counter[str](), Counter[str](), set[str]()
+    for value in (each["xvalue_union"] for each in graph["xvalues"]):
+        tensor = value.get("tensor_value", value)
+        dtypes[dtype := tensor.get("datatype", "").removeprefix("xnn_datatype_")] += 1
+        if (index := tensor.get("constant_buffer_idx")) and not dtype.endswith("int32"):
+            weights.add(graph["constant_data"][index].get("named_key", ""))
+            if granularity := _GRANULARITIES.get(value.get("quant_params_type", "")):
+                scales[granularity.format(**{"group_size": 0, **value["quant_params"]})] += 1
+    operators = Counter(node["xnode_union_type"] for node in graph.get("xnodes", ()))
+    float_type = "bfloat16" if "bf16" in dtypes else "float16" if "fp16" in dtypes else "float32"
+    return Contents(operators, dtypes, scales, frozenset(weights), float_type)
+
+
+def _read_payload(lowered: Any) -> Payload:
+    graph = _graph_in(lowered.processed_bytes)
     steps = []
     for node in graph.get("xnodes", ()):
         name, fields = node["xnode_union_type"], node["xnode_union"]
@@ -100,6 +124,7 @@ XNNPACK = Backend(
         "8da4w": partial(quantizer, is_dynamic=True, weight_qmin=-8, weight_qmax=7),
     },
     read_payload=_read_payload,
+    read_contents=_read_contents,
     runs_natively=True,
     per_channel_switch="get_symmetric_quantization_config(is_per_channel=True)",
     finer="dynamic_int8",

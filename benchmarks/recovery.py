@@ -20,7 +20,7 @@ from benchmarks.models import FirstOutput, photos
 from benchmarks.quiet import be_quiet
 from ettap import metrics
 from ettap.backends import backend_named
-from ettap.fixing import procedure
+from ettap.fixing import quantization_fix
 from ettap.fixing.layout import PrecisionConfig
 from ettap.fixing.precision_search import PrecisionSearch
 from ettap.options import is_calibrated
@@ -169,7 +169,7 @@ def measured(task: Task) -> None:
         print(f"  {time.monotonic() - start:4.0f} s  {step}", flush=True)
 
     with mock.patch.object(
-        procedure,
+        quantization_fix,
         "PrecisionSearch",
         lambda *given: searches.append(PrecisionSearch(*given)) or searches[-1],
     ):
@@ -192,7 +192,7 @@ def measured(task: Task) -> None:
     score = sum(task.metric(task.model(*call), got[0]) for call, got in pairs) / len(calls)
     print(f"On {len(calls)} further samples the lowered program scores {score:.4g}.")
     costs = {
-        "float": float_cost(task, calls[0]),
+        "float": fix.cost_float,
         "quantized": fix.cost_before,
         "fixed": fix.cost_after,
     }
@@ -200,30 +200,19 @@ def measured(task: Task) -> None:
         print(f"{name}: {cost.size / 2**20:.2f} MiB, {cost.seconds * 1000:.2f} ms")
 
     search = searches[0]
-    search._progress, modules = str, list(filter(None, search._layout.layers.values()))
+    search._bench.progress, modules = str, list(filter(None, search._layout.layers.values()))
     sizes = {"ettap": search._point(search.chosen).size, **baselines(search, fix.before)}
     print("Weights in MiB:", {name: round(size / 2**20, 2) for name, size in sizes.items()})
     seen = samples[: 2 * len(samples) // 3]
     trial = min(one_trial(task, module, calibration, seen) for module in modules[:TIMED_TRIALS])
     sweep = trial * len(search._layout.layers)
-    own = times["Quantizing with the chosen mix"] - times["Trying each weight and activation alone"]
+    began = min(at for step, at in times.items() if step.startswith("Trying each weight"))
+    own = times["Quantizing with the chosen mix"] - began
     print(
         f"A sweep: {len(search._layout.layers)} trials of {trial:.1f} s. The search: {own:.0f} s, "
         f"{own / sweep:.2f} of that. All of fix: {whole:.0f} s, {whole / sweep:.2f}.",
         flush=True,
     )
-
-
-def float_cost(task: Task, call: tuple[Tensor]) -> Any:
-    from ettap.diagnosis.procedure import Diagnosis
-    from ettap.fixing.backend_fix import cost_of
-    from ettap.jobs.builder import Builder
-    from ettap.jobs.opening import opened_job
-
-    with opened_job(task.model, call, {}) as job:
-        return cost_of(
-            job, "forward", Diagnosis(ettap.Report.of_failure(None), {}, Builder(job).untapped)
-        )
 
 
 def main() -> None:

@@ -5,15 +5,12 @@ import sys
 
 import numpy
 import pytest
-import safetensors.torch
 import torch
-from torch import nn
 from typer.testing import CliRunner
 
 import ettap
 from benchmarks.faults import Fault, planted
 from ettap.cli import app
-from ettap.cli.loading import load_calls
 from tests.support import wrong_cases
 from tests.support.lowering import inspector, lower_tapped
 from tests.support.nets import mlp
@@ -93,62 +90,6 @@ def test_bad_input_is_one_line_and_exit_2(pt2, arguments, message):
     assert (result.exit_code, result.stdout) == (2, "")
     (line,) = result.stderr.splitlines()
     assert message in line
-
-
-class Pair(nn.Module):
-    def forward(self, second, first):
-        return second - first
-
-
-A, B = torch.arange(6.0).reshape(2, 3), torch.ones(2, 3)
-WRITERS = {
-    "tuple.pt": lambda path: torch.save((A, B), path),
-    "list.pt": lambda path: torch.save([A, B], path),
-    "calls.pt": lambda path: torch.save([(A, B)], path),
-    "dict.pt": lambda path: torch.save({"first": B, "second": A}, path),
-    "named.npz": lambda path: numpy.savez(path, first=B, second=A),
-    "plain.npz": lambda path: numpy.savez(path, numpy.asfortranarray(A), B.numpy().astype(">f4")),
-    "named.safetensors": lambda path: safetensors.torch.save_file({"first": B, "second": A}, path),
-}
-
-
-@pytest.mark.parametrize("name", WRITERS)
-def test_inputs_files_give_the_inputs_in_the_models_order(name, tmp_path):
-    WRITERS[name](tmp_path / name)
-
-    torch.testing.assert_close(load_calls([tmp_path / name], Pair()), [(A, B)], check_stride=True)
-
-    (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:70])
-    with pytest.raises(ettap.EttapError, match="cut short"):
-        load_calls([tmp_path / name], Pair())
-
-
-def test_one_file_for_each_input_or_for_each_call(tmp_path):
-    paths = [tmp_path / "a.npy", tmp_path / "b.npy"]
-    for path, tensor in zip(paths, (A, B), strict=True):
-        numpy.save(path, tensor.numpy())
-
-    torch.testing.assert_close(load_calls(paths, Pair()), [(A, B)])
-    torch.testing.assert_close(load_calls(paths, nn.Tanh()), [(A,), (B,)])
-
-
-def test_tensors_under_other_names_are_not_guessed_at(tmp_path):
-    safetensors.torch.save_file({"a": A, "b": B}, tmp_path / "x.safetensors")
-
-    with pytest.raises(ettap.EttapError, match="inputs are second, first"):
-        load_calls([tmp_path / "x.safetensors"], Pair())
-
-
-def test_an_inputs_file_cannot_run_code(tmp_path):
-    class Touches:
-        def __reduce__(self):
-            return open, (str(tmp_path / "touched"), "w")
-
-    torch.save(Touches(), tmp_path / "x.pt")
-
-    with pytest.raises(ettap.EttapError, match="can run code"):
-        load_calls([tmp_path / "x.pt"], Pair())
-    assert not (tmp_path / "touched").exists()
 
 
 def test_the_next_command_can_be_typed_as_it_is(pt2):

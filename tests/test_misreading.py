@@ -14,9 +14,10 @@ from torch.nn.utils import parametrizations, prune, weight_norm
 
 import ettap
 from ettap.cli import importing
-from ettap.cli.loading import load_calls, load_case
+from ettap.cli.loading import load_case
 from ettap.etrecord.etrecord import load_record
 from ettap.model.exported import exported_model
+from ettap.model.input_files import InputFiles
 from tests.support import wrong_cases
 from tests.support.lowering import lower, lower_tapped
 from tests.support.nets import mlp
@@ -91,10 +92,6 @@ def test_so_do_calibration_dicts():
     assert first == second
 
 
-def flat(calls, model):
-    return exported_model(model, calls).calls
-
-
 @pytest.mark.parametrize("is_exported", [False, True])
 def test_saved_inputs_as_people_have_them(is_exported, tmp_path):
     (given, swapped), x, ids = batches(), torch.randn(3), torch.randn(3)
@@ -117,7 +114,9 @@ def test_saved_inputs_as_people_have_them(is_exported, tmp_path):
         ("image.pt", Image(), ({"image": x},), [[x]]),
     ):
         model = torch.export.export(module, example) if is_exported else module
-        torch.testing.assert_close(flat(load_calls([tmp_path / name], model), model), expected)
+        torch.testing.assert_close(
+            exported_model(model, InputFiles([tmp_path / name])).given, expected
+        )
 
 
 def test_a_list_of_lists():

@@ -11,7 +11,6 @@ from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPar
 import ettap
 from ettap import api, metrics
 from ettap.cli import app
-from ettap.cli.loading import load_case
 from ettap.jobs.job import Options
 from ettap.options import OPTIONS, Request, refuse_unused
 from ettap.search import schedule
@@ -144,14 +143,6 @@ def test_a_flag_that_cannot_be_used_ends_the_command_before_any_work(words, said
 
     assert result.exit_code == 2
     assert said in " ".join(re.sub("[│|]", "", result.output).split())
-
-
-@pytest.mark.parametrize(("recipe", "calibrates"), [("int8", True), ("8da4w", False)])
-def test_a_folder_of_inputs_calibrates_only_a_recipe_that_needs_it(recipe, calibrates, tmp_path):
-    model, inputs = mlp()
-    torch.save(inputs, tmp_path / "x.pt")
-
-    assert ("calibration" in load_case(model, [tmp_path], quantize=recipe)) == calibrates
 
 
 def test_inputs_that_a_prompt_would_replace_are_refused():

@@ -11,7 +11,7 @@ from ettap.errors import EttapError, EttapWarning
 if TYPE_CHECKING:
     from ettap import metrics, taps, testing
     from ettap.api import ablate, diagnose, extract, fix, repro
-    from ettap.comparing import diff
+    from ettap.comparing.api import diff
     from ettap.diagnosis.analyze import analyze
     from ettap.etrecord.comparator import comparator
     from ettap.etrecord.etrecord import save_etrecord
@@ -75,7 +75,7 @@ _HOMES = {
     "comparator": "etrecord.comparator",
     "configured": "partitioner_wrappers.configuring",
     "diagnose": "api",
-    "diff": "comparing",
+    "diff": "comparing.api",
     "extract": "api",
     "fix": "api",
     "repro": "api",

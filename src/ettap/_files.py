@@ -6,12 +6,13 @@ import os
 import secrets
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from ettap._kinds import KINDS, Kind, kind_of
 from ettap._limits import LARGE_FILE, Limit
-from ettap._processes import removed_at_the_end
+from ettap._processes import line_of, removed_at_the_end
 from ettap.errors import EttapError, NoSpaceError, StageError
 
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -21,14 +22,24 @@ _BLOCK, _NEARLY_FULL = 4096, 2**16
 StrPath = str | os.PathLike[str]
 
 
-def existing(path: StrPath, what: str, limit: Limit = LARGE_FILE) -> Path:
-    """Return `path` if it is a file that can be read. `what` names it in the error."""
+def existing(
+    path: StrPath, what: str, limit: Limit = LARGE_FILE, *, kinds: Sequence[Kind] = ()
+) -> Path:
+    """Return `path` if it is a file that can be read, and not known to be of another kind.
+
+    `what` names it in the error.
+    """
     file = Path(path)
     if not file.is_file():
         problem = "is a folder, not a file" if file.is_dir() else "does not exist"
         raise EttapError(f"The {what} {str(file)!r} {problem}. Check the path.")
     if not os.access(file, os.R_OK):
         raise EttapError(f"The {what} {str(file)!r} cannot be read. Check its permissions.")
+    if kinds and (kind := kind_of(file)) and kind not in kinds:
+        name, use = KINDS[kind]
+        raise EttapError(
+            f"{str(file)!r} is {name}, and no {what}. {use.replace('FILE', line_of([str(file)]))}."
+        )
     return limit.check_file(file)
 
 

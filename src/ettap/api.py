@@ -1,6 +1,7 @@
 """The functions that take a model: `diagnose`, `fix`, `ablate`, `extract` and `repro`."""
 
 import contextlib
+import os
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -13,7 +14,7 @@ from ettap import _upstream
 from ettap._cpython import libraries_not_collected
 from ettap._files import StrPath, space_checked
 from ettap.backends import backend_of, known_backends
-from ettap.diagnosis.accuracy import with_float_score
+from ettap.diagnosis.accuracy import scorer_of, with_float_score
 from ettap.diagnosis.added_calls import ablated_with_added_calls
 from ettap.diagnosis.failures import diagnosis_of
 from ettap.diagnosis.generate import with_prompt
@@ -27,6 +28,7 @@ from ettap.jobs.job import AnyInputs, Job, Options
 from ettap.jobs.opening import opened_job, with_own_build
 from ettap.jobs.to_files import lower_to_files
 from ettap.model.exported import Model
+from ettap.model.input_files import InputFiles
 from ettap.options import FIXED, ModelKind, Request, refuse_unused
 from ettap.passes.graph.units import units_with
 from ettap.passes.selectors import Predicate, Selector, as_selector
@@ -55,6 +57,10 @@ def _opened(
     refuse_unused(request)
     given = {name: value for name, value in options.items() if value is not None}
     options = cast(Options, given | FIXED.get(command, {}))
+    if isinstance(inputs, str | os.PathLike):
+        inputs = InputFiles([inputs])
+    if isinstance(inputs, InputFiles):
+        inputs.is_screened = command in ("diagnose", "fix", "repro")
     with contextlib.ExitStack() as stack:
         for each in (_upstream.exclusive, unheard, space_checked, libraries_not_collected):
             stack.enter_context(each())
@@ -70,9 +76,21 @@ def _opened(
             raise CannotLowerError(
                 f"{command} has to lower the model again. {job.recorded.obstacle}"
             )
-        job = with_float_score(job)
+        job = with_float_score(_with_the_files(job, inputs))
         is_checked = options.get("check_fidelity", True)
         yield stack.enter_context(with_own_build(job)) if is_checked else job
+
+
+def _with_the_files(job: Job, inputs: AnyInputs) -> Job:
+    """Calls that are not all tapped are still all scored. The report tells of each conversion."""
+    (name, method), *others = job.methods.items()
+    if method.files and job.criteria.metric and job.criteria.samples is None and not others:
+        job = replace(job, criteria=replace(job.criteria, samples=method.files))
+    if isinstance(samples := job.criteria.samples, InputFiles):
+        next(scorer_of(job, name).pieces("all"))  # Its notes come with reading.
+    given = (inputs, job.options.get("calibration"), samples)
+    notes = (note for each in given if isinstance(each, InputFiles) for note in each.notes)
+    return replace(job, notes=[*job.notes, *dict.fromkeys(notes)])
 
 
 def _kind_of(model: Model | Recording) -> ModelKind:
@@ -112,8 +130,8 @@ def diagnose(
             or quantized with PT2E. Or a recording: what `ettap.capture` has seen, or its file.
         inputs: A tuple or a dict of keyword arguments, such as a tokenizer's output; or a list of
             those, for calls in order on one loaded program. A dict of all that by method makes one
-            program of several methods. Without inputs a program's own example inputs are used, or
-            else made-up ones.
+            program of several methods. A path is read as `--inputs` reads it. Without inputs a
+            program's own example inputs are used, or else made-up ones.
         prompt: In place of inputs, for a language model: a text, which the reference continues.
         text: A file whose first 512 tokens a language model is scored on. Its first words are the
             default `prompt`.

@@ -214,7 +214,8 @@ OPTIONS = {
         ),
         flag=Flag(
             list[Path],
-            "A .pt, .npy, .npz, .safetensors or raw .bin file. Repeat it for more inputs or calls.",
+            "A .pt, .npy, .npz, .safetensors or raw .bin file, a picture, or a folder of those. "
+            "Repeat it for more inputs or calls.",
         ),
     ),
     "kwargs": Option(_BUILD),

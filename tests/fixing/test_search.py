@@ -56,7 +56,7 @@ def test_the_cheapest_cure_is_found_without_lowering_any_candidate(case, cures, 
 
     assert fix.verified, fix
     assert {name for name in ("ranges", "finer", "in_float") if getattr(fix, name)} == cures, fix
-    assert len(builds) == fix.before.builds + fix.after.builds
+    assert len(builds) == fix.before.builds + fix.after.builds + 1  # And the float model.
     assert sum(step.startswith("Candidate") for step in steps) == len(fix.curve) > 1
     assert fix.curve[0].score == pytest.approx(fix.before.outputs.score, abs=1)
     assert "No data was held back" in str(fix)

@@ -43,3 +43,14 @@ def outlying_weights():
     model[1].weight.data[:, 0] = 60  # One huge weight in each row leaves no steps for the others.
     model[0].weight.data[0], model[0].bias.data[0] = 0, 0
     return model, (torch.randn(32, 16),), {"quantize": "int8"}
+
+
+def one_loud_channel():
+    """In every other layer. With one scale for a whole weight, the other channels get no steps."""
+    model = nn.Sequential(*(nn.Linear(32, 32) for _ in range(6))).eval()
+    x = torch.randn(64, 32)
+    x[:, 1] = 0
+    for loud, reader in zip(model[::2], model[1::2], strict=True):
+        loud.weight.data[0], reader.weight.data[1], reader.bias.data[1] = 0, 0, 0
+        loud.weight.data[0, 1] = 30
+    return model, (x,)

@@ -89,27 +89,38 @@ def show(
     _finish(loaded, all_rows, forms, verbose)
 
 
+@o.with_flags("inputs", "method", "runner", "device", "timeout", "trust")
 def diff(
-    before: Annotated[Path, Argument(help="A report that --json wrote, or a recording.")],
+    before: Annotated[Path, Argument(help="A report that --json wrote, a recording or a .pte.")],
     after: Annotated[Path, Argument(help="Another of the same model.")],
-    threshold: Annotated[float, Option(help="How many dB a layer may lose.")] = 3.0,
+    threshold: Annotated[float, Option(help="How many dB the outputs or a layer may lose.")] = 3.0,
+    max_drop: Annotated[
+        float | None, Option(help="How far the score may fall. By default, as chance would.")
+    ] = None,
     csv: o.Csv = None,
     markdown: o.Markdown = None,
     force: o.Force = False,
     verbose: o.Verbose = False,
+    **flags: Any,
 ) -> None:
-    """Say which layers got worse. Exit 1 if any did, 3 if the second report is inconclusive."""
+    """Say what got worse: the score, the outputs, a layer, the share delegated or the size.
+
+    Exit 1 if anything did, 3 if that cannot be told.
+    """
     with working(verbose):
         from ettap.report import text
 
         forms = Forms(force, csv=csv, markdown=markdown)
-        found = ettap.diff(before, after, threshold=threshold)
+        if paths := flags.pop("inputs"):
+            from ettap.cli.loading import load_inputs
+
+            flags["inputs"] = load_inputs(paths)
+        found = ettap.diff(before, after, threshold=threshold, max_drop=max_drop, **flags)
     text.show(found.parts(), stdout())
     with errors_reported(verbose):
         forms.write(found)
-    is_unsure = found.verdicts[1] == "inconclusive"
     raise typer.Exit(
-        EXIT_CODES["faulty" if found.is_worse else "inconclusive" if is_unsure else "healthy"]
+        EXIT_CODES["faulty" if found.is_worse else "inconclusive" if found.is_unsure else "healthy"]
     )
 
 

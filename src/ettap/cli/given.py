@@ -178,7 +178,7 @@ def _warm_up_the_runtime(command: str, flags: Mapping[str, Any]) -> None:
 
 def _copied(pte: Path, folder: Path) -> Path:
     """With its .ptd, as they are before the command runs."""
-    shutil.copyfile(existing(pte, "shipped program"), copy := folder / pte.name)
+    shutil.copyfile(existing(pte, "shipped program", kinds=["program"]), copy := folder / pte.name)
     if pte.with_suffix(".ptd").is_file():
         shutil.copyfile(pte.with_suffix(".ptd"), copy.with_suffix(".ptd"))
     return copy

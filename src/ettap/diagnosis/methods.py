@@ -7,6 +7,7 @@ from ettap.diagnosis.converter_origin import with_origins
 from ettap.diagnosis.failures import diagnosis_of
 from ettap.diagnosis.in_turn import with_methods_in_turn
 from ettap.diagnosis.procedure import Diagnosis
+from ettap.diagnosis.screening import with_the_worst_calls
 from ettap.errors import StageError
 from ettap.jobs.job import Job
 from ettap.judge.cores import across_cores, worst_core
@@ -26,8 +27,10 @@ def diagnosed(job: Job) -> Diagnosis:
     found, builder = dict[str, Diagnosis](), None
     for core, target in job.target.cores or [("", job.target)]:
         own = replace(job, target=target, builds=0 if builder else job.builds)
+        own, builder = with_the_worst_calls(own, builder)
         first = diagnosis_of(own, builder)
         found[core], builder = with_added_calls(own, with_origins(own, first)), first.builder
+        found[core] = replace(found[core], calls=next(iter(own.methods.values())).subject.calls)
     if not job.target.cores:
         return found[""]
     reports = {core: diagnosis.report for core, diagnosis in found.items()}

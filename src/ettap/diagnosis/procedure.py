@@ -22,7 +22,7 @@ from ettap.diagnosis.simulator import with_the_simulator
 from ettap.eager.interpreter import Interpreter
 from ettap.errors import CannotLowerError, RunError, StageError, first_line
 from ettap.etrecord.facts import LoweredProgram, changed_operators, facts_of
-from ettap.etrecord.inputs import misplaced, slots_of_graph
+from ettap.etrecord.inputs import Call, misplaced, slots_of_graph
 from ettap.etrecord.pte import size_of
 from ettap.jobs.builder import Build, Builder
 from ettap.jobs.job import Job, Method
@@ -69,6 +69,8 @@ class Diagnosis:
     """With its builds, for `examine_again`."""
     added: Mapping[str, tuple[AddedCalls, MeasuredRun | None]] = field(default_factory=dict)
     """By method: the calls that ettap added, and their run."""
+    calls: list[Call] | None = None
+    """Those that were tapped, if it is of one method. Of many files, they are not the first."""
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,11 @@ from ettap._upstream import pytree
 from ettap.diagnosis.debugger import MethodDebugger
 from ettap.errors import EttapError, NoRuntimeError, NotSimulatedError
 from ettap.etrecord.inputs import Call, fits, flat_calls, slots_of_plan
+from ettap.etrecord.inventory import inventory_of
 from ettap.measure.evidence import Comparison, Evidence
 from ettap.measure.outputs import Results, all_problems, worst_sqnr
 from ettap.measure.run import MeasuredRun
+from ettap.report.changes import in_words, of_two_programs
 from ettap.targets.raw import from_bytes
 from ettap.targets.session import Session
 from ettap.targets.target import Target
@@ -55,11 +57,19 @@ def with_shipped(evidence: Evidence, debugger: MethodDebugger, measured: Measure
     found = [*(compared(run, False) for run in host), *(compared(run, True) for run in device)]
     return replace(
         evidence.with_(*found),
+        shipped_changes=_changes(debugger, pte) if pte is not None else "",
         planned={**evidence.planned, "shipped": max(1, len(found))},
         shipped_gap=worst_sqnr(reference=worst(host), actual=worst(device))
         if host and device
         else None,
     )
+
+
+def _changes(debugger: MethodDebugger, pte: StrPath | bytes) -> str:
+    """From the program that was lowered here to the shipped one, in words."""
+    if not debugger.job.options.get("check_fidelity", True):
+        return ""
+    return in_words(of_two_programs(*map(inventory_of, (debugger.builder.untapped, pte))))
 
 
 def _run(

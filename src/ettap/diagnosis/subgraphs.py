@@ -36,7 +36,8 @@ class SubgraphExtractor:
     @staticmethod
     def of(job: Job, diagnosis: Diagnosis, method: str, call: int) -> "SubgraphExtractor":
         """The values are the runtime's; PyTorch's only if the program did not run."""
-        calls, measured = job.methods[method].subject.calls, diagnosis.measured.get(method)
+        calls = diagnosis.calls or job.methods[method].subject.calls
+        measured = diagnosis.measured.get(method)
         if call >= len(calls) and method in diagnosis.added:
             additions, measured = diagnosis.added[method]
             calls, call = additions.run, call - additions.first

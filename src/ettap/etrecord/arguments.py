@@ -31,7 +31,7 @@ GivenCalls = Given | Sequence[Given]
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 # What a tokenizer adds unasked, and the value at which a model that does not take it loses nothing.
-_NEUTRAL = {"attention_mask": 1, "token_type_ids": 0}
+TOKENIZERS_EXTRAS = {"attention_mask": 1, "token_type_ids": 0}
 
 
 def is_by_method(inputs: Any) -> bool:
@@ -169,8 +169,8 @@ def _in_order(value: Any, exported: Any) -> Any:
 def _only(named: dict[str, Any], taken: Sequence[str]) -> dict[str, Any]:
     def is_needless(key: str) -> bool:
         value = named[key]
-        is_extra = key in _NEUTRAL and key not in taken and isinstance(value, Tensor)
-        return is_extra and bool((value == _NEUTRAL[key]).all())
+        is_extra = key in TOKENIZERS_EXTRAS and key not in taken and isinstance(value, Tensor)
+        return is_extra and bool((value == TOKENIZERS_EXTRAS[key]).all())
 
     return {key: value for key, value in named.items() if not is_needless(key)}
 
@@ -181,7 +181,7 @@ def _as_tensors(call: Mapping[str, Any]) -> dict[str, Any]:
     def tensor(key: str, value: Any) -> Any:
         if isinstance(value, numpy.ndarray):
             return torch.tensor(value)
-        if isinstance(value, list) and (key == "input_ids" or key in _NEUTRAL):
+        if isinstance(value, list) and (key == "input_ids" or key in TOKENIZERS_EXTRAS):
             try:
                 return torch.atleast_2d(torch.tensor(value))
             except ValueError as error:

@@ -114,7 +114,7 @@ def load_record(path: StrPath) -> Record:
     """Read what `save_etrecord` wrote. Like any ETRecord, the file must be trusted."""
     from executorch.devtools.etrecord import parse_etrecord
 
-    file = existing(path, "ETRecord")
+    file = existing(path, "ETRecord", kinds=["record"])
     try:
         etrecord = parse_etrecord(str(file))
         manifest = manifest_of(etrecord)

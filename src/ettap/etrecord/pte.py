@@ -2,8 +2,9 @@
 
 import hashlib
 import io
+import itertools
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, BinaryIO, TypeAlias
@@ -49,7 +50,7 @@ def written_data(
         files = list(filter(Path.is_file, beside))
     else:
         paths = given if isinstance(given, list | tuple) else [given]
-        files = [existing(path, "data file") for path in paths]  # type: ignore[arg-type]
+        files = [existing(path, "data file", kinds=["weights"]) for path in paths]  # type: ignore[arg-type]
     if not files:
         return None
     place = folder / "model.ptd"
@@ -116,7 +117,7 @@ def _opened(program: Any) -> BinaryIO:
     if isinstance(program, bytes | bytearray):
         return io.BytesIO(program)
     if is_path(program):
-        return existing(Path(program), "program").open("rb")
+        return existing(Path(program), "program", kinds=["program"]).open("rb")
     raise EttapError(
         f"Cannot run a {type(program).__name__}. Give a .pte, or what to_executorch returns."
     )
@@ -137,6 +138,13 @@ class Payloads:
     def named(self, key: str) -> bytes:
         entries = (item for item in self.program.named_data or () if item.key == key)
         return self._segment(next(entries).segment_index)
+
+    def constants(self) -> Iterator[bytes]:
+        """The weights of its portable kernels."""
+        if (place := self.program.constant_segment) and place.offsets[1:]:
+            data = self._segment(place.segment_index)
+            ends = itertools.pairwise([*place.offsets[1:], len(data)])
+            yield from (data[start:stop].rstrip(b"\0") for start, stop in ends)
 
     def _segment(self, index: int) -> bytes:
         with self._pte.open("rb") as file:

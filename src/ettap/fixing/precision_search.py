@@ -75,7 +75,7 @@ class PrecisionSearch:
 
     def _does_help(self, before: PrecisionConfig, after: PrecisionConfig) -> bool:
         """Only the values that the switch changes are rounded, so that no other error hides it."""
-        self._bench.progress(f"Trying the recipe with {', '.join(after.words() - before.words())}")
+        self._bench.progress(f"Trying the recipe with {after.switches}")
         old, new = (set(self._layout.sites(choice)) for choice in (before, after))
         was, now = self._bench.joint_harms([old - new, new - old])
         return now < _WORTH_A_SWITCH * was

@@ -59,7 +59,7 @@ def _too_large(fix: Fix, size: int, most: int, *, was_so: bool) -> Fix:
     finding = f"The program takes {in_units(size)}, and max_size is {in_units(most)}."
     why = "The least change that ettap found makes it too large."
     if was_so:
-        why = "It is too large as it is, and a cure only adds bytes. Quantize it, or to fewer bits."
+        why = "ettap only adds precision. Quantize the model, or quantize it to fewer bits."
     return replace(
         fix,
         verified=False,

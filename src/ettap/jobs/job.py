@@ -17,13 +17,14 @@ from ettap.lowering.lowering import Lowering
 from ettap.lowering.recorded import RecordedLowering
 from ettap.model.criteria import Criteria
 from ettap.model.exported import ExportedModel, Model
+from ettap.model.input_files import MOST_TAPPED, InputFiles
 from ettap.model.prompt import Prompt
 from ettap.model.schemes import Scheme
 from ettap.passes.selectors import Predicate, Selector
 from ettap.targets.runners import Command
 from ettap.targets.target import Target
 
-AnyInputs = GivenCalls | Mapping[str, GivenCalls | None] | None
+AnyInputs = GivenCalls | Mapping[str, GivenCalls | None] | StrPath | InputFiles | None
 
 
 class Options(TypedDict, total=False):
@@ -92,11 +93,18 @@ class Method:
     """Methods share a buffer in PyTorch if it has the same address in both."""
     module_run: tuple[list[Call], list[list[Any]]] | None = None
     """As in `Export`."""
+    files: InputFiles | None = None
+    """If these have more calls than are tapped."""
 
     def with_calls(self, calls: list[Call]) -> "Method":
         given = self.given.with_calls(calls)
         subject = given if self.subject is self.given else self.subject.with_calls(calls)
-        return replace(self, given=given, subject=subject)
+        return replace(self, given=given, subject=subject, files=None)
+
+    def fed_by(self, inputs: Any) -> "Method":
+        is_screened = isinstance(inputs, InputFiles) and inputs.screens(self.given.exported)
+        has_more = is_screened and len(self.given.calls) > MOST_TAPPED
+        return replace(self, files=inputs) if has_more else self
 
     @property
     def all_doubts(self) -> tuple[str, ...]:

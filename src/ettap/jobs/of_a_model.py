@@ -5,7 +5,7 @@ from typing import Any
 
 from ettap.backends import Backend
 from ettap.errors import EttapError
-from ettap.etrecord.arguments import GivenCalls, is_by_method
+from ettap.etrecord.arguments import is_by_method
 from ettap.jobs.job import AnyInputs, Method, Options
 from ettap.lowering.lowering import Lowering
 from ettap.lowering.tapped import TapRequest
@@ -16,6 +16,7 @@ from ettap.model.exported import (
     first_output_only,
     reference_program,
 )
+from ettap.model.input_files import InputFiles
 from ettap.model.quantize import checked_recipe, quantized, scheme_of
 from ettap.partitioner_wrappers.tapping import TappingPartitioner
 
@@ -47,9 +48,7 @@ def methods_in(
     return {name: _method(model, name, inputs[name], own_options(name), backend) for name in names}
 
 
-def _method(
-    model: Model, name: str, inputs: GivenCalls | None, options: Options, backend: Backend
-) -> Method:
+def _method(model: Model, name: str, inputs: Any, options: Options, backend: Backend) -> Method:
     get: Any = options.get
     tell = get("progress") or (lambda step: None)
     recipe = checked_recipe(get("quantize"), backend) if get("quantize") else None
@@ -61,12 +60,15 @@ def _method(
     subject, scheme, reference = given, None, get("reference")
     if recipe:
         tell("Quantizing")
-        scheme = scheme_of(given, recipe, backend, get("calibration"))
+        calibration = get("calibration")
+        is_all = calibration is not None or not isinstance(inputs, InputFiles)
+        scheme = scheme_of(given, recipe, backend, calibration if is_all else inputs)
         subject = quantized(given, scheme)
         reference = given.exported if reference is None else reference
     if reference is not None:
         reference = reference_program(reference, given.arguments(given.calls[0]), shapes, name)
-    return Method(given, subject, scheme, reference, buffer_addresses=buffer_addresses(model, name))
+    addresses = buffer_addresses(model, name)
+    return Method(given, subject, scheme, reference, buffer_addresses=addresses).fed_by(inputs)
 
 
 def stock_lowering(

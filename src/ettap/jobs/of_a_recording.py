@@ -12,7 +12,7 @@ from ettap.etrecord.arguments import for_program, is_by_method
 from ettap.jobs.job import Method, Options
 from ettap.lowering.lowering import Lowering, NoDelegate
 from ettap.lowering.recorded import RecordedLowering
-from ettap.model.exported import exported_model, reference_program
+from ettap.model.exported import calls_for, exported_model, reference_program
 from ettap.recording.exports import scheme_of
 from ettap.recording.methods import (
     usable_export,
@@ -44,7 +44,8 @@ def methods_in(recorded: RecordedLowering, inputs: Any, options: Options) -> dic
     if len(names) > 1 and options.get("device_outputs") is not None:
         raise EttapError("device_outputs= are those of one method. Pass method=.")
     given = _shared_out(inputs, options, {n: usable_export(recorded, n).program for n in names})
-    return {name: _method(recorded, name, given.get(name), options) for name in names}
+    methods = {name: _method(recorded, name, given.get(name), options) for name in names}
+    return methods | {name: methods[name].fed_by(inputs) for name in given}
 
 
 def _method(
@@ -87,10 +88,7 @@ def _method(
 def _shared_out(
     inputs: Any, options: Options, programs: Mapping[str, ExportedProgram]
 ) -> dict[str, list[Any]]:
-    """Inputs that are not given by method go to each method that they fit.
-
-    In place of inputs there may be a function that reads them for a program.
-    """
+    """Inputs that are not given by method go to each method that they fit."""
     kwargs: Any = options.get("kwargs")
     if is_by_method(inputs):
         return {
@@ -103,8 +101,7 @@ def _shared_out(
     found, errors = {}, []
     for name, program in programs.items():
         try:
-            calls = inputs(program) if callable(inputs) else () if inputs is None else inputs
-            found[name] = for_program(program, calls, kwargs)
+            found[name] = calls_for(program, inputs, kwargs)
         except EttapError as error:
             errors.append(f"{name}: {error}" if len(programs) > 1 else str(error))
     if not found:

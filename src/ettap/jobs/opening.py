@@ -48,7 +48,7 @@ def opened_job(
     if (timeout := get("timeout")) is not None and not timeout > 0:
         raise EttapError(f"timeout is a number of seconds, more than 0; got {timeout!r}.")
     if (shipped := get("shipped")) is not None and not isinstance(shipped, bytes):
-        existing(shipped, "shipped program")
+        existing(shipped, "shipped program", kinds=["program"])
     dtype = checked_precision(get("precision"))
     name = get("backend")
     backend = backend_named(name) if name else backend_of(get("partitioner"))

@@ -45,9 +45,11 @@ def judge(evidence: Evidence) -> Report:
     report = _judged(evidence)
     if evidence.loss is None:
         return report
-    own = tuple(c for c in evidence.comparisons if c.check != "overflow")
+    own = tuple(c for c in evidence.comparisons if c.check not in ("overflow", "shipped"))
+    planned: dict[Check, int] = {**evidence.planned, "shipped": 0}
+    alone = replace(evidence, planned=planned, loss=None, language=None)
     own = tuple(replace(c, problems=()) if c.check == "criteria" else c for c in own)
-    verdict = _judged(replace(evidence, comparisons=own, loss=None, language=None)).verdict
+    verdict = _judged(replace(alone, comparisons=own)).verdict
     is_faithful = None if verdict == "inconclusive" else verdict == "healthy"
     return replace(report, loss=replace(evidence.loss, is_faithful=is_faithful))
 
@@ -84,6 +86,10 @@ def _judged(evidence: Evidence) -> Report:
         problems += found.problems if found.check != "shipped" else ()
 
     notes = [*evidence.notes, *(wording.notes(run, proof) if run else ())]
+    if evidence.shipped_changes:
+        notes.append(
+            f"From the program lowered here to the shipped file: {evidence.shipped_changes}."
+        )
     if (tally := shipped.shipped_of(evidence)) and tally.wrong_on != "neither":
         problems.append(shipped.problem(tally, evidence.simulated))
         where = {

@@ -208,6 +208,8 @@ class Evidence:
     simulated: bool = False
     shipped_gap: float | None = None
     """The SQNR between the shipped file's worst outputs on the host and on the device."""
+    shipped_changes: str = ""
+    """How the shipped file is made otherwise than the program that was lowered here."""
     losses: tuple[Culprit, ...] = ()
     """Of each layer against the float model, the most harmful first."""
     reference_sqnr: Mapping[str, float] = field(default_factory=dict)

@@ -57,7 +57,11 @@ def pieces_of(signature: Signature, call: Any, kwargs: Mapping[str, Any]) -> Ite
 
 
 def streamed(signature: Signature, samples: Any) -> Iterator[Piece]:
-    """Of one call, or of an iterable of them, or of a function that gives such an iterable."""
+    """Of one call, of an iterable of them, of a function that gives such, or of files."""
+    if hasattr(samples, "pieces"):  # Files, which are read for the signature.
+        for _, piece in samples.pieces(signature, pads=True):
+            yield piece._replace(call=laid_out(piece.call, signature.slots))
+        return
     given: Iterable[Any] = samples() if callable(samples) else samples
     takes_a_dict = len(signature.structure) == 1 and isinstance(signature.structure[0], Mapping)
     for batch in [given] if isinstance(given, tuple | Mapping | Tensor) else given:

@@ -23,6 +23,7 @@ from ettap.etrecord.inputs import (
     laid_out,
     slots_of_graph,
 )
+from ettap.model.input_files import InputFiles
 from ettap.passes.graph.nodes import is_call, is_quantization, module_of, op_name
 
 Model = nn.Module | ExportedProgram | StrPath | Mapping[str, ExportedProgram]
@@ -104,7 +105,7 @@ def first_output_only(subject: ExportedModel) -> ExportedModel:
 
 def exported_model(
     model: Model,
-    inputs: GivenCalls | None,
+    inputs: GivenCalls | InputFiles | None,
     *,
     kwargs: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
@@ -115,7 +116,10 @@ def exported_model(
     if isinstance(loaded, nn.Module):
         if inputs is None and not kwargs:
             raise EttapError("A module cannot be exported without inputs. Pass a tuple: `(x,)`.")
-        module, first = loaded, calls_in(() if inputs is None else inputs)[0]
+        if isinstance(inputs, InputFiles):
+            module, first = loaded, inputs.example_for(loaded, kwargs or {})
+        else:
+            module, first = loaded, calls_in(() if inputs is None else inputs)[0]
         exported = export(module, *for_export(module, first, kwargs or {}), dynamic_shapes)
     else:
         exported = loaded
@@ -125,8 +129,15 @@ def exported_model(
     NODES.check(len(exported.graph.nodes), "The exported graph")
     _refuse_training(exported)
     subject = ExportedModel(exported, module, [], [], dynamic_shapes)
-    given = for_program(exported, () if inputs is None else inputs, kwargs)
-    return subject.with_calls(given, made_up)
+    return subject.with_calls(calls_for(exported, inputs, kwargs), made_up)
+
+
+def calls_for(
+    program: ExportedProgram, inputs: Any, kwargs: Mapping[str, Any] | None
+) -> list[Call]:
+    if isinstance(inputs, InputFiles):
+        return inputs.first_calls(program, kwargs)
+    return for_program(program, () if inputs is None else inputs, kwargs)
 
 
 def open_model(model: Model, method: str = "forward") -> nn.Module | ExportedProgram:
@@ -188,7 +199,7 @@ def load_pt2(path: StrPath) -> ExportedProgram:
     import torchao.quantization.pt2e.quantize_pt2e  # noqa: F401  Registers the quantized operators.
 
     try:
-        with existing(path, "model").open("rb") as file:
+        with existing(path, "model", kinds=["exported"]).open("rb") as file:
             return torch.export.load(file)
     except EttapError:
         raise

@@ -42,7 +42,7 @@ from ettap.passes.graph.nodes import (
     is_quantize,
     op_name,
 )
-from ettap.passes.graph.qparams import step_of
+from ettap.passes.graph.qparams import is_static, step_of
 from ettap.passes.graph.stretches import CONVOLUTIONS, is_product
 
 _POOL_PERIOD = 1_000_003  # A prime, so that it falls in step with no shape.
@@ -76,7 +76,7 @@ class Perturbation:
 
         terms = terms_of(node, values)
         inputs = {s: self._operand(node, s, values, terms) for s in node.all_input_nodes}
-        result = rounding.evaluate(node, inputs)
+        result = rounding.evaluate(node, inputs | _rounded_bias(node, values))
         if self._seed % 2 and rounding.flushes(node):
             result = self._with_flushing(node, ChainMap(inputs, values), result, terms)  # type: ignore[arg-type]
         if arithmetic.has_spirv_functions and rounding.is_fp16(node):
@@ -234,6 +234,20 @@ class Perturbation:
             return moved
         largest = torch.finfo(value.dtype).max  # It must not make or unmake an infinity.
         return moved.clamp_(-largest, largest).where(value.isfinite(), value)
+
+
+def _rounded_bias(node: Node, values: Mapping[Node, Any]) -> dict[Node, Tensor]:
+    """An integer kernel rounds a float bias to the unit of its sum, which may be coarse."""
+    given = node.all_input_nodes
+    if not (is_product(node) and len(given) == 3) or is_dequantize(bias := given[2]):
+        return {}
+    if not all(is_static(n) and all(x in values for x in n.all_input_nodes) for n in given[:2]):
+        return {}
+    of_the_input, of_the_weight = (torch.as_tensor(step_of(n, values)) for n in given[:2])
+    unit = (of_the_input.max() * of_the_weight).flatten()
+    if arguments_of(node).get("bias") is not bias or len(unit) not in (1, len(values[bias])):
+        return {}
+    return {bias: ((values[bias] / unit).round() * unit).to(values[bias].dtype)}
 
 
 def _unit_of_sum(product: Node, values: Mapping[Node, Any]) -> Tensor | float | None:

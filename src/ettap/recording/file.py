@@ -37,7 +37,7 @@ def write(lowerings: Iterable[StoredLowering], path: Path, key: bytes | None) ->
 
 
 def read(path: StrPath) -> FileContent:
-    file = existing(path, "recording", RECORDING)
+    file = existing(path, "recording", RECORDING, kinds=["recording"])
     if not has_the_mark(file):
         raise EttapError(
             f"{str(file)!r} is no ettap recording, whatever its name. Give a file that "

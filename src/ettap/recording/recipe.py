@@ -8,8 +8,10 @@ import torch
 from torch import nn
 
 from ettap.errors import EttapError, first_line
-from ettap.etrecord.arguments import calls_in, for_export, is_by_method
-from ettap.model.exported import open_model
+from ettap.etrecord.arguments import Signature, calls_in, for_export, is_by_method
+from ettap.model.batches import streamed
+from ettap.model.exported import exported_model, open_model
+from ettap.model.input_files import InputFiles
 from ettap.recording.recording import Capture, capture
 
 
@@ -48,6 +50,10 @@ def by_recipe(model: Any, inputs: Any, options: Mapping[str, Any]) -> tuple[Capt
 
 def _positional(model: Any, inputs: Any) -> list[tuple[Any, ...]]:
     """A recipe takes no keyword inputs."""
+    if isinstance(inputs, InputFiles):
+        subject = exported_model(model, inputs)
+        pieces = streamed(Signature.of(subject.exported), inputs)
+        return [(*args, *kw.values()) for args, kw in (subject.arguments(p.call) for p in pieces)]
     if inputs is None:
         with contextlib.suppress(AttributeError, TypeError):
             return [model.example_inputs[0]]

@@ -163,8 +163,9 @@ class Fix:
             yield f"Why it stopped: {self.stopped or _no_remedy(self.after)}"
         if not steps:
             return
+        yield ""
         if self.code:
-            yield from ("", *(f"    {line}".rstrip() for line in self.code.splitlines()), "")
+            yield from (*(f"    {line}".rstrip() for line in self.code.splitlines()), "")
         yield from (
             f"The fault: {x}" for x in reasons(self.before) if self.before.verdict != "healthy"
         )
@@ -176,7 +177,8 @@ class Fix:
         if self.ranking:
             scores = (f"{name_of(module)} {score:.6g}" for module, score in self.ranking)
             yield f"The metric, with one culprit mended: {', '.join(scores)}."
-        yield from ("", *as_text([self._table().for_terminal()]).splitlines(), "")
+        yield from [""] * (self.before.verdict != "healthy")
+        yield from (*as_text([self._table().for_terminal()]).splitlines(), "")
         yield from filter(None, [self.held_back])
         yield from _scaling_lines(self.scalings)
 

@@ -116,7 +116,7 @@ class FixFile:
     @staticmethod
     def load(path: StrPath) -> "FixFile":
         try:
-            data = json.loads(existing(path, "fix", REPORT_FILE).read_bytes())
+            data = json.loads(existing(path, "fix", REPORT_FILE, kinds=["fix"]).read_bytes())
             if not isinstance(data, dict) or data.pop("format", None) != FORMAT:
                 raise ValueError("it is JSON of another kind")
             if (version := data.pop("version", None)) not in range(1, FORMAT_VERSION + 1):

@@ -140,9 +140,8 @@ class Report:
     def load(path: StrPath) -> "Report":
         """Read what `to_json` wrote."""
         try:
-            data = json.loads(
-                existing(path, "report", REPORT_FILE).read_bytes(), object_hook=_mended
-            )
+            file = existing(path, "report", REPORT_FILE, kinds=["report"])
+            data = json.loads(file.read_bytes(), object_hook=_mended)
             if not isinstance(data, dict) or data.get("format") != FORMAT:
                 raise ValueError("it is JSON of another kind")
             if data.get("version") not in range(1, FORMAT_VERSION + 1):

@@ -34,7 +34,7 @@ class Table:
         shown = table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
         shown.title, shown.title_justify = self.caption or None, "left"
         for index, heading in enumerate(self.headings):
-            is_name = index < self.numbers.start
+            is_name = index < self.numbers.start or not self.numbers
             justify: Any = "right" if index in self.numbers else "left"
             shown.add_column(heading, justify=justify, overflow="fold", no_wrap=not is_name)
         for line, is_marked in zip(self.lines, self.marked, strict=True):

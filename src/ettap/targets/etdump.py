@@ -80,7 +80,7 @@ def read_etdump(etdump: StrPath, debug_buffer: StrPath, manifest: Manifest) -> l
 
     for limit in etdump_limits(i.name for i in manifest.instructions if i.kind == "delegate"):
         raise EttapError(limit)
-    data = existing(etdump, "ETDump", SMALL_FILE).read_bytes()
+    data = existing(etdump, "ETDump", SMALL_FILE, kinds=["etdump"]).read_bytes()
     buffer = TensorFile(existing(debug_buffer, "debug buffer"))
     try:
         # flatc reads past the end of a short file, so the length prefix is checked first.

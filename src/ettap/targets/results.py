@@ -139,7 +139,8 @@ def _the_run_in(folder: Path) -> Path:
 
 def load_outputs(path: StrPath) -> list[Outputs]:
     """`path` is that file, or a folder that holds one."""
-    file = existing(_the_run_in(Path(path)) if Path(path).is_dir() else path, "run")
+    path = _the_run_in(Path(path)) if Path(path).is_dir() else path
+    file = existing(path, "run", kinds=["run"])
     try:
         stored: Any = safetensors.safe_open(file, "pt")
         metadata = stored.metadata() or {}

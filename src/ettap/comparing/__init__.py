@@ -1,0 +1,1 @@
+"""`ettap.diff`: two reports, recordings or bare programs."""
