@@ -67,6 +67,7 @@ benchmarks: $(VENV)/.models
 	$(VENV)/bin/python -m benchmarks.coreml
 	$(VENV)/bin/python -m benchmarks.mil_operators
 	$(VENV)/bin/python -m benchmarks.recovery
+	$(VENV)/bin/python -m benchmarks.budgets
 	$(VENV)/bin/python -m benchmarks.kl_limit
 	$(VENV)/bin/python -m benchmarks.language_models
 

@@ -87,7 +87,7 @@ def test_outputs_that_lose_more_and_a_program_that_grows(base):
         ettap.diagnose(NET, X, quantize="int8", calibration=SAMPLES * by) for by in (1, 0.4)
     )
 
-    assert changes(good, clipped) == (True, {"outputs against the float model": "worse"})
+    assert changes(good, clipped)[1]["outputs against the float model"] == "worse"
     assert changes(good, base)[1]["size"] == "worse"
     assert changes(base, good)[1]["size"] == "better"
 

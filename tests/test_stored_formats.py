@@ -84,6 +84,16 @@ def test_a_stored_fix_that_names_its_program():
     assert (str(partitioner.selector), stored.program[:8]) == ("modules('1')", "cddc357b")
 
 
+def test_a_stored_fix_with_a_recipe_and_a_report_with_summaries():
+    data = Path(__file__).with_name("data") / "v7"
+
+    fix, report = FixFile.load(data / "fix.json"), ettap.Report.load(data / "report.json")
+
+    assert fix.mixes[0].mix.recipe.per_channel
+    assert (report.program.delegated, len(report.models["forward"].weights)) == (6, 12)
+    assert not ettap.diff(report, report).is_worse
+
+
 def test_a_stored_recording():
     stored = Path(__file__).with_name("data") / "v1" / "m.ettap"
 

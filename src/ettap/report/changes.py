@@ -25,6 +25,8 @@ _AS_GOOD_AS_FAITHFUL_DB = 20.0
 _SIGMAS = 2.0
 _SCORE_SHARE, _UNKNOWN_SCORE_SHARE = 0.01, 0.05
 """A score may always fall by the first share of itself; by the second, if its error is unknown."""
+_LEAST_LACK = 1e-3
+"""A cosine or a KL divergence this near to its best is as good as any."""
 _SIZE_SHARE, _SIZE_BYTES = 0.05, 1024
 """A program may grow by the larger of these."""
 _QUANTIZED = "the quantized model"
@@ -59,8 +61,9 @@ def _by(loss: float, allowed: float) -> Change:
     return "worse" if loss > allowed else "better" if -loss > allowed else "same"
 
 
-def _by_chance_db(elements: int) -> float:
-    """How far two SQNRs of the same noise may be apart, if each is taken over so few elements."""
+def _by_chance_db(report: Report) -> float:
+    """How far two SQNRs of the same noise may be apart, if its outputs have few elements."""
+    elements = min((each.elements for each in report.models.values()), default=0)
     return _SIGMAS * 10 / math.log(10) * math.sqrt(4 / elements) if elements else 0.0
 
 
@@ -111,6 +114,8 @@ def _score(old: Report, new: Report, threshold: float, max_drop: float | None) -
         return Figure(name, change, *shown, "only one report has a score")
     if was.metric and now.metric and was.metric != now.metric:
         return Figure(name, "unknown", *shown, f"the first is by {was.metric}")
+    if metric == "sqnr" and now.score_error is None:
+        threshold += _by_chance_db(new)
     allowed = _allowed_drop(was, now, threshold) if max_drop is None else max_drop
     drop = math.inf if math.isnan(now.score) else was.score - now.score
     if metric == "sqnr":
@@ -119,7 +124,7 @@ def _score(old: Report, new: Report, threshold: float, max_drop: float | None) -
 
 
 def _figure(score: float | None) -> str:
-    return "" if score is None else f"{score:.4g}"
+    return "" if score is None else f"{score:.5g}"
 
 
 def _allowed_drop(was: OutputCheck, now: OutputCheck, threshold: float) -> float:
@@ -128,7 +133,7 @@ def _allowed_drop(was: OutputCheck, now: OutputCheck, threshold: float) -> float
     if now.metric == "sqnr":
         return max(chance, threshold)
     if now.metric in ("cosine", "kl"):  # What these lack of their best is the error's power.
-        lack = max((now.metric == "cosine") - was.score, 10 ** (-_AS_GOOD_AS_EXACT_DB / 20))
+        lack = max((now.metric == "cosine") - was.score, _LEAST_LACK)
         return max(chance, float(lack * (10 ** (threshold / 10) - 1)))
     is_known = was.score_error is not None and now.score_error is not None
     size = abs(was.score) if math.isfinite(was.score) else 0.0
@@ -161,8 +166,7 @@ def _outputs(old: Report, new: Report, threshold: float, score: Figure | None) -
     if math.isnan(was) or math.isnan(now):
         return Figure(name, "same" if shown[0] == shown[1] else "differs", *shown)
     most = _AS_GOOD_AS_FAITHFUL_DB if second == _QUANTIZED else _AS_GOOD_AS_EXACT_DB
-    elements = min((each.elements for each in new.models.values()), default=0)
-    allowed = threshold + _by_chance_db(elements)
+    allowed = threshold + _by_chance_db(new)
     if score and score.change in ("same", "better") and new.loss and old.loss:
         allowed += 2 * threshold  # One clipped input says less than a score over many.
     change = _by(min(was, most) - min(now, most), allowed)
