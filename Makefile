@@ -6,6 +6,9 @@ EXPORTERS := .venv-exporters
 JOBS ?= 2
 # What Qualcomm's exporter of language models imports.
 QUALCOMM_LLAMA := accelerate datasets graphviz lm-eval peft sentencepiece soundfile transformers
+# MLX's generator writes what lowering needs, and then fails on a C++ template that the wheel lacks.
+MLX_SCHEMA = cd $(VENV)/lib/python3*/site-packages/executorch/backends/mlx/serialization && \
+	(PATH=$(abspath $(VENV))/bin:$$PATH python generate.py > /dev/null 2>&1; test -f _generated_serializers.py)
 NO_EXTRAS := not models and not backends and not exporters and not browser and not arm
 
 # Without cached bytecode, importing torch and executorch takes three times as long.
@@ -89,6 +92,8 @@ $(VENV)/.backends: $(VENV)/.ready
 	$(VENV)/bin/uv pip install --quiet --python $(VENV) -c constraints.txt --no-deps \
 		onnxruntime-qnn openvino nncf ninja pydot pyparsing \
 		tosa-tools ml-dtypes ethos-u-vela ai-ml-sdk-model-converter ai-ml-emulation-layer-for-vulkan
+	$(VENV)/bin/uv pip install --quiet --python $(VENV) -c constraints.txt -e '.[coreai]'
+	$(MLX_SCHEMA)
 	$(VENV)/bin/uv pip install --quiet --python $(VENV) -c constraints.txt $(QUALCOMM_LLAMA)
 	touch $@
 

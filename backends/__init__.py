@@ -18,7 +18,10 @@ from ettap.backends.base import (
     Simulation,
     Step,
 )
+from ettap.backends.coreai import CORE_AI
 from ettap.backends.coreml import CORE_ML
+from ettap.backends.cortex_m import CORTEX_M
+from ettap.backends.elsewhere import ELSEWHERE
 from ettap.backends.generic import generic_backend
 from ettap.backends.openvino import OPENVINO
 from ettap.backends.qnn import QNN
@@ -41,6 +44,8 @@ __all__ = [
     "backend_for",
     "backend_named",
     "backend_of",
+    "backend_of_class",
+    "backend_of_kernel",
     "known_backends",
 ]
 
@@ -57,7 +62,8 @@ def known_backends() -> tuple[Backend, ...]:
                 "Mend or uninstall the package that declares it."
             )
         added.append(backend)
-    return (*added, XNNPACK, QNN, OPENVINO, CORE_ML, VULKAN, VGF, TOSA, ETHOS_U)
+    own = XNNPACK, QNN, OPENVINO, CORE_ML, CORE_AI, VULKAN, VGF, TOSA, ETHOS_U, CORTEX_M
+    return (*added, *own, *ELSEWHERE)
 
 
 def backend_for(backend_id: str) -> Backend:
@@ -68,10 +74,28 @@ def backend_for(backend_id: str) -> Backend:
 
 def backend_named(name: str) -> Backend:
     for backend in known_backends():
-        if backend.name == str(name).lower():
+        if _letters(backend.name) == _letters(name):
             return backend
     names = ", ".join(sorted({backend.name for backend in known_backends()}))
     raise EttapError(f"Unknown backend {name!r}. Choose from {names}, or pass its partitioner.")
+
+
+def _letters(name: str) -> str:
+    """So that "Core AI" is "coreai", and "cortex_m" is "cortex-m"."""
+    return "".join(filter(str.isalnum, str(name).lower()))
+
+
+def backend_of_class(name: str) -> Backend | None:
+    """By the name of a partitioner's class."""
+    return next(
+        (each for each in known_backends() if name and each.partitioner_class == name), None
+    )
+
+
+def backend_of_kernel(operator: str) -> Backend | None:
+    """The one whose own library has an operator, such as "cortex_m::softmax"."""
+    space = operator.partition("::")[0]
+    return next((b for b in known_backends() if b.kernels and b.kernels.namespace == space), None)
 
 
 def backend_of(partitioner: Any) -> Backend:
@@ -82,6 +106,8 @@ def backend_of(partitioner: Any) -> Backend:
         return backend_of(partitioner.inner)
     if not isinstance(partitioner, Partitioner):
         return XNNPACK
+    if known := backend_of_class(type(partitioner).__name__):
+        return known
     if spec := getattr(partitioner, "delegation_spec", None):
         return backend_for(spec.backend_id)
     # Only its partitions will tell. XNNPACK's quantizers are the ones that other backends borrow.

@@ -64,6 +64,8 @@ class Arithmetic:
     """Functions whose results for 16-bit integers it interpolates in a table of 513 entries."""
     int16_sum_unit: int = 0
     """To how many of its smallest units a weighted sum of 16-bit activations is rounded."""
+    integer_slack: int = 0
+    """How far a kernel that puts out integers may be from its reference implementation."""
 
 
 PORTABLE = Arithmetic(
@@ -185,6 +187,16 @@ class Converter:
 
 
 @dataclass(frozen=True)
+class Kernels:
+    """A library of kernels that a backend's passes put into the graph, in place of a delegate."""
+
+    namespace: str
+    """Of its operators. Their implementations in Python stand in for it, where it is missing."""
+    arithmetic: Arithmetic
+    """How those differ from the quantized layers that they replace."""
+
+
+@dataclass(frozen=True)
 class Variant:
     """A way to lower a small language model. What it does not give is the `Backend`'s own."""
 
@@ -232,6 +244,14 @@ class Backend:
     """Makes its SDK usable in this process, or raises an `EttapError` that says how to get it."""
     partitioner: Callable[[bool], Partitioner] | None = None
     """The default partitioner, given whether the model is quantized."""
+    partitioner_class: str = ""
+    """The name of its partitioner's class, if that has no `delegation_spec` to know it by."""
+    registered_as: str = ""
+    """The id that a program has for it, if it shares another backend's."""
+    passes: Callable[[], Sequence[Any]] = list
+    """Those that go with the default partitioner. So does `compile_config`."""
+    compile_config: Callable[[], Any] = lambda: None
+    kernels: Kernels | None = None
     variants: Mapping[str, Variant] = field(default_factory=dict)
     """The other ways in which its exporters lower a language model. The checks try each."""
     lower: Callable[..., EdgeProgramManager] = standard_lowering
@@ -263,6 +283,8 @@ class Backend:
         "Build ExecuTorch with this backend, and pass its executor_runner as runner."
     )
     """How to run it where the installed runtime does not have it."""
+    is_for_another_machine: bool = False
+    """Whether it is normal that its runtime is missing. Otherwise the set-up is at fault."""
     reader_grid: Callable[[Node, Node], Grid | None] | None = None
     """With `folded_grid`: the second Q/DQ pair, if any, that a value passes for this reader."""
     integer_dtype: Callable[[Node], torch.dtype | None] = lambda node: None
@@ -273,6 +295,10 @@ class Backend:
     """In place of `partitioner`, if the default depends on more: it is given each method."""
     simulator: Callable[[bytes, Callable[[str], bytes]], Simulation] | None = None
     """Loads a payload, given that and a reader of the program's named data."""
+    simulator_rounds_once: bool = True
+    """False if the simulator is a runtime, which is held to the backend's own `arithmetic`."""
+    simulation_note: str = ""
+    """For a report: what stood in for its runtime."""
     converter: Converter | None = None
     """With a simulator, this lets a search name the pass at fault."""
     merges_outputs: bool = False

@@ -1,5 +1,7 @@
 """The rules for a backend that has no file: keep together whatever compilers commonly fuse."""
 
+from typing import Any
+
 from ettap.backends.base import Backend
 from ettap.passes.graph.fusion import Fusion, FusionRules
 from ettap.passes.graph.stretches import CONVOLUTIONS, PRODUCTS
@@ -29,4 +31,5 @@ GENERIC_FUSION = FusionRules(
 
 
 def generic_backend(backend_id: str) -> Backend:
-    return Backend(name=backend_id, title=backend_id, backend_id=backend_id, fusion=GENERIC_FUSION)
+    names: Any = dict.fromkeys(("name", "title", "backend_id"), backend_id)
+    return Backend(**names, fusion=GENERIC_FUSION, is_for_another_machine=True)

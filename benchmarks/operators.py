@@ -32,6 +32,11 @@ from benchmarks import results
 from benchmarks.quiet import be_quiet
 from benchmarks.results import Entry
 from ettap.backends import backend_named
+from ettap.lowering.lowering import Lowering
+from ettap.model.exported import exported_model
+from ettap.model.quantize import quantized, scheme_of
+from ettap.targets.session import Session
+from ettap.targets.target import Target
 
 SUITE = "executorch.backends.test.suite.operators"
 ATOL, RTOL = 1e-1, 4e-2
@@ -86,8 +91,8 @@ def default_flow(backend: str) -> Callable[[Case, Any], Any]:
     """From the case and its export to the edge program, as the backend's own guide has it."""
     (known := backend_named(backend)).set_up()
     if backend != "qnn":
-        return lambda _, exported: known.lower(
-            {"forward": exported}, [known.partitioner(False)], None, None
+        return lambda _, exported: Lowering.by_default(known, [known.partitioner(False)]).edge(
+            {"forward": exported}
         )
     from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
     from executorch.backends.qualcomm.utils import utils
@@ -99,21 +104,30 @@ def default_flow(backend: str) -> Callable[[Case, Any], Any]:
     )
 
 
-def plain(case: Case, lower: Callable[[Case, Any], Any], device: str | None = None) -> Entry:
+def plain(case: Case, backend: str, device: str | None = None) -> Entry:
+    lower, known = default_flow(backend), backend_named(backend)
     case, twin = copy.deepcopy(case), copy.deepcopy(case)  # Some models write to their inputs.
     try:
         with torch.no_grad():
             expected = tree_leaves(twin.model(*twin.inputs))
         exported = torch.export.export(case.model, case.inputs, dynamic_shapes=case.dynamic_shapes)
+        if not known.has_float:  # The truth is then the quantized model.
+            subject = exported_model(exported, case.inputs)
+            subject = quantized(subject, scheme_of(subject, "int8", known))
+            exported = subject.exported
+            expected = tree_leaves(exported.module()(*copy.deepcopy(case.inputs)))
     except Exception as error:
         return {"truth": "does not export", "said": results.describe(error)}
     try:
         program = lower(case, exported).to_executorch()
     except Exception as error:
         return {"truth": "crash", "stage": "lowering", "said": results.describe(error)}
-    delegated = bool(program.executorch_program.execution_plan[0].delegates)
+    delegated = bool(
+        Target.of(None, None, None).backends_of(program.executorch_program.execution_plan[0])
+    )
     try:
-        outputs = list(ettap.run(program, case.inputs, device=device, timeout=_RUN_TIMEOUT))
+        with Session(program, "forward", Target.of(None, _RUN_TIMEOUT, None, device)) as session:
+            (outputs,) = session.call([tree_leaves(case.inputs)])
     except ettap.errors.RunError as error:
         lines = [line for line in error.said.splitlines() if not _CHATTER.search(line)]
         said = " ".join(lines)[:600]
@@ -142,6 +156,7 @@ def sqnr(expected: torch.Tensor, actual: torch.Tensor) -> float:
 
 def diagnosed(case: Case, backend: str, device: str | None = None) -> Entry:
     options: Any = {"dynamic_shapes": case.dynamic_shapes, "timeout": _RUN_TIMEOUT}
+    options |= {} if backend_named(backend).has_float else {"quantize": "int8"}
     try:
         report = ettap.diagnose(case.model, case.inputs, backend=backend, device=device, **options)
     except ettap.EttapError as error:
@@ -230,11 +245,11 @@ def main() -> None:
     options = parser.parse_args()
     be_quiet()
     torch.set_num_threads(1)
-    lower = default_flow(options.backend)
+    default_flow(options.backend)  # It imports the backend once for all cases.
     cases = {name: case for name, case in suite_cases() if re.search(options.match, name)}
     ids = list(cases)[:: options.every][options.shard]
     tools = {
-        "plain": partial(plain, lower=lower, device=options.device),
+        "plain": partial(plain, backend=options.backend, device=options.device),
         "ettap": partial(diagnosed, backend=options.backend, device=options.device),
     }
     if options.redo:

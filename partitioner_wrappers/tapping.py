@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 from ettap import _limits, _upstream
 from ettap._upstream.sinks import add_lasting_sinks, add_sinks
 from ettap.errors import EttapError, EttapWarning
-from ettap.partitioner_wrappers.wrapper import Specs, Wrapper, amended, is_amended
+from ettap.partitioner_wrappers.wrapper import Specs, Wrapper, amended, is_amended, unwrapped
 from ettap.passes.graph.fusion import Groups
 from ettap.passes.graph.nodes import (
     is_call,
@@ -86,6 +86,7 @@ class TappingPartitioner(Wrapper):
         resolve_handles(program.graph_module)
         snapshot = take_snapshot(program)
         snapshot.by_wrapper = True
+        snapshot.partitioners.add(type(unwrapped(self)).__name__)
         if self.taps is None:
             return snapshot, None
         operators = list(filter(is_call, snapshot.graph.nodes))

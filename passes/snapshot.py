@@ -60,6 +60,8 @@ class Snapshot(_Shared):
     """The taps that were left out, and for each the output that its backend makes one with it."""
     branch_specs: dict[str, DelegationSpec] = field(default_factory=dict)
     """The delegates inside control flow, by the tag that their nodes carry under `BRANCH_TAG`."""
+    partitioners: set[str] = field(default_factory=set)
+    """The names of the classes that wrappers have had partition it."""
     by_wrapper: bool = False
     """False if a pass took it, and so other passes may have run afterwards."""
     serial: int = field(default_factory=lambda: next(_serials))
@@ -143,6 +145,7 @@ def take_snapshot(program: ExportedProgram) -> Snapshot:
     snapshot = copier.snapshot(program)
     for node, twin in copier.twins:
         if earlier := mark_of(node):
+            snapshot.partitioners |= earlier.snapshot.partitioners
             if earlier.name in earlier.snapshot.asked:
                 snapshot.asked.add(twin.name)
             if earlier.name in earlier.snapshot.settled:

@@ -57,6 +57,11 @@ def short_name(op: Any) -> str:
     return qualified.split("::")[-1] if qualified else str(getattr(op, "__name__", op))
 
 
+def qualified_name(node: Node) -> str:
+    """Such as `aten::add`. Empty unless it calls an operator."""
+    return (_upstream.qualified_name(node.target) or "") if is_call(node) else ""
+
+
 def op_name(node: Node) -> str:
     if not is_call(node):
         return node.op

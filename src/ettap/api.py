@@ -68,7 +68,7 @@ def _opened(
             model = RecordingFile(cast(StrPath, model), trust=options.get("trust", False))
         if "recipe" in options:
             model, options = by_recipe(model, inputs, options)
-        job = stack.enter_context(opened_job(model, inputs, options, runs=command != "lower"))
+        job = stack.enter_context(opened_job(model, inputs, options, command))
         refuse_unused(_informed(request, job := with_prompt(job)))
         if command in ("ablate", "extract"):
             job.target.as_one(command)

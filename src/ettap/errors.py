@@ -9,6 +9,7 @@ __all__ = [
     "NoRuntimeError",
     "NotSimulatedError",
     "RunError",
+    "RuntimeNotInstalledError",
     "SetUpError",
 ]
 
@@ -92,6 +93,17 @@ class NoRuntimeError(EttapError):
 
     It can still be run elsewhere, through a runner: see docs/devices.md.
     """
+
+
+class RuntimeNotInstalledError(NoRuntimeError):
+    """A `NoRuntimeError` that is known before any run. It is given a backend's title and hint."""
+
+    @property
+    def backend(self) -> str:
+        return str(self.args[0])
+
+    def __str__(self) -> str:
+        return f"The installed runtime does not have {self.backend}. {self.args[1]}"
 
 
 class NotSimulatedError(EttapError):

@@ -151,11 +151,12 @@ OPTIONS = {
             "names another backend than that of partitioner=. Leave out one of the two.",
         ),
         flag=Flag(
-            str, "xnnpack (the default), qnn, openvino, coreml, vulkan, vgf, tosa or ethos-u."
+            str,
+            "xnnpack (the default), qnn, coreml, coreai, vulkan, cortex-m; `ettap doctor` has all.",
         ),
     ),
     "chip": Option(
-        _BUILD, flag=Flag(str, "What qnn or ethos-u compiles for, such as SM8750 or ethos-u85-256.")
+        _BUILD, flag=Flag(str, "What to compile for, such as SM8750, ethos-u85-256 or cortex-m4.")
     ),
     "method": Option(_BUILD, flag=Flag(str, "The one method to work on.")),
     "partitioner": Option(_BUILD, *_DECIDED),

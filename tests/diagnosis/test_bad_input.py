@@ -31,7 +31,7 @@ def with_a_constant(value):
         (exported, (X[0].half(),), {}, "is torch.float16"),
         (exported, X + X, {}, "takes 1 input(s)"),
         (lambda: "absent.pt2", X, {}, "does not exist"),
-        (lambda: __file__, X, {}, "cannot be read as an exported program"),
+        (lambda: __file__, X, {}, "is a Python script, and no model"),
         (lambda: 7, X, {}, "Cannot diagnose a int"),
         (exported, X, {"backend": "xnpack"}, "Choose from"),
         (exported, X, {"quantize": "int3"}, "offers: int8"),

@@ -31,7 +31,7 @@ def test_json_is_strict_and_comes_back_whole(report, tmp_path):
     report.to_json(tmp_path / "r.json")
 
     data = json.loads((tmp_path / "r.json").read_text(), parse_constant=pytest.fail)
-    assert (data["version"], data["verdict"]) == (4, report.verdict)
+    assert (data["version"], data["verdict"]) == (5, report.verdict)
     assert report.rows[-1].local_sqnr == math.inf
     assert ettap.Report.load(tmp_path / "r.json") == report
 
@@ -42,7 +42,7 @@ def test_json_is_strict_and_comes_back_whole(report, tmp_path):
         ("", "not a whole ettap report"),
         ("[1]", "another kind"),
         ('{"format": "ettap-report", "version": 1}', "not a whole ettap report"),
-        ('{"format": "ettap-report", "version": 5}', "Upgrade ettap"),
+        ('{"format": "ettap-report", "version": 6}', "Upgrade ettap"),
     ],
 )
 def test_a_file_that_is_no_report_is_refused(text, message, tmp_path):

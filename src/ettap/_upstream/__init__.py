@@ -69,6 +69,11 @@ def qualified_name(op: Any) -> str | None:
     return getattr(op, "_qualified_op_name", None)
 
 
+def argument_types(op: Any) -> dict[str, str]:
+    """By name, in order, as its schema spells them: "Tensor", "ScalarType"."""
+    return {each.name: str(each.real_type) for each in op._schema.arguments}
+
+
 def aten_of(op: Any) -> Any:
     """The ATen operator behind an edge operator; any other is returned as it is."""
     return op._op if type(op).__name__ == "EdgeOpOverload" else op

@@ -133,11 +133,11 @@ class _Probe:
     def _lower(self, *, tapped: bool) -> ExecutorchProgramManager:
         backend, variant = self._kit.backend, self._variant
         wrapper = _WithRules(backend, variant.partitioner(self._is_quantized))
-        return Lowering(
+        lowering = Lowering.by_default(
             replace(backend, lower=variant.lower or backend.lower),
             [wrapper if tapped else wrapper.inner],
-            backend_config=variant.backend_config(),
-        ).program(self._exported)
+        )
+        return replace(lowering, backend_config=variant.backend_config()).program(self._exported)
 
     @cached_property
     def plain(self) -> ExecutorchProgramManager:
@@ -207,6 +207,8 @@ class ConformanceChecks:
         self.target = Target.of(runner, None, simulate, device).as_one("check-backend")
         if simulate and self.backend.backend_id not in self.target.simulated:
             raise EttapError(f"{self.backend.title} has no simulator. Leave out --simulate.")
+        if self.backend.kernels:
+            raise EttapError(f"{self.backend.title} has no delegate, so it needs no taps.")
         if self.backend.partitioner is None:
             raise EttapError(f"{self.backend.title} has no partitioner. Give its Backend one.")
         self.backend.set_up()

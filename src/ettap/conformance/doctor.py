@@ -40,7 +40,7 @@ def examine_backend(backend: Backend) -> Health:
                 subject = quantized(subject, scheme_of(subject, "int8", backend))
         partitioners = [TappingPartitioner(backend.partitioner(subject.is_quantized))]
         exported = {"forward": subject.exported}
-        program, lowers = Lowering(backend, partitioners).program(exported), True
+        program, lowers = Lowering.by_default(backend, partitioners).program(exported), True
         (actual,) = run(program, inputs)
         sqnr = compare(reference=subject.exported.module()(*inputs).detach(), actual=actual).sqnr
     except EttapError as error:

@@ -10,6 +10,7 @@ from ettap.eager.interpreter import Interpreter
 from ettap.errors import EttapError
 from ettap.etrecord.arguments import Signature
 from ettap.etrecord.facts import LoweredProgram
+from ettap.etrecord.plans import plan_of
 from ettap.jobs.job import Job
 from ettap.measure.language import LanguageScorer
 from ettap.measure.scoring import Run, Scorer, Start, in_pytorch
@@ -56,7 +57,10 @@ def with_float_score(job: Job) -> Job:
 def on_the_target(
     job: Job, name: str, program: LoweredProgram, graph: Interpreter
 ) -> Iterator[Start]:
-    """`graph` is the method's edge graph."""
+    """`graph` is the method's edge graph. It stands in for a program that cannot run here."""
+    if job.target.lack_for(plan_of(program.executorch_program, name)):
+        yield in_pytorch(graph.program)
+        return
     with Session(program, name, job.target, graph=graph.program) as session:
 
         def start() -> Run:

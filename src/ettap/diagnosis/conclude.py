@@ -88,7 +88,7 @@ def with_criteria(
     outputs = OutputCheck(sqnr, against=against)
     if score:
         outputs = replace(outputs, score=score.value, score_error=score.error, metric=criteria.name)
-    return replace(evidence, outputs=outputs, program=program_summary(measured))
+    return replace(evidence, outputs=outputs, program=evidence.program or program_summary(measured))
 
 
 def _with_bars(evidence: Evidence, **bars: Any) -> Evidence:

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from ettap.diagnosis.procedure import Diagnosis, examine
 from ettap.errors import CannotLowerError, NotSimulatedError, RunError, StageError
+from ettap.etrecord.plans import plan_of
 from ettap.jobs.builder import Builder
 from ettap.jobs.job import Job
 from ettap.judge.ablation import report_without_taps
@@ -108,6 +109,8 @@ def _own_failure(job: Job, trials: Trials) -> StageError | None:
     if own is None or isinstance(own, StageError):
         return own
     if job.recorded.tapped or job.target.runner or job.is_simulated:
+        return None
+    if job.target.lack_for(plan_of(own.executorch_program, trials.method)):
         return None
     try:
         with Session(own, trials.method, job.target, graph=trials.exported) as session:

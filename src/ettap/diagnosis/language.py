@@ -9,6 +9,7 @@ from torch import Tensor
 from ettap.diagnosis.debugger import MethodDebugger
 from ettap.eager.tokens import Divergence
 from ettap.etrecord.inputs import Call
+from ettap.etrecord.plans import plan_of
 from ettap.jobs.builder import Build
 from ettap.jobs.job import Method
 from ettap.measure.float_model import Losses
@@ -92,6 +93,10 @@ class LanguageProbe:
         """The calls that were diagnosed have the reference's cache. Here each form has its own."""
         debugger, prompt = self.debugger, self.prompt
         reference = reference_logits(debugger.job.methods[debugger.method])
+        plan = plan_of(self.build.program.executorch_program, debugger.method)
+        if debugger.job.target.lack_for(plan):
+            edge = in_pytorch(self.build.record.reference)
+            return divergence_over(prompt.scored, reference, logits_by(prompt.feeder, edge))
         with debugger.session(debugger.shipping(self.build), self.build) as session:
             count = len(self.forms.program[0])
 

@@ -2,13 +2,14 @@
 
 from dataclasses import replace
 
+from ettap.backends import backend_of
 from ettap.diagnosis.added_calls import with_added_calls
 from ettap.diagnosis.converter_origin import with_origins
 from ettap.diagnosis.failures import diagnosis_of
 from ettap.diagnosis.in_turn import with_methods_in_turn
 from ettap.diagnosis.procedure import Diagnosis
 from ettap.diagnosis.screening import with_the_worst_calls
-from ettap.errors import StageError
+from ettap.errors import NoRuntimeError, StageError
 from ettap.jobs.job import Job
 from ettap.judge.cores import across_cores, worst_core
 from ettap.judge.failure import QUESTIONS, FailureEvidence, judge_failure
@@ -31,6 +32,10 @@ def diagnosed(job: Job) -> Diagnosis:
         first = diagnosis_of(own, builder)
         found[core], builder = with_added_calls(own, with_origins(own, first)), first.builder
         found[core] = replace(found[core], calls=next(iter(own.methods.values())).subject.calls)
+    if (lack := first.lack) and found[core].report.verdict != "faulty":
+        used = map(backend_of, job.lowering.partitioners)
+        if not any(backend.is_for_another_machine for backend in used):
+            raise NoRuntimeError(f"{lack} No fault was found in what comes before it.")
     if not job.target.cores:
         return found[""]
     reports = {core: diagnosis.report for core, diagnosis in found.items()}

@@ -19,16 +19,25 @@ from ettap.diagnosis.memory_plan import overlap
 from ettap.diagnosis.refine import refined
 from ettap.diagnosis.shipped import with_shipped
 from ettap.diagnosis.simulator import with_the_simulator
+from ettap.diagnosis.without_a_runtime import measured_in_pytorch, what_is_left
 from ettap.eager.interpreter import Interpreter
-from ettap.errors import CannotLowerError, RunError, StageError, first_line
+from ettap.errors import (
+    CannotLowerError,
+    RunError,
+    RuntimeNotInstalledError,
+    StageError,
+    first_line,
+)
 from ettap.etrecord.facts import LoweredProgram, changed_operators, facts_of
 from ettap.etrecord.inputs import Call, misplaced, slots_of_graph
+from ettap.etrecord.plans import plan_of
 from ettap.etrecord.pte import size_of
 from ettap.jobs.builder import Build, Builder
 from ettap.jobs.job import Job, Method
 from ettap.judge.verdict import combined, judge
 from ettap.measure.evidence import Check, Comparison, Evidence
 from ettap.measure.export import measure_export, measure_recorded_export
+from ettap.measure.kernel_passes import measure_kernel_passes
 from ettap.measure.last_step import differs_in_the_last_step
 from ettap.measure.outputs import ExpectedOutputs, Results, same_results, worst_sqnr
 from ettap.measure.passes import measure_passes
@@ -36,6 +45,7 @@ from ettap.measure.quantizer import measure_quantizer
 from ettap.measure.repeats import first_difference, initial_state
 from ettap.measure.run import MeasuredRun
 from ettap.measure.scoring import Score
+from ettap.measure.summary import program_summary
 from ettap.model.exported import ExportedModel
 from ettap.model.schemes import Pt2eScheme
 from ettap.noise.constants import BLOWN_UP_DB
@@ -71,6 +81,8 @@ class Diagnosis:
     """By method: the calls that ettap added, and their run."""
     calls: list[Call] | None = None
     """Those that were tapped, if it is of one method. Of many files, they are not the first."""
+    lack: RuntimeNotInstalledError | None = None
+    """If its backend was not run."""
 
 
 @dataclass(frozen=True)
@@ -112,7 +124,8 @@ def _examined(builder: Builder) -> Diagnosis:
     job.progress("Lowering with taps")
     method, build = job.methods[name], builder.tapped(job.taps)
     debugger = MethodDebugger(builder, method.subject.calls)
-    ran = _of_the_program(debugger, method, build)
+    lack = job.target.lack_for(plan_of(build.program.executorch_program, name))
+    ran = _of_the_graph(debugger, build, lack) if lack else _of_the_program(debugger, method, build)
     measured = ran.measured
     job.progress("Checking the export and the graph passes")
     score = _on_own_data(debugger, build, measured) if job.criteria.has_own_data else None
@@ -124,7 +137,7 @@ def _examined(builder: Builder) -> Diagnosis:
     notes = (*build.tapped.notices, *evidence.notes)
     report = combined({name: judge(replace(evidence, notes=notes))}, builder.builds, job.notes)
     untapped = None if report.fidelity == "unchecked" else builder.untapped
-    return Diagnosis(report, {name: measured}, untapped, builder)
+    return Diagnosis(report, {name: measured}, untapped, builder, lack=lack)
 
 
 def _on_own_data(debugger: MethodDebugger, build: Build, measured: MeasuredRun) -> Score:
@@ -144,6 +157,24 @@ def _planned(job: Job, method: Method) -> dict[Check, int]:
         "untapped": job.repeat if job.options.get("check_fidelity", True) else 0,
         "export": int(method.given.module is not None or method.module_run is not None),
     }
+
+
+def _of_the_graph(
+    debugger: MethodDebugger, build: Build, lack: RuntimeNotInstalledError
+) -> _ProgramEvidence:
+    """In place of `_of_the_program`, where that cannot run."""
+    job, method = debugger.job, debugger.job.methods[debugger.method]
+    job.progress("Running the edge graph in PyTorch")
+    measured = measured_in_pytorch(debugger, build)
+    evidence = Evidence(
+        _planned(job, method) | {"run": 1, "layout": 0, "untapped": 0},
+        (measured.run,),
+        calls=len(debugger.calls),
+        doubts=method.all_doubts,
+        notes=method.notes,
+        not_run=what_is_left(lack),
+    )
+    return _ProgramEvidence(evidence, measured, measured.outputs, None)
 
 
 def _of_the_program(debugger: MethodDebugger, method: Method, build: Build) -> _ProgramEvidence:
@@ -199,6 +230,8 @@ def _of_the_program(debugger: MethodDebugger, method: Method, build: Build) -> _
             doubts.append(_NO_PLAIN_BUILD)
         planned["run"] += 1
         debugger.builder.builds += plain.builder.builds
+    used = job.target.backends_of(plan_of(build.program.executorch_program, debugger.method))
+    simulated = [backend for backend in used if backend.backend_id in job.target.simulated]
     evidence = Evidence(
         planned,
         tuple(each.measured.run for each in judged),
@@ -207,9 +240,8 @@ def _of_the_program(debugger: MethodDebugger, method: Method, build: Build) -> _
         calls=len(debugger.calls),
         doubts=tuple(doubts),
         tapped_on_device=bool(job.target.runner),
-        simulated=job.is_simulated
-        or any(i.name in job.target.simulated for i in build.record.manifest.instructions),
-        notes=(*method.notes, *notes),
+        simulated=job.is_simulated or bool(simulated),
+        notes=(*method.notes, *filter(None, (each.simulation_note for each in simulated)), *notes),
     )
     expected = probe.measured.expected.values
     runs = untapped or [each.measured.outputs for each in probes]
@@ -359,10 +391,19 @@ def _with_the_graphs(
     expected, against = exported.values, "the exported program"
     if not measured.is_random:
         state, of_the_edge = initial_state(build.record, measured.expected)
-        passes, unmatched = measure_passes(
-            exported, Interpreter(measured.graph.program), of_the_edge
-        )
-        evidence = replace(evidence.with_(state), passes=passes, unmatched_by_passes=unmatched)
+        evidence, edge = evidence.with_(state), Interpreter(measured.graph.program)
+        if job.lowering.backend.kernels and subject.is_quantized:
+            evidence = replace(evidence, program=program_summary(measured))
+            measured = measure_kernel_passes(job.lowering.backend, exported, edge, of_the_edge)
+            planned: dict[Check, int] = {
+                **evidence.planned,
+                "passes": 0,
+                "run": evidence.planned["run"] + 1,
+            }
+            evidence = replace(evidence, planned=planned, runs=(measured.run, *evidence.runs))
+        else:
+            passes, unmatched = measure_passes(exported, edge, of_the_edge)
+            evidence = replace(evidence, passes=passes, unmatched_by_passes=unmatched)
         if method.prompt:
             forms = Forms(exported.values, of_the_edge, actual, ran.uncompressed)
             language = LanguageProbe(debugger, build, method.prompt, forms)

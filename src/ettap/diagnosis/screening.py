@@ -12,6 +12,7 @@ from dataclasses import replace
 from ettap.errors import RunError, StageError
 from ettap.etrecord.arguments import Signature
 from ettap.etrecord.inputs import Call, laid_out
+from ettap.etrecord.plans import plan_of
 from ettap.jobs.builder import Builder
 from ettap.jobs.job import Job
 from ettap.measure.outputs import worst_sqnr
@@ -32,6 +33,8 @@ def with_the_worst_calls(job: Job, earlier: Builder | None) -> tuple[Job, Builde
         program = builder.untapped
     except StageError:  # The diagnosis will say so.
         return job, earlier
+    if job.target.lack_for(plan_of(program.executorch_program, name)):
+        return job, builder
     exported, count = method.subject.exported, itertools.count()
     signature, reference = Signature.of(exported), in_pytorch(exported)()
     pieces = method.files.pieces(signature)

@@ -9,7 +9,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from ettap import _upstream
-from ettap.backends import backend_for
+from ettap.backends import backend_for, backend_of_class, backend_of_kernel
 from ettap.backends.base import PORTABLE, CompileSpecs
 from ettap.errors import EttapError, MissingTapError
 from ettap.etrecord.instructions import EmittedInstruction, InstructionDescriber
@@ -62,7 +62,9 @@ def describe(program: ExecutorchProgramManager, method: str) -> Record:
     describer = InstructionDescriber(program, method, snapshot)
     calls = filter(is_delegate_call, describer.graph.nodes)
     specs = {call.meta["debug_handle"]: lowered_module(call).compile_specs for call in calls}
-    instructions = tuple(_with_arithmetic(item, specs) for item in describer.instructions())
+    instructions = tuple(
+        _with_its_backend(item, specs, snapshot) for item in describer.instructions()
+    )
     if not snapshot.by_wrapper:
         _refuse_spoiled(list(describer.spoiled(instructions)))
     reference = snapshot.program()
@@ -90,11 +92,17 @@ def describe(program: ExecutorchProgramManager, method: str) -> Record:
     return Record(manifest, reference)
 
 
-def _with_arithmetic(item: EmittedInstruction, specs: Mapping[int, CompileSpecs]) -> Instruction:
-    arithmetic = PORTABLE
-    if item.kind == "delegate":
-        arithmetic = backend_for(item.name).arithmetic(specs[item.id])
-    return Instruction(**vars(item), arithmetic=arithmetic)
+def _with_its_backend(
+    item: EmittedInstruction, specs: Mapping[int, CompileSpecs], snapshot: Snapshot
+) -> Instruction:
+    """A delegate's id may be shared by two backends. Then its partitioner's class tells."""
+    if item.kind == "kernel":
+        library = backend_of_kernel(item.name)
+        return Instruction(**vars(item), arithmetic=library.arithmetic([]) if library else PORTABLE)
+    used = filter(None, map(backend_of_class, snapshot.partitioners))
+    backend = next((b for b in used if b.registered_as == item.name), backend_for(item.name))
+    named = replace(item, name=backend.backend_id)
+    return Instruction(**vars(named), arithmetic=backend.arithmetic(specs[item.id]))
 
 
 def _with_quantization(instruction: Instruction, reference: ExportedProgram) -> Instruction:

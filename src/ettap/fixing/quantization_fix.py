@@ -15,6 +15,7 @@ from ettap.diagnosis.accuracy import language_scorer_of, on_the_target, scorer_o
 from ettap.diagnosis.methods import diagnosed
 from ettap.diagnosis.procedure import Diagnosis
 from ettap.eager import scores
+from ettap.errors import StageError
 from ettap.etrecord.inputs import Call
 from ettap.fixing.backend_fix import MendedMethod, fix_of_the_backend
 from ettap.fixing.candidates import CandidateEvaluator, rounders_of
@@ -112,7 +113,11 @@ def _with(mended: MendedMethod, **fields: Any) -> MendedMethod:
 
 
 def _is_lost_to_quantization(fix: Fix) -> bool:
-    return fix.has_failed and bool(fix.after.loss and fix.after.loss.is_faithful is not False)
+    return (
+        fix.has_failed
+        and not fix.stopped
+        and bool(fix.after.loss and fix.after.loss.is_faithful is not False)
+    )
 
 
 def _good_enough(search: PrecisionSearch, lowered: _Lowerer, *, is_faithful: bool) -> MendedMethod:
@@ -250,7 +255,11 @@ def _lowered(
     job.progress("Quantizing with the chosen mix")
     subject = quantized(method.subject, scheme, mix)
     given = subject if method.given is method.subject else method.given
-    lowering = job.lowering.for_another(subject.exported)
+    try:
+        lowering = job.lowering.for_another(subject.exported)
+    except StageError as error:
+        why = f"The mix that the search chose does not lower ({error.said.strip()})."
+        return _with(fix_of_the_backend(job, first, []), stopped=why)
     job = replace(
         job, methods={name: replace(method, given=given, subject=subject)}, lowering=lowering
     )

@@ -1,6 +1,6 @@
 """The methods and the stock lowering of a module or an exported program, from its options."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ettap.backends import Backend
@@ -86,6 +86,21 @@ def stock_lowering(
     if not listed:
         raise EttapError("partitioner= is an empty list. Give at least one.")
     tapping = [p if isinstance(p, TappingPartitioner) else TappingPartitioner(p) for p in listed]
-    settings = map(options.get, ("transform_passes", "compile_config", "backend_config"))
-    lowering = Lowering(backend, [each.inner for each in tapping], *settings)  # type: ignore[arg-type]
+    passes, config = options.get("transform_passes"), options.get("compile_config")
+    if options.get("partitioner") is None:
+        passes, config = (
+            _followed_by(passes, backend.passes(), methods),
+            config or backend.compile_config(),
+        )
+    inner = [each.inner for each in tapping]
+    lowering = Lowering(backend, inner, passes, config, options.get("backend_config"))
     return lowering, TapRequest(tapping[0].taps, tapping[0].tap_budget)
+
+
+def _followed_by(given: Any, own: Sequence[Any], methods: Iterable[str]) -> Any:
+    """The user's passes, and then the backend's."""
+    if not own:
+        return given
+    if isinstance(given, Mapping):
+        return {name: _followed_by(given.get(name), own, ()) for name in methods}
+    return [*(given if isinstance(given, Sequence) else filter(None, [given])), *own]

@@ -10,6 +10,7 @@ from torch import nn
 from torch.fx import GraphModule
 
 from ettap._files import existing
+from ettap._upstream.versions import installed_remark
 from ettap.backends import Backend, backend_named, backend_of, known_backends
 from ettap.errors import EttapError
 from ettap.jobs import of_a_model, of_a_recording
@@ -35,13 +36,14 @@ _PRECISIONS = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 @contextlib.contextmanager
 def opened_job(
-    model: Model | Recording, inputs: AnyInputs, options: Options, *, runs: bool = True
+    model: Model | Recording, inputs: AnyInputs, options: Options, command: str = "diagnose"
 ) -> Iterator[Job]:
     """Inside the block there are no gradients, and the caller's random numbers are left alone.
 
     A module's lowering is only planned, so that a bad option costs none: see `with_own_build`.
     """
     get: Any = options.get
+    runs, untested = command != "lower", installed_remark()
     criteria = Criteria.of(options)
     if not isinstance(repeat := get("repeat", 2), int) or repeat < 1:
         raise EttapError(f"repeat is a number of runs, 1 or more; got {repeat!r}.")
@@ -60,7 +62,8 @@ def opened_job(
         backend, bool(recorded) or get("partitioner") is not None, get("chip"), target
     )
     if runs and not target.runner:
-        if name or backend in known_backends():  # Of another, its partitions will tell the id.
+        # A diagnosis checks what it can without one. Another's partitions will tell its id.
+        if command != "diagnose" and (name or backend in known_backends()):
             target.require(backend)
         warm_up()
 
@@ -76,14 +79,17 @@ def opened_job(
         lowering = lowering if isinstance(model, Recording) else replace(lowering, backend=backend)
         if get("simulate") and not lowering.is_simulated_on(target):
             raise EttapError(f"{backend.title} has no simulator. Leave out simulate= (--simulate).")
+        used = [backend_of(each) for name in methods for each in recorded.partitioners(name)]
+        namesakes = {each.registered_as: each.backend_id for each in used if each.registered_as}
+        target = replace(target, namesakes=tuple(namesakes.items()))
         if runs and any(has_fp16(method.subject.exported) for method in methods.values()):
-            used = (each for name in methods for each in recorded.partitioners(name))
-            target = probed(target, (backend_of(each).backend_id for each in used))
+            target = probed(target, (each.backend_id for each in used))
         is_training = (
             isinstance(model, nn.Module) and not isinstance(model, GraphModule) and model.training
         )
         notes = ["The model is in training mode. Call model.eval() if it matters."] * is_training
         notes += [f"It ran on {target.device}."] * bool(target.device)
+        notes += filter(None, [untested])
         notes += [_NO_CODE.format(recorded.obstacle)] * bool(recorded.obstacle)
         taps = own.taps if get("taps") is None else as_selector(get("taps"))
         budget = own.budget if get("tap_budget") is None else checked_budget(get("tap_budget"))

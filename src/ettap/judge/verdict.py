@@ -131,7 +131,7 @@ def _judged(evidence: Evidence) -> Report:
         rows=[
             replace(row, status=status, reference_sqnr=evidence.reference_sqnr.get(row.name))
             for row, status in rows
-            if row
+            if row and not evidence.not_run
         ],
         quantization=[loss for loss in evidence.losses if loss.module not in changed],
         unmatched=[*(evidence.unmatched_by_passes * bool(changed)), *evidence.unmatched],
@@ -198,6 +198,7 @@ def _causes(evidence: Evidence, proof: Proof) -> Iterator[Cause]:
 def _doubts(
     evidence: Evidence, runs: list[tuple[Run, Proof]], earlier: list[tuple[Run, Proof]]
 ) -> Iterator[str]:
+    yield from filter(None, [evidence.not_run])
     if evidence.forecast:
         yield wording.on_arm(evidence.forecast)
     yield from evidence.doubts

@@ -11,11 +11,12 @@ from typing import Any
 from executorch.exir import EdgeProgramManager, ExecutorchProgramManager, to_edge
 from executorch.exir.backend.partitioner import Partitioner, PartitionResult
 from torch.export import ExportedProgram
+from torch.fx.passes.infra.pass_manager import PassManager
 
 from ettap import _upstream
 from ettap._files import space_checked
 from ettap._logs import logs_hidden
-from ettap.backends import Backend, backend_of
+from ettap.backends import Backend, backend_of, backend_of_kernel
 from ettap.backends.base import standard_lowering
 from ettap.errors import CannotLowerError, EttapError, StageError
 from ettap.etrecord.facts import LoweredProgram
@@ -24,7 +25,7 @@ from ettap.lowering.recorded import Programs, RecordedLowering, Step
 from ettap.partitioner_wrappers.relowering import reopened
 from ettap.partitioner_wrappers.tapping import TappingPartitioner
 from ettap.partitioner_wrappers.wrapper import Wrapper
-from ettap.passes.graph.nodes import is_delegate_call
+from ettap.passes.graph.nodes import is_delegate_call, qualified_name
 from ettap.targets.runtime import load_kernels
 from ettap.targets.target import Target
 
@@ -58,6 +59,12 @@ class Lowering:
         passes = [one for given in recorded.passes for one in _listed(given, method)]
         configs = recorded.compile_config, recorded.backend_config
         return Lowering(backend, partitioners, passes or None, *configs, recorded, method, exported)
+
+    @staticmethod
+    def by_default(backend: Backend, partitioners: Sequence[Partitioner]) -> "Lowering":
+        """With the passes and the config that go with the backend's default partitioner."""
+        passes = list(backend.passes()) or None
+        return Lowering(backend, partitioners, passes, backend.compile_config())
 
     def is_simulated_on(self, target: Target) -> bool:
         return any(backend_of(each).backend_id in target.simulated for each in self.partitioners)
@@ -229,7 +236,7 @@ def replayable(recorded: RecordedLowering) -> RecordedLowering:
         if name in edges and any(map(is_delegate_call, edges[name].graph.nodes)):
             edges[name], first[name] = reopened(edges[name])  # They were made out of sight.
         elif not recorded.partitioners(name):
-            first[name] = NoDelegate()
+            first[name] = _in_place_of_none(edges.get(name))
 
     def untapped(step: Step) -> Step:
         given = step.partitioners.items()
@@ -239,10 +246,18 @@ def replayable(recorded: RecordedLowering) -> RecordedLowering:
     steps = (*[Step(first)] * bool(first), *map(untapped, recorded.steps))
     used = (p for step in steps for p in step.partitioners.values())
     # Such a flow, as QNN's, brings its own passes, and they belong to one program.
-    has_own_flow = any(backend_of(each).lower is not standard_lowering for each in used)
+    flows = (backend for backend in map(backend_of, used) if not backend.kernels)
+    has_own_flow = any(backend.lower is not standard_lowering for backend in flows)
     return replace(
         recorded, edges=edges, steps=steps, passes=() if has_own_flow else recorded.passes
     )
+
+
+def _in_place_of_none(edge: ExportedProgram | None) -> Partitioner:
+    """A backend without a delegate shows only in its kernels."""
+    used = (backend_of_kernel(qualified_name(node)) for node in (edge.graph.nodes if edge else ()))
+    backend = next(filter(None, used), None)
+    return backend.partitioner(True) if backend and backend.partitioner else NoDelegate()
 
 
 def fresh_config(config: Any) -> Any:
@@ -287,4 +302,6 @@ class NoDelegate(Partitioner):  # type: ignore[misc]
 
 def _listed(passes: Any, method: str) -> list[Any]:
     passes = passes.get(method, ()) if isinstance(passes, dict) else passes
+    if not isinstance(passes, Sequence | PassManager):  # A manager of passes on whole programs.
+        passes = getattr(passes, "passes", passes)
     return list(passes) if isinstance(passes, Sequence) else [passes]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from ettap.backends import Arithmetic
+from ettap.backends import Arithmetic, backend_for
 from ettap.eager.forced import ForcedCall
 from ettap.eager.metrics import compare, same_bits
 from ettap.measure.layers import InstructionMap
@@ -31,7 +31,8 @@ def on_target(
     arithmetic: Arithmetic, backend_id: str, target: Target | Trace, precision: str | None
 ) -> Arithmetic:
     """If it stays unknown it is the coarsest, so that no layer is blamed for its float type."""
-    if simulated := backend_id in target.simulated:
+    simulated = backend_id in target.simulated
+    if simulated and backend_for(backend_id).simulator_rounds_once:
         arithmetic = replace(arithmetic, **_SIMULATED)
     if arithmetic.varies_by_processor:  # Older records say what the machine that lowered does.
         narrow, flushes = (not (simulated or backend_id in ids) for ids in target.half_precision)

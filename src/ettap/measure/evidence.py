@@ -204,6 +204,8 @@ class Evidence:
     """Those of the question itself, such as inputs that were made up."""
     calls: int = 1
     """How many calls each run should have."""
+    not_run: str = ""
+    """What is left to do, if the runs are only of the edge graph in PyTorch."""
     tapped_on_device: bool = False
     simulated: bool = False
     shipped_gap: float | None = None

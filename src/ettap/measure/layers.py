@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch.fx import Graph, Node
 
-from ettap.backends import backend_for
+from ettap.backends import backend_for, backend_of_kernel
 from ettap.eager.interpreter import Interpreter
 from ettap.etrecord.manifest import Instruction, Manifest
 from ettap.passes.graph.nodes import (
@@ -88,7 +88,7 @@ class InstructionMap:
 
     @property
     def has_delegates(self) -> bool:
-        return any(item.kind == "delegate" for item in self.instructions.values()) or any(
+        return any(self.runtime_of(node) != "portable" for node in self.instructions) or any(
             _has_delegates(node) for node in self.graph.operators if is_control_flow(node)
         )
 
@@ -98,8 +98,11 @@ class InstructionMap:
         return first is not None and second is not None and first is not second
 
     def runtime_of(self, node: Node) -> str:
-        item = self.instructions.get(node)
-        return item.name if item and item.kind == "delegate" else "portable"
+        """A backend's id, or "portable"."""
+        if (item := self.instructions.get(node)) and item.kind == "delegate":
+            return item.name
+        library = item and backend_of_kernel(item.name)
+        return library.backend_id if library else "portable"
 
     def suspect(self, stretch: Stretch) -> Culprit:
         if self.late_reads is None:
@@ -117,7 +120,8 @@ class InstructionMap:
             main = main_operator(gone) if gone else stretch.main
             return culprit_of(replace(stretch, main=main), "pass", computed_by=who)
         if item.kind == "kernel":
-            return culprit_of(stretch, "kernel", computed_by=f"the portable kernel {item.name}")
+            whose = "" if backend_of_kernel(item.name) else "portable "
+            return culprit_of(stretch, "kernel", computed_by=f"the {whose}kernel {item.name}")
         return culprit_of(stretch, "backend", computed_by=backend_for(item.name).title)
 
 

@@ -5,17 +5,18 @@ stand for taps.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from torch.fx import Node
 
 from ettap.eager.forced import forced_calls
 from ettap.eager.interpreter import Interpreter, functional
+from ettap.etrecord.inputs import Call
 from ettap.measure.evidence import CallEvidence, Check, Comparison, Measurement, Run
 from ettap.measure.layers import EARLY_PASS, InstructionMap, culprit_of, renamed
 from ettap.measure.outputs import ExpectedOutputs, Results, worst_sqnr
-from ettap.measure.run import measure_calls
+from ettap.measure.run import MeasuredRun, measure_calls
 from ettap.noise.constants import SURELY_RIGHT_DB
 from ettap.noise.rounding import Rounding
 from ettap.passes.graph.matching import in_the_shape_of, match
@@ -51,17 +52,8 @@ def measure_passes(
         if all(len(nodes) == 1 and nodes[0].args[1:] == behind[0][0].args[1:] for nodes in behind):
             pairs[behind[0][0]] = behind[1][0]
     pairs = {a: b for a, b in pairs.items() if a.meta["val"].dtype == b.meta["val"].dtype}
-    observed, written = [], []
-    for values in edge.run(exported.calls, keep=pairs):
-        observed.append({b: in_the_shape_of(b, values[a]) for a, b in pairs.items()})
-        written.append(
-            {n: values[update] for n, update in edge.writes.items() if n in graph.writes}
-        )
-    buffers = {name: node for name, (node, _) in graph.mutable.items()}
-    state = [{buffers[n]: call[n] for n in call if n in buffers} for call in [{}, *written]]
-    calls = forced_calls(graph, exported.calls, observed, state)
-    measured = measure_calls(
-        InstructionMap(graph, rewriter=who), Rounding({}, graph.constants), calls, actual, written
+    measured = held_against(
+        graph, edge, pairs, exported.calls, actual, Rounding({}, graph.constants), who
     )
     in_edge = {theirs.name: ours for ours, theirs in pairs.items()}
 
@@ -90,7 +82,29 @@ def measure_passes(
         for n in stretch_of(out, pairs)
     )
     outputs = replace(run.outputs, check=check, sqnr=sqnr, suspects=_added(list(tails), edge)[:1])
-    return replace(run, outputs=outputs), _unmatched(graph, observed[0])
+    return replace(run, outputs=outputs), _unmatched(graph, measured.meters[0].call.observed)
+
+
+def held_against(
+    graph: Interpreter,
+    edge: Interpreter,
+    pairs: Mapping[Node, Node],
+    inputs: Sequence[Call],
+    actual: Results,
+    rounding: Rounding,
+    who: str,
+) -> MeasuredRun:
+    """`pairs` gives the nodes of `edge` that have one their counterpart in `graph`."""
+    observed, written = [], []
+    for values in edge.run(inputs, keep=pairs):
+        observed.append({b: in_the_shape_of(b, values[a]) for a, b in pairs.items()})
+        written.append(
+            {n: values[update] for n, update in edge.writes.items() if n in graph.writes}
+        )
+    buffers = {name: node for name, (node, _) in graph.mutable.items()}
+    state = [{buffers[n]: call[n] for n in call if n in buffers} for call in [{}, *written]]
+    calls = forced_calls(graph, inputs, observed, state)
+    return measure_calls(InstructionMap(graph, rewriter=who), rounding, calls, actual, written)
 
 
 def _sqnr_of_writes(exported: ExpectedOutputs, edge: Interpreter) -> float:

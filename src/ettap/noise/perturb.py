@@ -40,11 +40,13 @@ from ettap.passes.graph.nodes import (
     is_dynamic_quantization,
     is_getitem,
     is_quantize,
+    is_tensor,
     op_name,
 )
 from ettap.passes.graph.qparams import is_static, step_of
 from ettap.passes.graph.stretches import CONVOLUTIONS, is_product
 
+_STEPPED = (torch.int8, torch.int16)
 _POOL_PERIOD = 1_000_003  # A prime, so that it falls in step with no shape.
 _ZERO_POINT = 128
 
@@ -74,6 +76,9 @@ class Perturbation:
         if is_quantize(node) and node in rounding.constants:
             return self._quantized_weight(node, values)
 
+        if arithmetic.integer_slack and is_tensor(node) and node.meta["val"].dtype in _STEPPED:
+            return self._a_step_off(evaluate(node, values), arithmetic.integer_slack)
+
         terms = terms_of(node, values)
         inputs = {s: self._operand(node, s, values, terms) for s in node.all_input_nodes}
         result = rounding.evaluate(node, inputs | _rounded_bias(node, values))
@@ -101,6 +106,10 @@ class Perturbation:
         elif is_dequantize(node):  # The zero point may be subtracted after the scaling.
             least = torch.as_tensor(step_of(node, values) * _ZERO_POINT)
         return self._rounded(node, result, terms=terms, least=least)
+
+    def _a_step_off(self, integers: Tensor, steps: int) -> Tensor:
+        limits = torch.iinfo(integers.dtype)
+        return self._moved(integers.float(), steps).clamp(limits.min, limits.max).to(integers.dtype)
 
     def _operand(self, node: Node, source: Node, values: Mapping[Node, Any], terms: int) -> Any:
         value = values[source]

@@ -52,6 +52,8 @@ _DEFINED_BY = {
     "torchao": "torchao.quantization",
     "quantized_decomposed": "executorch.exir.passes._quant_patterns_and_replacements",
     "coreml": "executorch.examples.models.llama.source_transformation.sdpa",
+    "coreai": "coreai_torch",
+    "mlx": "executorch.backends.mlx.custom_ops",
     "cortex_m": "executorch.backends.cortex_m.ops.operators",
     "et_vk": "executorch.backends.vulkan.custom_ops_lib",
 }

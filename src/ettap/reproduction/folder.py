@@ -193,7 +193,7 @@ def _plainest(trials: Trials, kind: str) -> tuple[Trials, str | None]:
     if not (backend.script and backend.partitioner):
         return trials, backend.script
     partitioner = backend.partitioner(any(map(is_quantization, trials.exported.graph.nodes)))
-    plain = replace(trials, lowering=Lowering(backend, [partitioner]))
+    plain = replace(trials, lowering=Lowering.by_default(backend, [partitioner]))
     own = plain()
     if own.kind == kind and (kind == "wrong" or own.gist == trials().gist):
         return plain, backend.script

@@ -149,6 +149,8 @@ def _searched(
     seen: FailureEvidence | None,
 ) -> OutputEvidence | FailureEvidence:
     trials = search.schedule.trials
+    for spec, _ in trials.partitions if seen is None else ():  # It has nothing but runs to go by.
+        trials.target.require(backend_for(spec.backend_id))
     if (known := checks.before_any_build(trials)).is_explained_away:
         return known
     whole, portable = _whole_and_portable(

@@ -13,7 +13,14 @@ import torch
 
 from ettap._files import is_out_of_space, scratch
 from ettap._processes import is_from_outside
-from ettap.errors import EttapError, NoSpaceError, NotSimulatedError, Stage, StageError
+from ettap.errors import (
+    EttapError,
+    NoSpaceError,
+    NotSimulatedError,
+    RuntimeNotInstalledError,
+    Stage,
+    StageError,
+)
 from ettap.targets.host import failure
 from ettap.workers.pool import LOWERING, isolated, last_lines
 from ettap.workers.shared_value import NotSentError, SharedValue, opened
@@ -66,7 +73,7 @@ def outcome_of(work: Callable[[], Outcome]) -> Outcome:
             return work()
     except StageError as error:
         return Outcome(error.stage, error.said)
-    except NotSimulatedError as error:
+    except (NotSimulatedError, RuntimeNotInstalledError) as error:  # It has lowered.
         return Outcome("passed", str(error))
     except NoSpaceError:
         raise

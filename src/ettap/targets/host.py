@@ -18,7 +18,14 @@ from executorch.exir import schema
 
 from ettap._files import existing, is_out_of_space
 from ettap.backends import Backend, Interior, backend_for
-from ettap.errors import EttapError, NoRuntimeError, RunError, Stage, first_line
+from ettap.errors import (
+    EttapError,
+    NoRuntimeError,
+    RunError,
+    RuntimeNotInstalledError,
+    Stage,
+    first_line,
+)
 from ettap.targets.runtime import RunRequest, execute, load_kernels
 from ettap.targets.tensor_file import TensorFile
 from ettap.workers.pool import WorkerResult, isolated, last_lines, last_words
@@ -106,9 +113,7 @@ def has_runtime(backend: Backend) -> bool:
 
 def require_runtime(backend: Backend) -> None:
     if not has_runtime(backend):
-        raise NoRuntimeError(
-            f"The installed runtime does not have {backend.title}. {backend.runtime_hint}"
-        )
+        raise RuntimeNotInstalledError(backend.title, backend.runtime_hint)
     backend.set_up()
     backend.runtime_variables()
 

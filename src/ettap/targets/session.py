@@ -55,9 +55,9 @@ class Session:
         self._layout = OutputLayout()
         self._visit: RunnerSession | None = None
         self._simulated: SimulatedProgram | None = None
-        backends = {delegate.id for delegate in self.plan.delegates}
-        for backend_id in backends:
-            target.require(backend_for(backend_id))
+        if lack := target.lack_for(self.plan):
+            raise lack
+        backends = {backend.backend_id for backend in target.backends_of(self.plan)}
         if not target.runner:
             load_kernels_for(self.plan)
         self.is_simulated = not backends.isdisjoint(target.simulated)

@@ -1,5 +1,6 @@
 """Run a .pte whose backend has no runtime here: that backend's simulator takes its delegates.
 
+A backend's own kernels, such as Cortex-M's, are computed by their references in Python.
 All other instructions go to the real runtime, so portable kernels and other backends are real.
 """
 
@@ -18,16 +19,17 @@ from executorch.exir import schema
 from executorch.exir.tensor import get_scalar_type
 from torch import Tensor
 
-from ettap.backends import Interior, backend_for
+from ettap.backends import Interior, backend_for, backend_of_kernel
 from ettap.errors import NotSimulatedError, RunError
 from ettap.etrecord.facts import LoweredProgram, facts_of
 from ettap.etrecord.inputs import Call, strides_of
-from ettap.etrecord.plans import plan_of
+from ettap.etrecord.plans import expand, plan_of
 from ettap.etrecord.pte import Payloads, Program
 from ettap.targets import blocks
 from ettap.targets.editing import edited
 from ettap.targets.host import CallResult, run_job
 from ettap.targets.raw import from_bytes
+from ettap.targets.reference_kernels import result_of
 from ettap.targets.runtime import RunRequest
 from ettap.targets.tensor_file import TensorFile
 
@@ -40,7 +42,7 @@ class SimulatedProgram:
 
     def __init__(self, job: RunRequest, backends: Set[str], given: Program) -> None:
         """`given` is the program that the job's file was written from."""
-        payloads, self._job = Payloads(job.program), job
+        payloads, self._job, self._backends = Payloads(job.program), job, backends
         self.plan = plan = plan_of(payloads.program, job.method)
         self._models = {
             index: load(_readable(payloads.of(delegate), delegate.id, given, job), payloads.named)
@@ -50,7 +52,7 @@ class SimulatedProgram:
         self._calls = [step.instr_args for step in plan.chains[0].instructions]
         self._blocks = {span.start: (span, block) for span, block in self._cut()}
         own = (c for c in self._calls if not self._is_real(c))
-        read = {*plan.outputs, *(i for c in own for i in _arguments(c))}
+        read = {*plan.outputs, *(j for c in own for i in _arguments(c) for j in expand(plan, i))}
         stored = [
             index
             for index, value in enumerate(plan.values)
@@ -68,7 +70,11 @@ class SimulatedProgram:
 
     def _is_real(self, call: Any) -> bool:
         if isinstance(call, schema.KernelCall):
-            return self.plan.operators[call.op_index].name not in (_CLONE, _VIEW)
+            name = self.plan.operators[call.op_index].name
+            library = backend_of_kernel(name)
+            return name not in (_CLONE, _VIEW) and not (
+                library and library.backend_id in self._backends
+            )
         return isinstance(call, schema.DelegateCall) and call.delegate_index not in self._models
 
     def _cut(self) -> list[tuple[range, blocks.Block]]:
@@ -136,7 +142,9 @@ class SimulatedProgram:
             memory.loose[call.move_to] = memory[call.move_from]
         elif isinstance(call, schema.KernelCall):
             source, target = call.args[0], call.args[-1]
-            if self.plan.operators[call.op_index].name == _VIEW:
+            if (name := self.plan.operators[call.op_index].name) not in (_VIEW, _CLONE):
+                memory[target] = result_of(self.plan, call, memory.get)
+            elif name == _VIEW:
                 sizes = self.plan.values[call.args[1]].val.items
                 memory.loose[target] = memory[source].reshape(list(map(memory.get, sizes)))
             else:

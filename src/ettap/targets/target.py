@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass, field, replace
 
-from ettap.backends import Backend, known_backends
-from ettap.errors import EttapError
+from executorch.exir import schema
+
+from ettap.backends import Backend, backend_for, backend_of_kernel, known_backends
+from ettap.errors import EttapError, RuntimeNotInstalledError
 from ettap.report.words import listed
 from ettap.targets.emulator import COMMONEST, CORES, EVERY_CORE
 from ettap.targets.host import has_runtime, require_runtime
@@ -24,6 +26,8 @@ class Target:
     """Whether the installed runtime gets each backend's `app_options`."""
     cores: tuple[tuple[str, "Target"], ...] = ()
     """If it stands for several emulated cores: each of them. By itself it is the commonest."""
+    namesakes: tuple[tuple[str, str], ...] = ()
+    """Each id in a program that stands for another backend than its own, and that one's id."""
 
     @staticmethod
     def of(
@@ -41,7 +45,7 @@ class Target:
             return replace(cores[COMMONEST], cores=tuple(cores.items()))
         if is_elsewhere or simulate is False:
             return Target(Runner(runner, device) if is_elsewhere else None, timeout)
-        able = (backend for backend in known_backends() if backend.simulator)
+        able = (backend for backend in known_backends() if backend.simulator or backend.kernels)
         chosen = (backend.backend_id for backend in able if simulate or not has_runtime(backend))
         return Target(timeout=timeout, simulated=frozenset(chosen))
 
@@ -67,10 +71,26 @@ class Target:
     def in_simulation(self) -> "Target":
         return Target.of(None, self.timeout, True)
 
+    def backends_of(self, plan: schema.ExecutionPlan) -> list[Backend]:
+        """Those of its delegates, and those whose kernels are simulated."""
+        ids = dict.fromkeys(dict(self.namesakes).get(d.id, d.id) for d in plan.delegates)
+        libraries = filter(None, (backend_of_kernel(each.name) for each in plan.operators))
+        ids |= dict.fromkeys(b.backend_id for b in libraries if b.backend_id in self.simulated)
+        return list(map(backend_for, ids))
+
+    def lack_for(self, plan: schema.ExecutionPlan) -> RuntimeNotInstalledError | None:
+        """Why it cannot run this at all, if so."""
+        try:
+            for backend in self.backends_of(plan):
+                self.require(backend)
+        except RuntimeNotInstalledError as error:
+            return error
+        return None
+
     def require(self, backend: Backend) -> None:
         if backend.backend_id in self.simulated:
             backend.set_up()
-        elif self.runner is None:
+        elif self.runner is None and not backend.kernels:  # Loading tells if those are there.
             require_runtime(backend)
 
 

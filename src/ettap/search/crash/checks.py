@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from ettap.backends import backend_for, backend_of
+from ettap.backends import backend_of
 from ettap.etrecord.facts import LoweredProgram
 from ettap.etrecord.plans import plan_of
 from ettap.judge.failure import FailureEvidence
@@ -35,12 +35,10 @@ _NOT_SEARCHED = (
 
 
 def before_any_build(trials: Trials) -> FailureEvidence:
-    """What the user's own program shows. Raises `NoRuntimeError` if it needs another runtime."""
+    """What the user's own program shows."""
     own = trials.lowering.own_build
     if not isinstance(own, LoweredProgram):
         return FailureEvidence(None, {"inputs": ""})
-    for delegate in plan_of(own.executorch_program, trials.method).delegates:
-        trials.target.require(backend_for(delegate.id))
     return FailureEvidence(None, {"inputs": _other_interface(trials, own)})
 
 
@@ -136,7 +134,7 @@ def _fails_on_anything(trials: Trials, failure: Failure) -> str:
 
 def _control(trials: Trials, model: type[nn.Module], *, delegated: bool) -> Outcome:
     x, own = torch.ones(1, 4, 4, 4), trials.lowering
-    lowering = Lowering(own.backend, list(map(unwrapped, own.partitioners)))
+    lowering = Lowering.by_default(own.backend, list(map(unwrapped, own.partitioners)))
     if not delegated:
         lowering = Lowering(backend_of(None), [])
     program = lowering.program({"forward": torch.export.export(model(), (x,))})
