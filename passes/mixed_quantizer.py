@@ -66,9 +66,15 @@ class MixedQuantizer(QuantizerWrapper):
             for key, observer in reversed(observers.items())
             if (name := value_of(key).name) in self.ranges and has_a_range(observer)
         }
-        observers.update(
-            {key: fixed[id(each)] for key, each in observers.items() if id(each) in fixed}
-        )
+        replace_observers(observers, fixed)
+
+
+def replace_observers(observers: dict[Any, Any], by_id: Mapping[int, Any]) -> None:
+    """Also where a scale is derived from theirs, as that of a bias is."""
+    for place, observer in observers.items():
+        observers[place] = by_id.get(id(observer), observer)
+        if sources := getattr(observer, "obs_or_fqs", None):
+            observer.obs_or_fqs = [by_id.get(id(each), each) for each in sources]
 
 
 def value_of(key: Any) -> Node:

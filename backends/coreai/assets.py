@@ -7,6 +7,7 @@ import os
 import pickle
 import subprocess
 import sys
+import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -82,22 +83,20 @@ class _Server:
     def __init__(self) -> None:
         self._held = held = contextlib.ExitStack()
         weakref.finalize(self, held.close)
-        folder = held.enter_context(scratch())
-        self._log = folder / "log"
+        self._log = held.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         words = [sys.executable, "-P", str(Path(__file__).with_name("server.py"))]
-        pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        with self._log.open("ab") as log:
-            process = Process(words, variables={"TMPDIR": str(folder)}, stderr=log, **pipes)
-        self._process: Any = held.enter_context(process)
+        pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._log}
+        self._process: Any = held.enter_context(Process(words, **pipes))
 
     def ask(self, request: Any) -> Any:
-        self._log.write_bytes(b"")
+        start = self._log.seek(0, os.SEEK_END)
         try:
             pickle.dump(request, self._process.stdin)
             self._process.stdin.flush()
             stage, answer = pickle.load(self._process.stdout)
         except BaseException as error:  # After an interruption, an answer would be left over.
-            lines = self._log.read_text(errors="replace").splitlines()
+            self._log.seek(start)
+            lines = self._log.read().decode(errors="replace").splitlines()
             _server.cache_clear()
             self._held.close()
             if not isinstance(error, OSError | EOFError | pickle.UnpicklingError):

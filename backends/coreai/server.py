@@ -5,6 +5,7 @@ import contextlib
 import os
 import pickle
 import sys
+import tempfile
 from typing import Any
 
 import numpy
@@ -30,6 +31,7 @@ async def _serve() -> None:
                 if len(functions) == _MOST_LOADED:
                     functions.clear()
                     await held.aclose()
+                tempfile.tempdir = os.path.dirname(path)  # Its compiled form goes with the asset.
                 model = await held.enter_async_context(AIModelAsset.load(path).executable())
                 functions[path] = model.load_function(name)
             stage, function = "execute", functions[path]

@@ -17,7 +17,13 @@ from ettap.model.exported import private_copy
 from ettap.model.mending import digest_of_graph, selector_of
 from ettap.passes.excluding_quantizer import ExcludingQuantizer, QuantizerWrapper
 from ettap.passes.graph.qparams import are_among, scales_in
-from ettap.passes.mixed_quantizer import MixedQuantizer, frozen, has_a_range, value_of
+from ettap.passes.mixed_quantizer import (
+    MixedQuantizer,
+    frozen,
+    has_a_range,
+    replace_observers,
+    value_of,
+)
 from ettap.report.fix_file import Mix, MixFix, Place
 
 Export = Callable[[nn.Module], ExportedProgram]
@@ -103,12 +109,14 @@ class _Reusing(QuantizerWrapper):
             is_plain = not hasattr(observer, "activation_post_process")  # That one does round.
             if is_plain and has_a_range(observer) and "forward" not in vars(observer):
                 groups.setdefault(id(observer), []).append(place)
-        for places in groups.values():
+        reused = {}
+        for identity, places in groups.items():
             key = key_of((value_of(place).name for place in places), observers[places[0]])
             if key in self._known:  # A copy, since the graph goes by the identity of observers.
-                observers.update(dict.fromkeys(places, copy.copy(self._known[key])))
+                reused[identity] = copy.copy(self._known[key])
             else:
                 self.new[key] = observers[places[0]]
+        replace_observers(observers, reused)
 
 
 @dataclass(frozen=True)
