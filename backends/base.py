@@ -64,6 +64,8 @@ class Arithmetic:
     """Functions whose results for 16-bit integers it interpolates in a table of 513 entries."""
     int16_sum_unit: int = 0
     """To how many of its smallest units a weighted sum of 16-bit activations is rounded."""
+    integer_gates: tuple[str, ...] = ()
+    """Operators, such as hardswish, whose bounds of -3 and 3 it rounds to their input's steps."""
     integer_slack: int = 0
     """How far a kernel that puts out integers may be from its reference implementation."""
 

@@ -31,6 +31,7 @@ _PASSES = Arithmetic(
     # CMSIS-NN rounds twice as it scales a sum: to 31 bits, and then by a shift.
     int8_slack=0.5,
     int8_operators=("relu", "hardtanh", "clamp"),
+    integer_gates=("hardswish",),
 )
 
 

@@ -31,7 +31,7 @@ def blocks(language, text=PAGE):
 def sessions():
     for section in re.split(r"\n#+ ", PAGE):
         for session in blocks("pycon", section):
-            needs = set(re.findall(r'backend\("(\w+)"\)', session))
+            needs = set(re.findall(r'backend[(=]"([\w-]+)"', session))
             marks = [pytest.mark.backends] * bool(needs)
             yield pytest.param(session, needs, id=section.partition("\n")[0], marks=marks)
 

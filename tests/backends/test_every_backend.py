@@ -16,6 +16,7 @@ from ettap.etrecord.etrecord import load_record
 from ettap.etrecord.plans import plan_of
 from ettap.etrecord.pte import emitted
 from ettap.lowering.lowering import Lowering
+from ettap.recording import opening
 from ettap.targets import target
 from ettap.targets.session import Session
 from tests.support import lossy
@@ -100,11 +101,15 @@ def recorded(tmp_path, monkeypatch):
     ],
     ids=["coreai", "cortex-m"],
 )
-def test_a_right_export_is_healthy_and_a_planted_fault_is_named(name, flow, kind, said, recorded):
+def test_a_right_export_is_healthy_and_a_planted_fault_is_named(
+    name, flow, kind, said, recorded, monkeypatch
+):
     available(name)
 
     healthy = ettap.diagnose(recorded(flow))
-    faulty = ettap.diagnose(recorded(flow, "spoiled"))
+    recording = recorded(flow, "spoiled")
+    monkeypatch.setattr(opening, "is_of_this_account", lambda stored: False)  # Its data will do.
+    faulty = ettap.diagnose(recording)
 
     assert_healthy(healthy)
     assert healthy.simulated and said in str(healthy) and healthy.fidelity == "bitwise"
@@ -246,6 +251,14 @@ def test_cortex_m_by_name_with_a_fix_of_its_quantization():
     assert "does not lower" in refused.stopped
     with pytest.raises(ettap.EttapError, match="take only integers"):
         ettap.diagnose(model, inputs, backend="cortex-m")
+
+
+def test_a_hardswish_on_cortex_m_may_round_its_bounds():
+    model, x = nn.Sequential(nn.Linear(16, 640), nn.Hardswish()).eval(), torch.randn(16, 16)
+
+    for scale in (1, 3, 10):
+        options = {"backend": available("cortex-m").name, "quantize": "int8"}
+        assert_healthy(ettap.diagnose(model, (x * scale,), **options))
 
 
 @pytest.mark.parametrize(("steps", "verdict"), [(1, "healthy"), (9, "faulty")])

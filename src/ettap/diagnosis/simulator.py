@@ -34,7 +34,10 @@ def with_the_simulator(
         there, title = found.measurement.suspect, backends[item.name].title
         suspect = replace(item.suspect, lowered_to=there.lowered_to)
         if found.is_culprit:
-            suspect = replace(suspect, computed_by=f"{title}'s converter", hazard=there.hazard)
+            who = (
+                "converter" if backends[item.name].simulator_rounds_once else "converter or runtime"
+            )
+            suspect = replace(suspect, computed_by=f"{title}'s {who}", hazard=there.hazard)
             return replace(item, suspect=suspect, overflows=found.measurement.overflows)
         if found.status == "ok" and backends[item.name].compiled_from:  # It came before both.
             suspect = replace(suspect, computed_by=f"{title}'s compiler or runtime")

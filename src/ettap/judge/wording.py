@@ -129,7 +129,7 @@ def _is_right_in_later_calls(item: Measurement, run: Run) -> bool:
 
 def _with_its_problem(suspect: Culprit, finding: Finding) -> Culprit:
     item, who = finding.measurement, suspect.computed_by
-    backend = who.removesuffix("'s converter")  # It only chose the type.
+    backend = who.partition("'s converter")[0]  # It only chose the type.
     if item.cancels:
         problem = "cancels: its inputs are so alike that little but their rounding is left"
         return replace(suspect, kind="precision", problem=problem, advice=_CANCELS)

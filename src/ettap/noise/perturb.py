@@ -90,6 +90,8 @@ class Perturbation:
         if op_name(node) in arithmetic.interpolated:
             gap = interpolation_error(node, values, result)
             result = result if gap is None else self._moved(result, gap)
+        if op_name(node) in arithmetic.integer_gates and is_dequantize(gated := first_input(node)):
+            result = self._moved(result, values[gated].abs() * step_of(gated, values) / 6)
         least = None
         if is_approximated(node) and result.is_floating_point():
             least = as_real(values[first_input(node)]).abs().clamp(max=1)
