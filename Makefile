@@ -59,7 +59,6 @@ benchmarks: $(VENV)/.models
 	$(VENV)/bin/python -m benchmarks.commands
 	$(VENV)/bin/python -m benchmarks.crashes
 	$(VENV)/bin/python -m benchmarks.scaling
-	$(VENV)/bin/python -m benchmarks.comparison
 	$(VENV)/bin/python -m benchmarks.large_models
 	$(VENV)/bin/python -m benchmarks.accuracy
 	$(VENV)/bin/python -m benchmarks.detection build/detection.jsonl

@@ -303,8 +303,6 @@ class Backend:
     """For a report: what stood in for its runtime."""
     converter: Converter | None = None
     """With a simulator, this lets a search name the pass at fault."""
-    merges_outputs: bool = False
-    """Whether taps that hold one value can become one output of the payload."""
     has_etdump: bool = True
     """False if its runtime runs another model when it is asked to log tensors."""
     finer: str | None = None

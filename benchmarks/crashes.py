@@ -67,7 +67,7 @@ def main() -> None:
             for module in modules:
                 with crashing(module, how), torch.no_grad():
                     report = ettap.diagnose(exported, inputs)
-                    counts[report.builds, peers.by_bisection(exported, inputs, "fp32").builds] += 1
+                    counts[report.builds, peers.builds_of_bisection(exported, inputs, "fp32")] += 1
                 right += [culprit.module for culprit in report.culprits] == [module]
             said = ", ".join(f"{a} against {b} ({n} times)" for (a, b), n in sorted(counts.items()))
             print(f"{blocks} blocks, {how}: {right} of {len(modules)} right; {said}", flush=True)

@@ -1,15 +1,18 @@
 """How large must a fault be to be named, in models that ettap's rules were not written for?
 
-On XNNPACK, for ettap and for upstream's tap. Each model must be healthy in each precision. Then
-faults are planted at seeded random layers. A trial is `named` if every place that the tool blames
-holds the planted layer, and `innocent` if one does not. A fault that leaves the end of every layer
-bitwise as it was is no trial; the peer's half finds that out. A run resumes from RESULTS.
+On XNNPACK, for ettap, for upstream's tap at the ends of layers, and for every tensor marked as an
+output. Each model must be healthy in each precision. Then faults are planted at seeded random
+layers. A trial is `named` if every place that the tool blames holds the planted layer, and
+`innocent` if one does not. A fault that leaves the end of every layer bitwise as it was is no
+trial; upstream's tap finds that out. A run resumes from RESULTS.
 """
 
 import argparse
 import functools
 import itertools
 import random
+import statistics
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -33,7 +36,7 @@ SIZES = {
     "dynamic_int8": (0.01, 0.03, 0.1, 0.3),
 }
 TARGETS = {"fp32": 0.01, "fp16": 0.03, "int8": 0.1, "dynamic_int8": 0.1}
-TOOLS = {"ettap": "ettap", "peer": "upstream's tap"}
+TOOLS = {"ettap": "ettap", "tap": "upstream's tap", "all": "mark all"}
 OUTCOMES = ("named", "innocent", "false healthy", "other")
 
 
@@ -96,39 +99,55 @@ def _places(model: str, precision: str) -> dict[str, list[str]]:
 
 @functools.cache
 def _healthy_taps(model: str, precision: str) -> Any:
-    return peers.upstream_taps(*_exported(model, precision))
+    return peers.upstream_taps(*_exported(model, precision), peers.layer_ends)
+
+
+@functools.cache
+def _plain_seconds(model: str, precision: str) -> float:
+    exported, inputs = _exported(model, precision)
+    start = time.perf_counter()
+    ettap.run(lowered(exported), inputs)
+    return time.perf_counter() - start
 
 
 def by_ettap(trial: Trial) -> Entry:
     options: Any = {"check_fidelity": False, "repeat": 1} if trial.size else {}
-    report = ettap.diagnose(*_exported(trial.model, trial.precision), **options)
+    report = ettap.diagnose(*_exported(trial.model, trial.precision), cache=False, **options)
     blamed = [sorted({culprit.module, *culprit.modules}) for culprit in report.culprits]
     return {"verdict": report.verdict, "blamed": blamed, "doubts": report.doubts}
 
 
-def by_peer(trial: Trial) -> Entry:
+def by_upstream_tap(trial: Trial) -> Entry:
     """`effect` is the relative change of the first value that differs from the healthy run's."""
-    rows, right, _ = _healthy_taps(trial.model, trial.precision)
-    values = right
+    healthy = rows, values = _healthy_taps(trial.model, trial.precision)
     if trial.size:
-        rows, values, _ = peers.upstream_taps(*_exported(trial.model, trial.precision))
+        exported = _exported(trial.model, trial.precision)
+        rows, values = peers.upstream_taps(*exported, peers.layer_ends)
+    changes = ((b - a)[a != b].norm() / a.norm() for a, b in zip(healthy[1], values, strict=True))
+    return {**_by_threshold(rows, trial), "effect": next(filter(None, map(float, changes)), 0.0)}
+
+
+def by_marking_all(trial: Trial) -> Entry:
+    rows, _ = peers.upstream_taps(*_exported(trial.model, trial.precision), peers.every_tensor)
+    return _by_threshold(rows, trial)
+
+
+def _by_threshold(rows: Sequence[tuple[set[str], float]], trial: Trial) -> Entry:
     blamed = list(map(sorted, peers.suspected_places(rows, trial.precision)))
-    changes = ((b - a)[a != b].norm() / a.norm() for a, b in zip(right, values, strict=True))
-    return {
-        "verdict": "faulty" if blamed else "healthy",
-        "blamed": blamed,
-        "effect": next(filter(None, map(float, changes)), 0.0),
-        "lowest_sqnr": round(min(sqnr for _, sqnr in rows), 1),
-    }
+    lowest = round(min(sqnr for _, sqnr in rows), 1)
+    return {"verdict": "faulty" if blamed else "healthy", "blamed": blamed, "lowest_sqnr": lowest}
 
 
 def attempt(trial: Trial, tool: Callable[[Trial], Entry]) -> Entry:
+    """`time` is the tool's on a healthy model, as a multiple of a plain lowering and run."""
     if not trial.size:
-        return tool(trial)
+        plain, start = _plain_seconds(trial.model, trial.precision), time.perf_counter()
+        return {**tool(trial), "time": round((time.perf_counter() - start) / plain, 2)}
     fault = trial.fault()
-    if tool is by_peer:
+    if tool is by_upstream_tap:
         _healthy_taps(trial.model, trial.precision)  # Before the fault is planted.
-    with faults.planted(fault):
+    # Marking every tensor can take the layer, and with it the fault, off the delegate.
+    with faults.planted(fault, surely=tool is not by_marking_all):
         return {"kind": fault.kind, "module": fault.module, **tool(trial)}
 
 
@@ -186,6 +205,8 @@ def summarize(scores: Scores) -> None:
         done = scores.done(scores.healthy, tool)
         alarms = {t: entry for t, entry in done.items() if entry.get("verdict") != "healthy"}
         print(f"Healthy for {title}: {len(done) - len(alarms)} of {len(done)} healthy models.")
+        if times := sorted(entry["time"] for entry in done.values() if "time" in entry):
+            print(f"  {statistics.median(times):.2f} ({times[0]} to {times[-1]}) plain lowerings.")
         for trial, entry in alarms.items():
             print(f"  {trial}: {_words(entry)}")
     by_size = {
@@ -196,7 +217,7 @@ def summarize(scores: Scores) -> None:
         for size in sizes
     }
     targets = [trial for trial in scores.trials if trial.is_target]
-    scores.print_table("Size (* target)", {**by_size, "All targets": targets})
+    scores.print_table("Size (* target)", {**by_size, "All targets": targets, "All": scores.trials})
     by_kind = {k: [t for t in targets if scores.about(t, "kind") == k] for k in faults.KINDS}
     scores.print_table("At the targets", {kind: some for kind, some in by_kind.items() if some})
     print(f"\n{len(scores.idle)} faults changed no value, and are left out.")
@@ -243,12 +264,14 @@ def main() -> None:
     ]
     if options.redo:
         results.forget(options.results, ((str(trial), "ettap") for trial in chosen))
-    for name, tool in (("peer", by_peer), ("ettap", by_ettap)):
-        if options.only in (None, name):
-            idle = Scores(chosen, results.read(options.results)).idle
-            left = (trial for trial in chosen if trial not in idle)
-            jobs = {(str(trial), name): functools.partial(attempt, trial, tool) for trial in left}
-            results.fill(options.results, jobs, options.timeout)
+    tools = {"tap": by_upstream_tap, "ettap": by_ettap, "all": by_marking_all}
+    jobs = {
+        (str(trial), name): functools.partial(attempt, trial, tool)
+        for trial in chosen
+        for name, tool in tools.items()
+        if options.only in (None, name)
+    }
+    results.fill(options.results, jobs, options.timeout)
     scores = Scores(chosen, results.read(options.results))
     summarize(scores)
     if options.plot:

@@ -73,8 +73,8 @@ class Fault:
 
 
 @contextmanager
-def planted(*faults: Fault, backend: str = "xnnpack") -> Iterator[None]:
-    """Every lowering inside this block has the faults. Not planting one at all is an error."""
+def planted(*faults: Fault, backend: str = "xnnpack", surely: bool = True) -> Iterator[None]:
+    """Every lowering inside this block has the faults. If `surely`, planting none is an error."""
 
     def spoil(programs: list[ExportedProgram], kinds: Container[str]) -> None:
         for fault in (fault for fault in faults if fault.kind in kinds):
@@ -85,7 +85,8 @@ def planted(*faults: Fault, backend: str = "xnnpack") -> Iterator[None]:
 
     with _intercepted(backend, spoil):
         yield
-    assert all(fault.planted for fault in faults), f"No delegate had a place for {faults}"
+    is_planted = all(fault.planted for fault in faults)
+    assert is_planted or not surely, f"No delegate had a place for {faults}"
 
 
 def places(lower: Callable[[], Any], backend: str = "xnnpack") -> dict[str, list[str]]:

@@ -1,18 +1,14 @@
 """The other ways to find the layer at fault in a delegate, each used as well as we know how.
 
-All three see only accumulated error. Each raises the alarm below a threshold for the precision,
-and may then name two places: the first value below it, and the one where the SQNR drops most.
+All see only accumulated error. Each raises the alarm below a threshold for the precision, and may
+then name two places: the first value below it, and the one where the SQNR drops most.
 """
 
-import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
-from executorch.devtools import Inspector
 from executorch.devtools import intermediate_output_tap as upstream
 from executorch.exir import to_edge_transform_and_lower
 from torch.export import ExportedProgram
@@ -41,36 +37,14 @@ THRESHOLDS = {"fp32": 80.0, "fp16": 40.0, "int8": 18.0, "dynamic_int8": 18.0}
 _CEILING = 150.0
 
 
-@dataclass(frozen=True)
-class Answer:
-    modules: frozenset[str]
-    """All that it points at; none if it sees nothing wrong."""
-    builds: int
-    outputs: Any = None
-    """Of the instrumented program; None if it has none of the model's."""
-
-
-def by_ettap(exported: ExportedProgram, inputs: Any, precision: str, *, checked: bool) -> Answer:
-    report = ettap.diagnose(exported, inputs, check_fidelity=checked)
-    modules = frozenset(module for culprit in report.culprits for module in culprit.modules)
-    return Answer(modules, report.builds, report.fidelity)
-
-
-def by_upstream_tap(exported: ExportedProgram, inputs: Any, precision: str) -> Answer:
-    rows, _, outputs = upstream_taps(exported, inputs)
-    return Answer(_suspects(rows, precision), 1, outputs)
-
-
 def upstream_taps(
-    exported: ExportedProgram, inputs: Any
-) -> tuple[list[tuple[set[str], float]], list[torch.Tensor], list[Any]]:
-    """Each layer's modules and SQNR, its value in the runtime, and the model's outputs.
-
-    The taps are only at the ends of layers, so that they split as few fusions as possible.
-    """
+    exported: ExportedProgram, inputs: Any, choose: Callable[[ExportedProgram], list[Node]]
+) -> tuple[list[tuple[set[str], float]], list[torch.Tensor]]:
+    """The modules and the SQNR of each chosen node, and its value in the runtime."""
     exported = functional(exported)  # Or in-place operators overwrite the tapped values.
     # XNNPACK cannot put out a dequantize node that it also reads, so its input is tapped.
-    places = [first_input(n) if is_dequantize(n) else n for n in _layer_ends(exported)]
+    places = [first_input(n) if is_dequantize(n) else n for n in choose(exported)]
+    places = list(dict.fromkeys(places))
     names = [node.name for node in places]
     rules = (lambda node: node.name in names, upstream.FULL_TENSOR)
     tapped, specs = upstream.tap_intermediate_outputs_(
@@ -91,38 +65,13 @@ def upstream_taps(
         return values[by_name[node.name]].float() - (node.args[2] if is_quantize(node) else 0)
 
     rows = [(_modules(n, places), _sqnr(value(expected, n), value(actual, n))) for n in places]
-    return rows, [value(actual, n) for n in places], list(actual[: len(actual) - len(specs)])
+    return rows, [value(actual, n) for n in places]
 
 
-def by_per_op_mode(exported: ExportedProgram, inputs: Any, precision: str) -> Answer:
-    """Each operator is a delegate of its own, so the stock Inspector has a row for it."""
-    program = lowered(exported, XnnpackPartitioner(per_op_mode=True), generate_etrecord=True)
-    record = program.get_etrecord()
-    record.update_representative_inputs(list(inputs))
-    nodes = [*record.edge_dialect_program.graph.nodes, *record.exported_program.graph.nodes]
-    modules = {node.name: module_of(node) for node in nodes}
-    with tempfile.TemporaryDirectory() as name:
-        stored, dump, buffer = (str(Path(name, file)) for file in ("record", "dump", "buffer"))
-        record.save(stored)
-        actual = ettap.run(program, inputs, etdump=dump, debug_buffer=buffer)
-        inspector = Inspector(etdump_path=dump, etrecord=stored, debug_buffer_path=buffer)
-        table = inspector.calculate_numeric_gap("SNR")
-    rows = [
-        ({modules[op] for op in row.aot_ops if op in modules}, _sqnr(reference, got))
-        for row in table.itertuples()
-        for reference, got in [(row.aot_intermediate_output, row.runtime_intermediate_output)]
-        # A row whose two sides are not the same tensor would be a false alarm at once.
-        if isinstance(got, torch.Tensor)
-        and (getattr(reference, "shape", None), getattr(reference, "dtype", None))
-        == (got.shape, got.dtype)
-    ]
-    return Answer(_suspects(rows, precision), 1, list(actual))
-
-
-def by_bisection(exported: ExportedProgram, inputs: Any, precision: str) -> Answer:
+def builds_of_bisection(exported: ExportedProgram, inputs: Any, precision: str) -> int:
     """Cuts the model off at the end of a layer. A crash counts as a wrong result."""
     exported = functional(exported)
-    places, builds = _layer_ends(exported), 0
+    places, builds = layer_ends(exported), 0
 
     def is_wrong(index: int) -> bool:
         nonlocal builds
@@ -139,8 +88,8 @@ def by_bisection(exported: ExportedProgram, inputs: Any, precision: str) -> Answ
             return True
         return _sqnr(module(*inputs)[0], actual) < THRESHOLDS[precision]
 
-    wrong = first_wrong(len(places), is_wrong)
-    return Answer(frozenset(() if wrong is None else _modules(places[wrong], places)), builds)
+    first_wrong(len(places), is_wrong)
+    return builds
 
 
 def first_wrong(count: int, is_wrong: Callable[[int], bool]) -> int | None:
@@ -153,7 +102,14 @@ def first_wrong(count: int, is_wrong: Callable[[int], bool]) -> int | None:
     return wrong
 
 
-def _layer_ends(exported: ExportedProgram) -> list[Node]:
+def every_tensor(exported: ExportedProgram) -> list[Node]:
+    """As Polygraphy's `--trt-outputs mark all`: each float value that depends on the inputs."""
+    constants = constant_nodes(exported.graph, exported.graph_signature)
+    values = (n for n in exported.graph.nodes if is_call(n) and is_tensor(n) and n not in constants)
+    return [node for node in values if node.meta["val"].is_floating_point() and node.users]
+
+
+def layer_ends(exported: ExportedProgram) -> list[Node]:
     """Not before a batch norm or an activation, and behind a quantized group's dequantize node."""
     constants = constant_nodes(exported.graph, exported.graph_signature)
     ends = []
@@ -174,10 +130,6 @@ def _modules(end: Node, places: Sequence[Node]) -> set[str]:
 
 def _sqnr(reference: torch.Tensor, actual: torch.Tensor) -> float:
     return max(-_CEILING, min(_CEILING, compare(reference=reference, actual=actual).sqnr))
-
-
-def _suspects(rows: Sequence[tuple[set[str], float]], precision: str) -> frozenset[str]:
-    return frozenset().union(*suspected_places(rows, precision))
 
 
 def suspected_places(rows: Sequence[tuple[set[str], float]], precision: str) -> list[set[str]]:

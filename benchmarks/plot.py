@@ -10,7 +10,7 @@ Curves = Mapping[str, Mapping[float, float | None]]
 
 _LEFT, _TOP, _WIDTH, _HEIGHT, _GAP, _INSET = 64, 56, 180, 150, 20, 18
 # Told apart without colour too.
-_STYLES = (("#0b62c4", "none"), ("#d1600a", "5 3"))
+_STYLES = (("#0b62c4", "none"), ("#d1600a", "5 3"), ("#555555", "1 3"))
 
 
 def write_panels(path: Path, panels: Mapping[str, Curves], targets: Mapping[str, float]) -> None:
@@ -26,7 +26,7 @@ def write_panels(path: Path, panels: Mapping[str, Curves], targets: Mapping[str,
         *(_text(_LEFT - 6, _y(s) + 4, f"{s:.0%}", 'text-anchor="end"') for s in (0, 0.5, 1)),
     ]
     for index, (tool, style) in enumerate(zip(next(iter(panels.values())), _STYLES, strict=True)):
-        x = _LEFT + 100 * index
+        x = _LEFT + 140 * index
         parts += _curve([(x, 16), (x + 26, 16)], *style)
         parts.append(_text(x + 34, 20, tool, 'text-anchor="start"'))
     for index, (title, curves) in enumerate(panels.items()):

@@ -22,7 +22,7 @@ from ettap.passes.graph.nodes import (
     writes_in_place,
 )
 from ettap.passes.insert_taps import add_alias, showing
-from ettap.passes.place_taps import default_placement, selected_placement, values_of
+from ettap.passes.place_taps import default_placement, repeated_taps, selected_placement, values_of
 from ettap.passes.resolve_debug_handle import resolve_handles
 from ettap.passes.selectors import Predicate, Selection, Selector, as_selector
 from ettap.passes.snapshot import BRANCH_TAG, Snapshot, mark_of, take_snapshot
@@ -74,9 +74,11 @@ class TappingPartitioner(Wrapper):
 
         return amended(result, edit, lambda program: snapshot.adopt_weights(program.state_dict))
 
-    def twins_in(self, snapshot: Snapshot, taps: list[Node]) -> dict[str, str]:
-        """For `Snapshot.twins`. Only a subclass that has seen an earlier lowering knows any."""
-        return {}
+    def twins_in(
+        self, taps: list[Node], snapshot: Snapshot, tags: dict[Node, str]
+    ) -> dict[str, str]:
+        """For `Snapshot.twins`. `tags` has the partitions whose backend merges equal outputs."""
+        return repeated_taps(taps, tags)
 
     def bears(self, tap: Node) -> bool:
         """Whether the backend takes this tap. Only such a subclass knows one that it does not."""
@@ -123,8 +125,9 @@ class TappingPartitioner(Wrapper):
         if snapshot.branch_specs:
             _tell(IN_BRANCHES)
 
-        snapshot.twins |= self.twins_in(snapshot, taps)
         rules = {tag: self.rules_for(specs[tag].backend_id) for tag in set(tags.values())}
+        merging = {node: tag for node, tag in tags.items() if rules[tag].merges_outputs}
+        snapshot.twins |= self.twins_in(taps, snapshot, merging)
         own = (twin for twin in taps if twin.name not in snapshot.twins)
         shown = [showing(program, live[twin], rules[tags[twin]].copy) for twin in own]
         if any(each.needs_readers(program.graph) for each in rules.values()):

@@ -1,12 +1,20 @@
 """From the nodes that the user selected to the nodes that are tapped."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
-from torch.fx import Node
+import torch
+from torch.fx import Node, map_arg
 
 from ettap.passes.graph.fusion import Groups
-from ettap.passes.graph.nodes import has_several_outputs, is_quantization, is_tensor, module_of
+from ettap.passes.graph.nodes import (
+    has_several_outputs,
+    is_call,
+    is_quantization,
+    is_tensor,
+    module_of,
+)
 from ettap.passes.graph.stretches import calculates
 from ettap.passes.selectors import Selection
 
@@ -79,6 +87,25 @@ def selected_placement(nodes: Iterable[Node], groups: Groups, selection: Selecti
         if items
     ]
     return Placement(taps, notices)
+
+
+def repeated_taps(taps: Iterable[Node], partition_of: Mapping[Node, str]) -> dict[str, str]:
+    """For each tap that repeats the computation of another output of its partition: that output.
+
+    `partition_of` has the nodes to look at, in the graph's order.
+    """
+    original: dict[Node, Node] = {}
+    seen: dict[tuple[str, Any, str], Node] = {}
+    for node, tag in partition_of.items():
+        is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        if is_call(node) and not node.is_impure() and not is_random:
+            arguments = map_arg((node.args, node.kwargs), lambda each: original.get(each, each))
+            original[node] = seen.setdefault((tag, node.target, repr(arguments)), node)
+    leaving = [n for n in original if any(partition_of.get(u) != partition_of[n] for u in n.users)]
+    shown = {original[node]: node for node in leaving}
+    inner = [tap for tap in taps if tap in original and tap not in leaving]
+    kept = {tap: shown.setdefault(original[tap], tap) for tap in inner}
+    return {tap.name: other.name for tap, other in kept.items() if other is not tap}
 
 
 def values_of(node: Node) -> list[Node]:

@@ -6,6 +6,7 @@ import sys
 import numpy
 import pytest
 import torch
+import typer
 from typer.testing import CliRunner
 
 import ettap
@@ -102,3 +103,48 @@ def test_the_next_command_can_be_typed_as_it_is(pt2):
     assert fix == ["ettap", "fix", str(pt2), "--backend", "xnnpack"]
     assert repro[:3] == ["ettap", "repro", str(pt2)]
     assert (result.exit_code, "MODEL" in result.output) == (1, False)
+
+
+@pytest.mark.parametrize("name", typer.main.get_command(app).commands)
+def test_help_has_every_flag_whole_within_80_columns(name):
+    shown = CliRunner().invoke(app, [name, "--help"], terminal_width=78).stdout
+
+    options = typer.main.get_command(app).commands[name].params
+    flags = {
+        flag for each in options for flag in (*each.opts, *each.secondary_opts) if flag[0] == "-"
+    }
+    assert flags <= set(re.split(r"[\s,]+", shown))
+    assert max(map(len, shown.splitlines())) <= 80
+
+
+def test_help_begins_with_the_common_flags():
+    shown = command("diagnose", "--help").stdout
+
+    order = ("Common options:", "--backend", "--inputs", "Quantization:", "Advanced:", "--trust")
+    assert sorted(
+        order, key=lambda word: shown.index(f" {word}" if word[0] == "-" else word)
+    ) == list(order)
+
+
+def test_a_healthy_report_is_a_few_lines_and_its_table_comes_on_request(pt2, tmp_path):
+    short = command("diagnose", pt2, "--json", tmp_path / "r.json").stdout
+    full = command("show", tmp_path / "r.json", "--all-rows").stdout
+
+    assert len(short.splitlines()) <= 6 and "accumulated" not in short and "--all-rows" in short
+    assert re.search(r"^\w+ +linear[a-z ]* XNNPACK ", full, re.MULTILINE)
+    assert ettap.Report.load(tmp_path / "r.json").in_full().split() == full.split()
+
+
+def test_each_method_has_its_own_outputs_line():
+    model, inputs = mlp()
+    methods = {
+        "right": torch.export.export(model, inputs),
+        "wrong": torch.export.export(*wrong_cases.wrong_axis()),
+    }
+    wrong_cases.skip_unless_wrong(*wrong_cases.wrong_axis())
+
+    report = ettap.diagnose(methods, check_fidelity=False)
+
+    shown = dict(re.findall(r"^Outputs of (\w+): (\S+)", str(report), re.MULTILINE))
+    assert float(shown["wrong"]) < 40 < float(shown["right"].replace("exact", "inf"))
+    assert "Outputs:" not in str(report)

@@ -98,7 +98,8 @@ VGF = Backend(
     name="vgf",
     title="VGF",
     backend_id="VgfBackend",
-    fusion=FUSION,
+    # Of two outputs that hold one value, only one is written.
+    fusion=replace(FUSION, merges_outputs=True),
     set_up=partial(_require, "VGF", "vgf", "model_converter"),
     partitioner=_vgf_partitioner,
     script=standard_script(
@@ -109,8 +110,6 @@ VGF = Backend(
     quantizers={"int8": _vgf_quantizer},
     arithmetic=lambda compile_specs: ARITHMETIC,
     read_payload=lambda lowered: vgf_file.payload_of(lowered.processed_bytes),
-    # Of two outputs that hold one value, only one is written.
-    merges_outputs=True,
     runtime_variables=emulation.variables,
     runtime_hint=emulation.HINT,
 )

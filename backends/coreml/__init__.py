@@ -78,7 +78,6 @@ CORE_ML = Backend(
     simulator=_simulator,
     converter=settings.CONVERTER,
     runs_natively=True,
-    merges_outputs=True,
     has_etdump=False,
     has_steady_payload=False,
     lowered_by=("executorch.backends.apple.coreml", "coremltools.converters.mil"),

@@ -54,4 +54,5 @@ FUSION = FusionRules(
     ),
     rebuilt=GENERIC_FUSION.rebuilt,
     is_inner=_is_inner,
+    merges_outputs=True,
 )

@@ -60,6 +60,8 @@ class FusionRules:
     """An operator that the backend compiles, with which a tap can copy a value."""
     needs_readers: Callable[[Graph], bool] = lambda graph: False
     """Whether a pass of `to_executorch` will take a delegate to have only outputs that are read."""
+    merges_outputs: bool = False
+    """Whether taps of equal values become one output, which the runtime then binds wrongly."""
 
     def rebuilds(self, node: Node, other: Node) -> bool:
         """Whether the two are parts of one operator that the backend puts together again."""

@@ -7,6 +7,7 @@ import difflib
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from enum import StrEnum
 from pathlib import Path
 from typing import Any, Literal
 
@@ -48,10 +49,25 @@ class Void:
     """It follows the option's name in the error, and gives the way out."""
 
 
+class Topic(StrEnum):
+    """A heading of `--help`, and of the reference. They come in this order."""
+
+    COMMON = "Common options"
+    QUANTIZATION = "Quantization"
+    TARGET = "What is good enough"
+    LANGUAGE = "Language models"
+    DEVICE = "Devices and runners"
+    RUN = "The files of a run"
+    SEARCH = "Searches"
+    REPORT = "Reports"
+    ADVANCED = "Advanced"
+
+
 @dataclass(frozen=True)
 class Flag:
     """An option as the command line has it."""
 
+    topic: Topic
     kind: Any
     """The type of its value. A list can be repeated."""
     help: str
@@ -151,14 +167,20 @@ OPTIONS = {
             "names another backend than that of partitioner=. Leave out one of the two.",
         ),
         flag=Flag(
+            Topic.COMMON,
             str,
             "xnnpack (the default), qnn, coreml, coreai, vulkan, cortex-m; `ettap doctor` has all.",
         ),
     ),
     "chip": Option(
-        _BUILD, flag=Flag(str, "What to compile for, such as SM8750, ethos-u85-256 or cortex-m4.")
+        _BUILD,
+        flag=Flag(
+            Topic.COMMON,
+            str,
+            "The chip to compile for, such as SM8750, ethos-u85-256 or cortex-m4.",
+        ),
     ),
-    "method": Option(_BUILD, flag=Flag(str, "The one method to work on.")),
+    "method": Option(_BUILD, flag=Flag(Topic.COMMON, str, "The one method to work on.")),
     "partitioner": Option(_BUILD, *_DECIDED),
     "transform_passes": Option(_BUILD, *_DECIDED),
     "compile_config": Option(_BUILD, *_DECIDED),
@@ -180,15 +202,21 @@ OPTIONS = {
             lambda request: not request.is_recorded,
             "picks one of a recording's lowerings. Leave it out.",
         ),
-        flag=Flag(int, "Which of a recording's lowerings, counted from 1."),
+        flag=Flag(Topic.ADVANCED, int, "Which of a recording's lowerings, counted from 1."),
     ),
     "trust": Option(
         _BUILD,
         Void(lambda request: request.model != "file", "is for a recording's file. Leave it out."),
-        flag=Flag(bool, "Run the code of a recording that another account made."),
+        flag=Flag(Topic.ADVANCED, bool, "Run the code of a recording that another account made."),
     ),
     "quantize": Option(
-        _BUILD, *_DECIDED, flag=Flag(str, "Quantize first: int8, dynamic_int8 or 8da4w.")
+        _BUILD,
+        *_DECIDED,
+        flag=Flag(
+            Topic.QUANTIZATION,
+            str,
+            "Quantize the model with a recipe: on XNNPACK int8, dynamic_int8 or 8da4w.",
+        ),
     ),
     "calibration": Option(
         _BUILD,
@@ -199,7 +227,9 @@ OPTIONS = {
             'is for static activations, as of quantize="int8". This recipe finds their ranges in '
             "each call, so leave it out.",
         ),
-        flag=Flag(list[Path], "Inputs that calibrate --quantize: files, or a folder."),
+        flag=Flag(
+            Topic.QUANTIZATION, list[Path], "Inputs that calibrate --quantize: files, or a folder."
+        ),
     ),
     # Its inputs.
     "inputs": Option(
@@ -214,29 +244,38 @@ OPTIONS = {
             "out one of the two.",
         ),
         flag=Flag(
+            Topic.COMMON,
             list[Path],
             "A .pt, .npy, .npz, .safetensors or raw .bin file, a picture, or a folder of those. "
             "Repeat it for more inputs or calls.",
         ),
     ),
     "kwargs": Option(_BUILD),
-    "prompt": Option(_BUILD, flag=Flag(str, "For a language model: the text to go on from.")),
+    "prompt": Option(
+        _BUILD, flag=Flag(Topic.LANGUAGE, str, "The text that the model is to continue.")
+    ),
     "text": Option(
         _DIAGNOSE,
-        flag=Flag(Path, "For a language model: a file whose first 512 tokens it is scored on."),
+        flag=Flag(Topic.LANGUAGE, Path, "A file on whose first 512 tokens the model is scored."),
     ),
     "tokenizer": Option(
         _BUILD,
         _FOR_A_PROMPT,
-        flag=Flag(str, "For --prompt: its tokenizer's file, folder or Hugging Face name."),
+        flag=Flag(Topic.LANGUAGE, str, "The tokenizer's file, folder or Hugging Face name."),
     ),
     "chat": Option(
         _BUILD,
         _FOR_A_PROMPT,
-        flag=Flag(bool, "Put --prompt into the tokenizer's chat template, as a user's turn."),
+        flag=Flag(
+            Topic.LANGUAGE,
+            bool,
+            "Put --prompt into the tokenizer's chat template, as a user's turn.",
+        ),
     ),
     "new_tokens": Option(
-        _BUILD, _FOR_A_PROMPT, flag=Flag(int, "How many tokens follow --prompt. 8 by default.")
+        _BUILD,
+        _FOR_A_PROMPT,
+        flag=Flag(Topic.LANGUAGE, int, "How many tokens follow --prompt. 8 by default."),
     ),
     # Taps.
     "taps": Option(_TAP),
@@ -244,19 +283,25 @@ OPTIONS = {
         _TAP,
         _beside("taps", "thins only the default taps. Leave it out, or leave out taps=."),
         flag=Flag(
+            Topic.ADVANCED,
             float,
-            "The most MiB of observed values in a call. 512 by default.",
+            "The most MiB that the tapped values of one call may take. 512 by default.",
             limits={"min": 0, "max": 2**30},
         ),
     ),
     "check_fidelity": Option(
         ("diagnose", "repro"),
-        flag=Flag(bool, "Also build without taps, and compare. On by default."),
+        flag=Flag(
+            Topic.ADVANCED,
+            bool,
+            "Check that the taps change no output, with a build without them. On by default.",
+        ),
     ),
     # Where and how often it runs.
     "runner": Option(
         _RUN,
         flag=Flag(
+            Topic.DEVICE,
             str,
             "An ettap_runner, executor_runner or qnn_executor_runner. Or a command that runs "
             "{pte} on {inputs}, and writes {output}-N.bin.",
@@ -265,6 +310,7 @@ OPTIONS = {
     "device": Option(
         _RUN,
         flag=Flag(
+            Topic.DEVICE,
             str,
             "A phone: adb or adb:SERIAL. Or an emulated core: cortex-a53, cortex-a76, "
             "cortex-a710, or arm for all three.",
@@ -273,43 +319,68 @@ OPTIONS = {
     "simulate": Option(
         _RUN,
         flag=Flag(
-            bool, "Evaluate the converted program. The default, where its runtime is missing."
+            Topic.DEVICE,
+            bool,
+            "Simulate the backend, such as Core ML. The default where its runtime is missing.",
         ),
     ),
-    "timeout": Option(_RUN, flag=Flag(float, "The most seconds for one run, or one trial.")),
-    "repeat": Option(_DIAGNOSE, flag=Flag(int, "How often each program is run. Twice by default.")),
-    "shipped": Option(("diagnose",), flag=Flag(Path, "Your own untapped .pte, to be judged too.")),
+    "timeout": Option(
+        _RUN,
+        flag=Flag(
+            Topic.DEVICE, float, "The time limit of one run or trial, in seconds. 600 by default."
+        ),
+    ),
+    "repeat": Option(
+        _DIAGNOSE, flag=Flag(Topic.DEVICE, int, "How often each program is run. Twice by default.")
+    ),
+    "shipped": Option(
+        ("diagnose",),
+        flag=Flag(Topic.DEVICE, Path, "Also judge this .pte, which you have shipped."),
+    ),
     "device_outputs": Option(
-        ("diagnose",), flag=Flag(list[Path], "What a device gave for these inputs. Repeatable.")
+        ("diagnose",),
+        flag=Flag(Topic.DEVICE, list[Path], "What a device gave for these inputs. Repeatable."),
     ),
     # What is right.
     "precision": Option(
         (*_JUDGE, "analyze"),
-        flag=Flag(str, "What the delegates compute in, if ettap cannot tell: fp32, fp16 or bf16."),
+        flag=Flag(
+            Topic.ADVANCED,
+            str,
+            "What the delegates compute in, if ettap cannot tell: fp32, fp16 or bf16.",
+        ),
     ),
     "atol": Option(
-        (*_JUDGE, "analyze"), flag=Flag(float, "Absolute tolerance that the outputs must meet.")
+        (*_JUDGE, "analyze"),
+        flag=Flag(Topic.TARGET, float, "Absolute tolerance that the outputs must meet."),
     ),
     "rtol": Option(
-        (*_JUDGE, "analyze"), flag=Flag(float, "Relative tolerance that the outputs must meet.")
+        (*_JUDGE, "analyze"),
+        flag=Flag(Topic.TARGET, float, "Relative tolerance that the outputs must meet."),
     ),
     "reference": Option(
         (*_DIAGNOSE, "analyze"),
-        flag=Flag(str, "The float model of a quantized one: a .pt2 or a factory."),
+        flag=Flag(
+            Topic.QUANTIZATION, str, "The float model of a quantized one: a .pt2 or a factory."
+        ),
     ),
     "metric": Option(
         (*_JUDGE, "analyze"),
         _BY_THE_LOOP,
         _SCORE_IS_UNSEEN,
         flag=Flag(
-            str, "sqnr, cosine, top1, kl, or package.module:function of (reference, actual)."
+            Topic.TARGET,
+            str,
+            "sqnr, cosine, top1, kl, or package.module:function of (reference, actual).",
         ),
     ),
     "samples": Option(
         _DIAGNOSE,
         _BY_THE_LOOP,
         _NEEDS_A_SCORE,
-        flag=Flag(list[Path], "A folder or file of inputs that --metric is taken over."),
+        flag=Flag(
+            Topic.TARGET, list[Path], "A folder or file of inputs that --metric is taken over."
+        ),
     ),
     "evaluate": Option(
         _DIAGNOSE,
@@ -320,6 +391,7 @@ OPTIONS = {
             "give one function.",
         ),
         flag=Flag(
+            Topic.TARGET,
             list[str],
             "file.py:function that scores a callable which is the model. For fix, a second "
             "--evaluate scores held-out data.",
@@ -328,28 +400,37 @@ OPTIONS = {
     "min_score": Option(
         (*_JUDGE, "analyze"),
         _NEEDS_A_SCORE,
-        flag=Flag(float, "The least score of --metric that passes."),
+        flag=Flag(Topic.TARGET, float, "The least score of --metric that passes."),
     ),
     "max_drop": Option(
         _JUDGE,
         _NEEDS_A_SCORE,
         _beside("min_score", "stands in place of min_score=. Give one of the two."),
-        flag=Flag(float, "How far the score may lie below the float model's."),
+        flag=Flag(Topic.TARGET, float, "How far the score may lie below the float model's."),
     ),
     "max_kl": Option(
         _DIAGNOSE,
         _FOR_A_PROMPT,
-        flag=Flag(float, "The most KL divergence that a language model may have. 0.5 by default."),
+        flag=Flag(
+            Topic.LANGUAGE,
+            float,
+            "The most KL divergence that a language model may have. 0.5 by default.",
+        ),
     ),
     "max_size": Option(
-        ("fix",), flag=Flag(str, "The most that the .pte may take, such as 6MiB. It scores best.")
+        ("fix",),
+        flag=Flag(
+            Topic.TARGET, str, "Find the best score whose .pte has at most this size, such as 6MiB."
+        ),
     ),
     # Searches.
     "executor": Option(
-        _SEARCH, _NO_SEARCH, flag=Flag(str, "The address of a Dask scheduler of yours.", "dask")
+        _SEARCH,
+        _NO_SEARCH,
+        flag=Flag(Topic.SEARCH, str, "The address of a Dask scheduler of yours.", "dask"),
     ),
     "journal": Option(
-        _SEARCH, _NO_SEARCH, flag=Flag(Path, "Keep the finished trials in this file.")
+        _SEARCH, _NO_SEARCH, flag=Flag(Topic.SEARCH, Path, "Keep the finished trials in this file.")
     ),
     "workers": Option(
         _SEARCH,
@@ -358,35 +439,44 @@ OPTIONS = {
             lambda request: request.command == "fix" and not request.has("executor"),
             "is for ablate; in fix it is for executor= (--dask). Pass that too.",
         ),
-        flag=Flag(int, "How many trials run at once."),
+        flag=Flag(Topic.SEARCH, int, "How many trials run at once."),
     ),
     # What comes out.
     "overlay": Option(
-        ("diagnose", "analyze"), flag=Flag(Path, "A folder for Model Explorer's graph and colours.")
+        ("diagnose", "analyze"),
+        flag=Flag(Topic.REPORT, Path, "A folder for Model Explorer's graph and colours."),
     ),
     "call": Option(("extract",)),
     "random_weights": Option(
         ("repro",),
-        flag=Flag(bool, "Write random weights and inputs, not the real ones. On by default."),
+        flag=Flag(
+            Topic.COMMON, bool, "Write random weights and inputs, not the real ones. On by default."
+        ),
     ),
     "force": Option(("repro", "lower")),
     "progress": Option(_BUILD),
     "cache": Option(
         _BUILD,
-        flag=Flag(bool, "Use and keep builds and recordings in the user's cache. On by default."),
+        flag=Flag(
+            Topic.ADVANCED,
+            bool,
+            "Use and keep builds and recordings in the user's cache. On by default.",
+        ),
     ),
     # The run that is analyzed.
-    "etdump": Option(("analyze",), flag=Flag(Path, "The run's ETDump.")),
+    "etdump": Option(("analyze",), flag=Flag(Topic.RUN, Path, "The run's ETDump.")),
     "outputs": Option(
         ("analyze",),
         flag=Flag(
-            Path, "In place of an ETDump and its buffer: the file with its outputs and taps."
+            Topic.RUN,
+            Path,
+            "In place of an ETDump and its buffer: the file with its outputs and taps.",
         ),
     ),
     "debug_buffer": Option(
         ("analyze",),
         _without("etdump", reason="holds the tensors of etdump=. Pass that too."),
-        flag=Flag(Path, "The run's debug buffer."),
+        flag=Flag(Topic.RUN, Path, "The run's debug buffer."),
     ),
 }
 

@@ -1,6 +1,7 @@
 """Arm's backends: VGF on a real Vulkan driver, and TOSA and Ethos-U on the reference model."""
 
 import os
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -16,6 +17,7 @@ from ettap.backends.arm import emulation
 from ettap.backends.arm.reference_model import ReferenceModel
 from ettap.conformance.doctor import examine_backend
 from ettap.errors import NoRuntimeError, NotSimulatedError, RunError
+from ettap.lowering.lowering import Lowering
 from ettap.targets.host import variables_for
 from tests.support.backends import available, lower_twice
 from tests.support.lowering import delegates
@@ -256,3 +258,34 @@ def test_ethos_u_is_simulated_only_from_a_graph_that_gives_its_very_payload():
 
     with pytest.raises(NotSimulatedError, match="compiles otherwise"):
         backend.compiled_from(lowered)
+
+
+def tapped_on_vgf(forward, taps=None):
+    backend, inputs = available("vgf"), (torch.randn(4, 8),)
+    exported = torch.export.export(model := Function(forward), inputs)
+    partitioner = ettap.TappingPartitioner(backend.partitioner(False), taps)
+    return Lowering(backend, [partitioner]).program({"forward": exported}), model, inputs
+
+
+def test_the_wrapper_alone_taps_a_repeated_computation_once(tmp_path):
+    program, model, inputs = tapped_on_vgf(lambda self, x: x.exp() * x.exp().sin())
+
+    ettap.save_etrecord(program, tmp_path / "m.etrecord", inputs)
+
+    torch.testing.assert_close(ettap.run(program, inputs)[0], model(*inputs), atol=5e-3, rtol=5e-3)
+
+
+@pytest.mark.filterwarnings("ignore::ettap.EttapWarning")
+def test_no_record_is_written_of_merged_taps_and_the_error_gives_the_way_out(tmp_path):
+    def forward(self, x):
+        return x.exp().view(-1).view(4, 8).sin() + (x.exp() * 1).cos()
+
+    program, model, inputs = tapped_on_vgf(forward)
+    with pytest.raises(ettap.EttapError, match="merged some taps") as caught:
+        ettap.save_etrecord(program, record := tmp_path / "m.etrecord", inputs)
+    assert not record.exists()
+
+    advised = eval(re.search(r"taps=(.*\)),", str(caught.value))[1])
+    program, *_ = tapped_on_vgf(forward, advised)
+    ettap.save_etrecord(program, record, inputs)
+    torch.testing.assert_close(ettap.run(program, inputs)[0], model(*inputs), atol=5e-3, rtol=5e-3)

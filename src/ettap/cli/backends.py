@@ -17,11 +17,14 @@ def check_backend(
     name: Annotated[
         str | None, Argument(help="A backend's name, or package.module:BACKEND.")
     ] = None,
-    backend: Annotated[str | None, Option(help="The same, as an option.")] = None,
+    backend: Annotated[str | None, Option(help="The backend, in place of NAME.")] = None,
     verbose: Verbose = False,
     **flags: Any,
 ) -> None:
-    """Check that a backend can be tapped truthfully. Exit 1 if not, 3 if some checks cannot run."""
+    """Check that taps on a backend arrive, and change nothing.
+
+    Exit 1 if a check fails, 3 if one cannot run.
+    """
     with working(verbose) as progress:
         if name and backend and name != backend:
             raise EttapError(f"--backend stands in place of {name!r}. Give one of the two.")

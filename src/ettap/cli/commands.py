@@ -4,13 +4,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import typer
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperGroup
 
 from ettap.cli import options as o
-from ettap.options import listed
+from ettap.options import Topic, listed
 from ettap.recording.format import SUFFIX
 
 _KEY = "ettap.command"
+_LISTED_LAST = ("force", "verbose", "help")
+_NAME_COLUMN = 22
+"""A longer name gets a line of its own."""
 
 
 def split_off_command(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -24,8 +27,38 @@ def split_off_command(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
     return list(own), list(command)
 
 
+class Commands(TyperGroup):
+    """`ettap` itself. Its help lists the commands by job, each with its whole first sentence."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        jobs: dict[str, list[tuple[str, str]]] = {}
+        for name, command in self.commands.items():
+            summary = " ".join((command.help or "").split("\n\n")[0].split())
+            jobs.setdefault(vars(command)["rich_help_panel"], []).append((name, summary))
+        _write_sections(formatter, {**jobs, **flags_by_topic(self, ctx)})
+
+
+def flags_by_topic(command: Any, ctx: Any) -> dict[str, list[tuple[str, str]]]:
+    """Under each heading, how each argument or flag is spelt, and its help."""
+    topics: dict[str, list[tuple[str, str]]] = {name: [] for name in ("Arguments", *Topic)}
+    for each in sorted(command.get_params(ctx), key=lambda each: each.name in _LISTED_LAST):
+        topic = getattr(each, "rich_help_panel", None) or Topic.COMMON
+        is_argument = each.param_type_name == "argument"
+        topics["Arguments" if is_argument else topic].append(each.get_help_record(ctx))
+    return {str(topic): records for topic, records in topics.items() if records}
+
+
+def _write_sections(formatter: Any, sections: dict[str, list[tuple[str, str]]]) -> None:
+    for heading, records in sections.items():
+        with formatter.section(heading):
+            formatter.write_dl(records, col_max=_NAME_COLUMN)
+
+
 class Subcommand(TyperCommand):
-    """A command that says of a flag that it lacks which other commands have it."""
+    """A command whose help is grouped by topic. Of a flag that it lacks, it says who has it."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        _write_sections(formatter, flags_by_topic(self, ctx))
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         try:

@@ -1,5 +1,6 @@
 """The flags of a command: those of the table of options, and a few that only the terminal has."""
 
+import functools
 import inspect
 import os
 from collections.abc import Callable
@@ -8,22 +9,27 @@ from typing import Annotated, Any, TypeVar
 
 from typer import Argument, Option
 
-from ettap.options import OPTIONS
+from ettap.options import OPTIONS, Topic
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+_VALUE_NAMES = {list[Path]: "<path>", list[str]: "<str>", float: "<float>"}
+"""Where typer would show the Python type."""
 
 Model = Annotated[
     str | None,
     Argument(
-        help="A recording, a .pt2, or package.module:factory that returns (model, inputs[, "
-        "options]). Or end with `-- python export.py`, or any other command that lowers a model."
+        help="A recording, a .pt2, or file.py:function that returns (model, inputs). In its place, "
+        "end with `-- python export.py`, or any other command that lowers a model."
     ),
 ]
-Json = Annotated[Path | None, Option("--json", help="Also write the whole report to this file.")]
-Html = Annotated[Path | None, Option(help="Also write it as a page that works offline.")]
-Csv = Annotated[Path | None, Option(help="Also write its rows as CSV.")]
-Markdown = Annotated[Path | None, Option(help="Also write it as Markdown.")]
-AllRows = Annotated[bool, Option("--all-rows", help="Print every observed value.")]
+_of_reports = functools.partial(Option, rich_help_panel=Topic.REPORT)
+Json = Annotated[Path | None, _of_reports("--json", help="Write the whole report as JSON.")]
+Html = Annotated[Path | None, _of_reports(help="Write the report as a page that works offline.")]
+Csv = Annotated[Path | None, _of_reports(help="Write the report's rows as CSV.")]
+Markdown = Annotated[Path | None, _of_reports(help="Write the report as Markdown.")]
+AllRows = Annotated[
+    bool, _of_reports("--all-rows", help="Print every layer's figures, even if all are right.")
+]
 Force = Annotated[bool, Option("--force", help="Replace files that exist.")]
 Verbose = Annotated[
     bool, Option("--verbose", "-v", help="Show upstream's warnings, and tracebacks.")
@@ -40,7 +46,15 @@ def with_flags(*names: str) -> Callable[[Function], Function]:
                 flag.name or name,
                 inspect.Parameter.KEYWORD_ONLY,
                 default=None,
-                annotation=Annotated[flag.kind | None, Option(help=flag.help, **flag.limits)],
+                annotation=Annotated[
+                    flag.kind | None,
+                    Option(
+                        help=flag.help,
+                        rich_help_panel=flag.topic,
+                        metavar=_VALUE_NAMES.get(flag.kind),
+                        **flag.limits,
+                    ),
+                ],
             )
             for name, option in OPTIONS.items()
             if (flag := option.flag)

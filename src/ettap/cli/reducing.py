@@ -89,7 +89,10 @@ def _write(
 def ablate(
     context: typer.Context, model: o.Model = None, verbose: o.Verbose = False, **flags: Any
 ) -> None:
-    """Find the least whose delegation breaks the model, even by a crash. Run it again to resume."""
+    """Find the fewest layers whose delegation breaks the model, even by a crash or a hang.
+
+    Run it again to resume.
+    """
     with errors_reported(verbose):
         given = given_model(context, model, flags)
     with working(verbose) as progress, _cluster(flags["dask"]) as client:

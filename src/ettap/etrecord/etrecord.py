@@ -45,19 +45,17 @@ def save_etrecord(
         method: The one method that this record describes.
 
     Raises:
-        EttapError: If a tap did not arrive, or the inputs do not fit.
+        EttapError: If a tap did not arrive as an output of its own, or the inputs do not fit.
     """
     writable(path)
     record = describe(program, method)
     slots = slots_of_graph(record.reference)
     calls = [laid_out(call, slots) for call in for_program(record.reference, inputs)]
     if merged := merged_taps(program, record):
-        warnings.warn(
-            f"The taps {', '.join(merged)} have become one output with another, and the runtime "
-            "may refuse the program or bind its outputs wrongly. Leave them out with taps=, or use "
-            "`ettap lower`, which does that.",
-            EttapWarning,
-            stacklevel=2,
+        raise EttapError(
+            "The backend has merged some taps with other outputs, which its runtime binds wrongly. "
+            f"Lower again with taps=~ettap.taps.nodes({', '.join(map(repr, merged))}), or use "
+            "`ettap lower`, which leaves them out by itself."
         )
     for limit in inspector_limits(record.manifest, record.reference, len(calls)):
         warnings.warn(limit, EttapWarning, stacklevel=2)

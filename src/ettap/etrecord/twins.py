@@ -15,7 +15,7 @@ def merged_taps(program: ExecutorchProgramManager, record: Record) -> dict[str, 
     for call in filter(is_delegate_call, program.exported_program(manifest.method).graph.nodes):
         item = by_id[call.meta["debug_handle"]]
         backend, inside = backend_for(item.name), set(item.nodes)
-        if not (backend.merges_outputs and backend.read_payload):
+        if not (backend.fusion.merges_outputs and backend.read_payload):
             continue
         labels = backend.read_payload(lowered_module(call)).outputs
         named = [(o.node, label) for o, label in zip(item.outputs, labels, strict=False) if o.node]

@@ -256,6 +256,9 @@ def combined(reports: dict[str, Report], builds: int = 0, notes: Sequence[str] =
                 for text in r.outputs.problems
             ),
         ),
+        outputs_by_method={
+            name: r.outputs for name, r in each if len(reports) > 1 and not r.failure
+        },
         rows=gathered("rows"),
         quantization=sorted(gathered("quantization"), key=by_harm),
         unmatched=[item for _, r in each for item in r.unmatched],

@@ -108,8 +108,10 @@ class _RequestedTapping(TappingPartitioner):
     def bears(self, tap: Node) -> bool:
         return tap.name not in self._refused
 
-    def twins_in(self, snapshot: Snapshot, taps: list[Node]) -> dict[str, str]:
-        """Of each set of taps that are one, the first stays; or none, if one leaves anyway."""
+    def twins_in(
+        self, taps: list[Node], snapshot: Snapshot, tags: dict[Node, str]
+    ) -> dict[str, str]:
+        """Only those that a payload has shown to be one. The first stays, unless one leaves."""
         nodes = {node.name: node for node in snapshot.graph.nodes}
         chosen, keepers, found = set(taps), dict[Node, Node](), {}
         for tap in taps:

@@ -45,7 +45,8 @@ def measure_kernel_passes(
     def with_its_kernel(item: Measurement) -> Measurement:
         if item.row is None or item.name not in in_kernels:
             return item
-        return replace(item, row=replace(item.row, computed_by=backend.backend_id))
+        row = replace(item.row, computed_by=backend.backend_id, backend=backend.title)
+        return replace(item, row=row)
 
     return measured.with_each(with_its_kernel)
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ettap.backends import Interior
+from ettap.backends import Interior, backend_for
 from ettap.eager.detail import detail_of
 from ettap.eager.forced import ForcedCall
 from ettap.eager.interpreter import HALF_DTYPES, Values, evaluate, interpret
@@ -106,9 +106,11 @@ class StretchMeter:
             is_unclear=stretch.has_several_layers(),
             eager_is_finite=drift.eager_is_finite,
         )
-        place = suspect.module, suspect.ops, suspect.source, self.authors.runtime_of(end)
+        runtime = self.authors.runtime_of(end)
+        place = suspect.module, suspect.ops, suspect.source, runtime
         figures = tuple(actual.shape), self.index, "victim", _NOT_COMPARED, drift.error, math.nan
         row = Row(end.name, *place, precision_of(stretch, float_type), *figures)  # type: ignore[arg-type]
+        row = replace(row, backend="" if runtime == "portable" else backend_for(runtime).title)
         if fused is None:
             return replace(item, row=row), None
 

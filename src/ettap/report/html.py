@@ -33,7 +33,7 @@ def page(report: "Report") -> str:
         reasons=words.reasons(report),
         culprits=words.findings(report),
         legend=words.LEGEND,
-        facts=list(words.facts(report)),
+        facts=[*words.facts(report), *words.details(report)],
         heat_map=report.language and report.language.parts and language.heat_map(report.language),
         data=_data(report) if report.rows else None,
         style=source("report.css"),
@@ -54,7 +54,8 @@ def in_a_frame(document: str) -> str:
 def _data(report: "Report") -> dict[str, Any]:
     rows = json.loads(_ROWS.dump_json(report.rows))
     for shown, row in zip(rows, report.rows, strict=True):
-        shown |= {"place": words.place_of(row.method, row.module), "ops": words.operators(row)}
+        place = words.place_of(row.method, row.module)
+        shown |= {"place": place, "ops": words.operators(row), "by": row.by}
     position = {id(row): index for index, row in enumerate(report.rows)}
     groups = [
         [position[id(group.worst)], words.place_of(group.worst.method, group.module), group.size]

@@ -87,6 +87,8 @@ class Report:
     program: ProgramSummary | None = None
     models: dict[str, ModelSummary] = field(default_factory=dict)
     """By method. This and `program` are for `diff`."""
+    outputs_by_method: dict[str, OutputCheck] = field(default_factory=dict)
+    """If there are several methods. `outputs` is then the worst of these."""
 
     @staticmethod
     def of_failure(failure: Failure | None) -> "Report":
@@ -98,6 +100,10 @@ class Report:
 
     def __repr__(self) -> str:
         return as_text(report_parts(self))
+
+    def in_full(self) -> str:
+        """The printed report with every row, even if it is healthy."""
+        return as_text(report_parts(self, all_rows=True))
 
     def _repr_html_(self) -> str:
         """A notebook shows the page of `to_html`."""

@@ -69,7 +69,7 @@ def table_of(rows: Sequence[Row], *, all_rows: bool) -> Table:
         (
             place_of(row.method, group.module),
             operators(row),
-            row.computed_by.removesuffix("Backend"),
+            row.by,
             *_figures(row, cores),
         )
         for group in groups

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from ettap.report.report import Report
 
 MARKDOWN_MARK = "<!-- Written by ettap. -->"
+_ON_REQUEST = "For each layer's figures, add --all-rows; in Python, print report.in_full()."
 _COLOURS = {"healthy": "green", "faulty": "red", "inconclusive": "yellow"}
 
 
@@ -41,7 +42,11 @@ def report_parts(report: "Report", *, all_rows: bool = False) -> Iterator[Render
         yield from (Text(), plain(f"{number}. {title}", "bold"))
         yield from (plain(f"   {line}") for line in lines)
     yield Text()
-    yield from map(plain, words.facts(report, in_full=all_rows))
+    yield from map(plain, words.facts(report))
+    if report.verdict == "healthy" and not all_rows:
+        yield plain(_ON_REQUEST, "dim")
+        return
+    yield from map(plain, words.details(report, in_full=all_rows))
     if report.rows:
         yield from (Text(), table_of(report.rows, all_rows=all_rows).for_terminal())
         yield plain(words.legend(report), "dim")
@@ -53,7 +58,8 @@ def report_markdown(report: "Report") -> str:
     for number, (title, lines) in enumerate(words.findings(report), 1):
         parts.append(f"### {number}. {markdown_text(title)}")
         parts.append(fenced("\n".join(map(words.printable, lines))))
-    parts.append(fenced("\n".join(map(words.printable, words.facts(report)))))
+    facts = (*words.facts(report), *words.details(report))
+    parts.append(fenced("\n".join(map(words.printable, facts))))
     if report.rows:
         parts += table_of(report.rows, all_rows=False).as_markdown(), words.legend(report)
     return "\n\n".join([*parts, MARKDOWN_MARK]) + "\n"

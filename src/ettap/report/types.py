@@ -120,6 +120,13 @@ class Row:
     detail: Detail | None = field(default=None, repr=False)
     cores: tuple[RowOnCore, ...] = ()
     """If it ran on several. The other fields are of the worst."""
+    backend: str = ""
+    """The delegate's name as its makers spell it, such as "Core ML"."""
+
+    @property
+    def by(self) -> str:
+        """Who computes it, for a table. Reports before version 5 have only the backend's id."""
+        return self.backend or self.computed_by.removesuffix("Backend")
 
     @property
     def local_sqnr(self) -> float:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from ettap.report import language
 from ettap.report.blocks import by_cause
-from ettap.report.types import Culprit, Row, Runs
+from ettap.report.types import Culprit, OutputCheck, Row, Runs
 
 if TYPE_CHECKING:
     from ettap.report.report import Report
@@ -79,7 +79,7 @@ def qualified(sentence: str, is_simulated: bool) -> str:
 def _proved(report: "Report") -> str:
     others = sum(row.status != "ok" for row in report.rows)
     if others or not report.rows:
-        but = f"; the table marks {others} value(s) that do not" if others else ""
+        but = f"; {others} of the {len(report.rows)} values differ without harm" if others else ""
         return f"Every output is reached through layers that match PyTorch or do no harm{but}."
     return f"All {len(report.rows)} observed values match PyTorch within their precision."
 
@@ -168,9 +168,8 @@ def borne_out(culprit: Culprit) -> str:
     return said and f"Evidence: {said}."
 
 
-def facts(report: "Report", *, in_full: bool = False) -> Iterator[str]:
-    """All that follows the culprits, line by line."""
-    outputs = report.outputs
+def facts(report: "Report") -> Iterator[str]:
+    """What follows the culprits in every report, line by line."""
     if report.language:
         yield from language.lines(report.language)
     if report.text:
@@ -178,14 +177,16 @@ def facts(report: "Report", *, in_full: bool = False) -> Iterator[str]:
     for each in report.cores:
         sqnr = "" if math.isnan(each.sqnr) else f"; outputs {decibels(each.sqnr)}"
         yield f"On the emulated {each.core}: {each.verdict}{sqnr}."
+    for method, outputs in report.outputs_by_method.items():
+        yield f"Outputs of {method}: {_distance(outputs)}."
     if report.failure:
         yield f"The program fails at {report.failure.stage}. Builds: {report.builds}. It said:"
         yield from (f"  {line}" for line in report.failure.message.splitlines())
     else:
-        score = "" if outputs.score is None else f"; metric {outputs.score:.6g}"
-        sqnr = decibels_or_why(outputs.sqnr)
-        yield f"Outputs: {sqnr} against {outputs.against} in PyTorch{score}."
-        yield from (f"  The outputs {problem}." for problem in outputs.problems if report.culprits)
+        if not report.outputs_by_method:
+            yield f"Outputs: {_distance(report.outputs)}."
+        problems = report.outputs.problems if report.culprits else ()
+        yield from (f"  The outputs {problem}." for problem in problems)
         yield f"Fidelity: {report.fidelity}; {_FIDELITY[report.fidelity]}. Builds: {report.builds}."
     if any(MODEL in culprit.advice for culprit in report.culprits):
         yield (
@@ -197,6 +198,15 @@ def facts(report: "Report", *, in_full: bool = False) -> Iterator[str]:
         where = "in simulation" if report.simulated else "on the host"
         yield f"The shipped file: {where} {host}; on the device {device}."
     yield from (f"Note: {note}" for note in report.notes)
+
+
+def _distance(outputs: OutputCheck) -> str:
+    score = "" if outputs.score is None else f"; metric {outputs.score:.6g}"
+    return f"{decibels_or_why(outputs.sqnr)} against {outputs.against} in PyTorch{score}"
+
+
+def details(report: "Report", *, in_full: bool = False) -> Iterator[str]:
+    """The lines that go with the table: the worst losses, and what was not compared."""
     if report.quantization:
         kind = "quantization " * (report.loss is None or report.loss.to == "quantization")
         yield f"The most harmful {kind}losses, each as the outputs' SQNR if it were the only one:"

@@ -7,7 +7,7 @@
     row.index = index;
     row.noise_floor = Number(row.noise_floor);
     for (const error of [row.local, row.accumulated]) error.sqnr = Number(error.sqnr);
-    row.words = `${row.place} ${row.name} ${row.ops} ${row.computed_by} ${row.status}`.toLowerCase();
+    row.words = `${row.place} ${row.name} ${row.ops} ${row.by} ${row.status}`.toLowerCase();
     row.path = [...(row.method === "forward" ? [] : [`${row.method}()`]), ...row.module.split(".").filter(Boolean)];
   });
 
@@ -27,7 +27,7 @@
     { title: "#", of: (row) => row.index, number: true },
     { title: "Module", of: (row) => row.place },
     { title: "Operators", of: (row) => row.ops },
-    { title: "By", of: (row) => row.computed_by.replace(/Backend$/, "") },
+    { title: "By", of: (row) => row.by },
     { title: "Local", of: (row) => row.local.sqnr, show: decibels, number: true },
     { title: "Floor", of: (row) => row.noise_floor, show: decibels, number: true },
     { title: "Accumulated", of: (row) => row.accumulated.sqnr, show: decibels, number: true },
@@ -84,7 +84,7 @@
     byId("detail-name").className = row.status;
     byId("detail-facts").textContent = [
       row.source,
-      `${row.name}: ${row.ops}; ${row.precision} [${row.shape.join(", ")}]; by ${row.computed_by}; call ${row.call}`,
+      `${row.name}: ${row.ops}; ${row.precision} [${row.shape.join(", ")}]; by ${row.by}; call ${row.call}`,
       [
         `local ${decibels(local.sqnr)}`,
         `floor ${decibels(row.noise_floor)}`,
