@@ -59,9 +59,8 @@ def test_without_real_inputs_the_exit_code_is_3_and_with_them_0(tmp_path):
     numpy.save(tmp_path / "x.npy", torch.randn(4, 8).numpy())
 
     assert command("diagnose", tmp_path / "m.pt2").exit_code == 3
-    with_inputs = command(
-        "diagnose", tmp_path / "m.pt2", "--inputs", tmp_path / "x.npy", "--quantize", "int8"
-    )
+    flags = ["--inputs", tmp_path / "x.npy", "--quantize", "int8", "--all-rows"]
+    with_inputs = command("diagnose", tmp_path / "m.pt2", *flags)
     assert (with_inputs.exit_code, "quantization losses" in with_inputs.stdout) == (0, True)
 
 

@@ -2,7 +2,8 @@
 
 A page that names no model of its own gets a small one that XNNPACK gets wrong. A `text` block is
 the output of the block before it. A block that needs a device or another SDK is marked
-`<!-- not run -->`, and is only parsed. test_upstream_faults.py runs the `pycon` blocks.
+`<!-- not run -->`, and is only parsed. test_upstream_faults.py runs the `pycon` blocks, and
+test_install.py the README's commands.
 """
 
 import contextlib
@@ -26,6 +27,7 @@ from executorch.exir import to_edge_transform_and_lower
 
 import ettap
 from ettap.cli import app
+from ettap.cli.commands import split_off_command
 from tests.support import wrong_cases
 from tests.support.lowering import lower_tapped
 from tests.test_cli import command
@@ -140,7 +142,7 @@ def test_shown_output_is_compared(shown, holds):
 
 @pytest.mark.filterwarnings("ignore::ettap.EttapWarning")
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.name
+    "page", [p for p in PAGES[1:] if BLOCK.search(p.read_text())], ids=lambda p: p.name
 )
 def test_a_pages_code(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -172,7 +174,7 @@ def test_a_pages_code(page, tmp_path, monkeypatch):
         for words, exit_code in commands_in(block) if language == "sh" else ():
             if not_run:
                 options = typer.main.get_command(app).commands[words[1]].params
-                flags = {word for word in words if word.startswith("--")} - {"--"}
+                flags = {word for word in split_off_command(words)[0] if word.startswith("--")}
                 assert flags <= {flag for option in options for flag in option.opts}
             else:
                 printed += run_command(words, exit_code)
@@ -211,3 +213,15 @@ def test_the_api_page_has_every_public_name_and_option():
 
     for name in (*ettap.__all__, *ettap.testing.__all__, *Options.__annotations__):
         assert re.search(rf"`(\w+\.)?{name}\b", text), name
+
+
+def test_the_reference_of_commands_is_current(capsys):
+    runpy.run_path(str(ROOT / "docs" / "commands.py"), run_name="__main__")
+
+    assert capsys.readouterr().out == (ROOT / "docs" / "commands.md").read_text("utf-8")
+
+
+def test_the_readme_leads_to_every_page():
+    linked = set(re.findall(r"\]\(docs/([\w-]+\.md)", PAGES[0].read_text()))
+
+    assert linked == {page.name for page in ROOT.glob("docs/*.md")}

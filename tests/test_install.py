@@ -1,29 +1,38 @@
-"""A wheel and a git URL each give an ettap that works away from the checkout."""
+"""A wheel and a git URL each give an ettap that runs the README's flow away from the checkout."""
 
 import os
 import shutil
 import subprocess
 import sys
+import sysconfig
+import venv
 from pathlib import Path
 
 import pytest
 
+from tests.test_docs import BLOCK, commands_in, shows
+
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parent.parent
+README = (ROOT / "README.md").read_text("utf-8")
 UV = [sys.executable, "-m", "uv"]
 
 
-def run(*command, **options):
+def run(*command, exit_code=0, **options):
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == exit_code, done.stderr
     return done
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_main_job_from_an_installed_copy(source, tmp_path):
+def test_the_readmes_flow_from_an_installed_copy(source, tmp_path):
     pytest.importorskip("uv")
-    copy, site = tmp_path / "copy", tmp_path / "site"
+    copy, home = tmp_path / "copy", tmp_path / "venv"
+    venv.create(home, symlinks=True)
+    site = Path(sysconfig.get_path("purelib", vars={"base": home}))
+    # That gives it torch and the rest, but not the editable ettap, which has a .pth of its own.
+    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     shutil.copytree(ROOT, copy, symlinks=True, ignore=shutil.ignore_patterns(".*", "*.egg-info"))
     shutil.rmtree(copy / "build", ignore_errors=True)
     for link in filter(Path.is_symlink, (copy / "src" / "ettap").iterdir()):
@@ -38,20 +47,23 @@ def test_the_main_job_from_an_installed_copy(source, tmp_path):
         for arguments in (["init"], ["add", "."], [*identity, "commit", "-m", "copy"]):
             run("git", *arguments, cwd=copy)
         package = f"git+{copy.as_uri()}"
-    run(*UV, "pip", "install", "--python", sys.executable, "--no-deps", "--target", site, package)
+    run(*UV, "pip", "install", "--python", home, "--no-deps", package)
     shutil.rmtree(copy)
-    options = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(site)}}
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    path = f"{home / 'bin'}{os.pathsep}{os.environ['PATH']}"
+    options = {"cwd": tmp_path, "env": {**os.environ, "PATH": path, "PYTHONPATH": ""}}
 
-    if source == "wheel":
-        done = run(sys.executable, site / "bin" / "ettap", "demo", "--html", "r.html", **options)
-        assert "FAULTY: attention.weigh, demo.py line" in done.stdout
-        assert str(site) in done.stdout
-        # A slow machine shows the steps; nothing else may come through.
-        assert [line for line in done.stderr.splitlines() if not line.endswith(" ...")] == []
-        assert "Error along the network" in (tmp_path / "r.html").read_text()
-    else:
-        done = run(sys.executable, ROOT / "examples" / "drop_in.py", **options)
-        assert len([line for line in done.stdout.splitlines() if line.endswith("]")]) == 4
+    assert str(site) in run("python", "-c", "import ettap; print(ettap)", **options).stdout
+    first, shown, second = (block for *_, block in BLOCK.findall(README)[:3])
+    done = [run(*words, exit_code=code, **options) for words, code in commands_in(first + second)]
+
+    _, diagnosed, fixed, applied, reproduced = done
+    assert shows(shown, diagnosed.stdout), diagnosed.stdout
+    # A slow machine shows the steps; nothing else may come through.
+    assert [line for line in diagnosed.stderr.splitlines() if not line.endswith(" ...")] == []
+    assert "Error along the network" in (tmp_path / "report.html").read_text()
+    assert fixed.stdout.startswith("FIXED") and "that `ettap fix` verified" in applied.stderr
+    assert "fails in the same way" in reproduced.stdout
     assert (site / "ettap" / "py.typed").exists()
     for folder in ("backends", "partitioner_wrappers", "passes", "src/ettap"):
         top = ROOT / folder if folder.startswith("src") else ROOT

@@ -35,9 +35,8 @@ def test_every_backend_in_the_wheel_has_a_row_in_the_docs():
     shared = {"__pycache__", "aoti", "apple", "example", "test", "transforms"}
     folders = {each.relative_to(top).as_posix() for each in found if each.name not in shared}
     lines = (ROOT / "docs" / "backends.md").read_text().splitlines()
-    rows = [
-        [cell.strip(" `") for cell in line.split("|")[1:-1]] for line in lines if line[:1] == "|"
-    ]
+    table = (line for line in lines if line.count("|") == 6)
+    rows = [[cell.strip(" `") for cell in line.split("|")[1:-1]] for line in table]
 
     assert len(folders) > 10 and folders - {row[2] for row in rows} == set()
     assert {backend.name for backend in known_backends()} - {row[1] for row in rows} == set()
