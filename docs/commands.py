@@ -13,9 +13,9 @@ INTRODUCTION = """# Commands
 
 <!-- Made by commands.py. Change the help texts in the source, and not this file. -->
 
-`ettap COMMAND --help` prints the same. Each command is listed with the flags that only it has; [shared
-flags](#shared-flags) follow. The exit codes are 0 for healthy, 1 for faulty, 2 for bad input, usage or
-set-up, and 3 for inconclusive. `ettap --version` prints the version."""
+`ettap COMMAND --help` prints the same. Each command is listed with the flags that only it has;
+[shared flags](#shared-flags) follow. The exit codes are 0 for healthy, 1 for faulty, 2 for bad
+input, usage or set-up, and 3 for inconclusive. `ettap --version` prints the version."""
 
 
 def row(*cells: str) -> str:

@@ -13,10 +13,12 @@ from ettap.cli import app
 from ettap.lowering import background
 from ettap.targets.build_runner import compile_runner
 from ettap.targets.session import Session
+from tests.support.speed import spare_repeated_work
 
 # Without this variable, ExecuTorch's Qualcomm backend would download an SDK.
 os.environ.setdefault("QNN_SDK_ROOT", "")
 os.environ.pop("ETTAP_CACHE_MIB", None)
+spare_repeated_work()
 
 settings.register_profile(
     "ettap",

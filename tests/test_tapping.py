@@ -14,6 +14,7 @@ from torch import nn
 import ettap
 from ettap import taps
 from ettap.errors import MissingTapError
+from ettap.passes.place_taps import repeated_taps
 from tests.support.lowering import (
     compute_operators,
     delegates,
@@ -205,3 +206,14 @@ def test_a_later_partitioner_finds_no_sinks_to_claim():
 def test_wrapping_something_else_is_refused(inner):
     with pytest.raises(ettap.EttapError, match="artitioner"):
         ettap.TappingPartitioner(inner)
+
+
+@pytest.mark.parametrize(("function", "repeats"), [(torch.exp, 1), (torch.rand_like, 0)])
+def test_a_computation_repeats_another_unless_it_is_random(function, repeats):
+    model = Function(lambda self, x: function(x) - function(x))
+    graph = torch.export.export(model, (torch.ones(2),)).graph
+    first, second, difference = (node for node in graph.nodes if node.op == "call_function")
+
+    found = repeated_taps([first, second], dict.fromkeys((first, second, difference), "tag"))
+
+    assert list(found.items()) == [(second.name, first.name)][:repeats]

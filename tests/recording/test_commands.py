@@ -385,7 +385,7 @@ class Twice(ExportPass):
     "text, message",
     [
         ('{"format": "ettap-fix", "version": 99}', "Upgrade ettap"),
-        ('{"format": "ettap-report"}', "another kind"),
+        ('{"format": "ettap-report"}', "is a report, and no fix. `ettap show fix.json`"),
         ("import os", "not a whole ettap fix"),
         (
             '{"format": "ettap-fix", "version": 1, "verified": true, "lowering": 1, "methods": '

@@ -289,7 +289,7 @@ def test_a_bad_file_gets_a_clear_error(monkeypatch):
         (whole[: len(whole) // 2], "damaged or cut short"),
         (whole.replace(bias, bytes(len(bias))), "checksum is wrong"),
         (b"", "no ettap recording"),
-        (Path("model.pt2").read_bytes(), "no ettap recording"),
+        (Path("model.pt2").read_bytes(), "is an exported model (.pt2), and no recording"),
         (Path("newer").read_bytes(), "Upgrade ettap"),
     ]:
         Path("bad.ettap").write_bytes(data)

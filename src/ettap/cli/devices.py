@@ -51,7 +51,8 @@ def run(
     pte: Annotated[Path, Argument(help="A tapped program.")],
     etrecord: Annotated[Path, Option(help="Its record, which has the inputs.")],
     data: Annotated[
-        list[Path] | None, Option(help="Its .ptd, unless that has the same name. Repeatable.")
+        list[Path] | None,
+        Option(metavar="<path>", help="Its .ptd, unless that has the same name. Repeatable."),
     ] = None,
     force: o.Force = False,
     verbose: o.Verbose = False,

@@ -36,7 +36,7 @@ def save_etrecord(
 ) -> None:
     """Write all that is needed to compare a run of `program` with PyTorch, in any process.
 
-    Warns if the stock Inspector cannot be right about this program; docs/record.md has the list.
+    Warns if the stock Inspector cannot be right about this program; docs/inspector.md lists why.
 
     Args:
         program: The result of `to_executorch()`, lowered with a `TappingPartitioner`.

@@ -116,7 +116,7 @@ MOST_CELLS_MAPPED, MOST_CALLS_MAPPED = 32, 8
 """Of a language model's heat map. Each role, block and cell is an eager run of that many calls."""
 MAX_KL = 0.5
 """In nats. Above it, small language models begin to lose more than a third of their right answers.
-docs/benchmarks.md has the measurements."""
+benchmarks/kl_limit.py measures that."""
 SURE_BY = 2.0
 """Standard errors."""
 
