@@ -23,7 +23,7 @@ import torch
 
 import ettap
 from benchmarks import accuracy, faults, peers, results
-from benchmarks.meter import lowered
+from benchmarks.meter import lowered, warm_up
 from benchmarks.models import HELD_OUT
 from benchmarks.plot import write_panels
 from benchmarks.quiet import be_quiet
@@ -102,8 +102,12 @@ def _healthy_taps(model: str, precision: str) -> Any:
     return peers.upstream_taps(*_exported(model, precision), peers.layer_ends)
 
 
+_warm_up_once = functools.cache(warm_up)
+
+
 @functools.cache
 def _plain_seconds(model: str, precision: str) -> float:
+    _warm_up_once()
     exported, inputs = _exported(model, precision)
     start = time.perf_counter()
     ettap.run(lowered(exported), inputs)

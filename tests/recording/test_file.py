@@ -90,6 +90,7 @@ def plain(make, **options):
 def test_a_module_a_capture_and_a_recording_give_one_report(case, elsewhere):
     model, calls, options = case()
 
+    @torch.no_grad()  # As ettap exports a module. With gradients, the program's size may differ.
     def export():
         exported = torch.export.export(
             model, calls[0], dynamic_shapes=options.get("dynamic_shapes")

@@ -161,7 +161,7 @@ def test_quantization_that_does_not_lower_is_of_the_layer_that_reads_it():
 
 
 @pytest.mark.backends
-def test_a_right_program_for_cortex_m_asks_for_its_kernels():
+def test_a_right_program_for_cortex_m_is_not_blamed_for_the_kernels_that_the_runtime_lacks():
     from executorch.backends.cortex_m.edge_compile_config import cortex_m_edge_compile_config
     from executorch.backends.cortex_m.passes.cortex_m_pass_manager import CortexMPassManager
     from executorch.backends.cortex_m.quantizer.quantizer import CortexMQuantizer
@@ -178,5 +178,6 @@ def test_a_right_program_for_cortex_m_asks_for_its_kernels():
             transform_passes=CortexMPassManager(),
         ).to_executorch()
 
-    with pytest.raises(SetUpError, match="kernel library for cortex_m"):
-        ettap.diagnose(captured)
+    report = ettap.diagnose(captured)
+
+    assert (report.verdict, report.simulated) == ("healthy", True)
