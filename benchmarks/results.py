@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import functools
 import gc
 import json
 import multiprocessing
@@ -15,7 +14,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from torch._export import utils as export_utils
+from benchmarks.operator_lookup import look_operators_up_once
 
 Key = tuple[str, str]
 """A case's id, and the tool."""
@@ -113,9 +112,7 @@ def _serve(jobs: Sequence[Job], ours: Connection, theirs: Connection, scratch: P
         os.dup2(nowhere.fileno(), 1)
         os.dup2(nowhere.fileno(), 2)
     gc.set_threshold(50_000)
-    # torch looks all C++ operators up again for each namespace: a third of a small lowering.
-    if look_up := getattr(export_utils, "_materialize_cpp_cia_ops", None):
-        export_utils._materialize_cpp_cia_ops = functools.cache(look_up)
+    look_operators_up_once()
     for index, job in enumerate(jobs):
         if index < 3:  # By then all is imported, and no collection need walk it again.
             gc.freeze()

@@ -4,11 +4,10 @@ Here each is done once in the process that runs the tests. Commands and workers 
 """
 
 import copy
-import functools
 
-import torch
 from executorch.backends.xnnpack.quantizer import xnnpack_quantizer_utils
-from torch._export import utils as export_utils
+
+from benchmarks.operator_lookup import look_operators_up_once
 
 
 class ExportedPatterns:
@@ -29,7 +28,4 @@ def spare_repeated_work():
     utils._get_aten_graph_module_for_pattern = ExportedPatterns(
         utils._get_aten_graph_module_for_pattern
     )
-    # torch looks all C++ operators up again for each namespace. Only a new library brings any.
-    look_up = export_utils._materialize_cpp_cia_ops
-    once = functools.cache(lambda libraries: look_up())
-    export_utils._materialize_cpp_cia_ops = lambda: once(len(torch.ops.loaded_libraries))
+    look_operators_up_once()
