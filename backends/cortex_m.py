@@ -50,8 +50,9 @@ def _set_up() -> None:
         import executorch.backends.cortex_m.passes.cortex_m_pass_manager  # noqa: F401
     except ImportError as error:
         raise EttapError(
-            f"Cortex-M's passes do not import ({first_line(error)}). They need executorch 1.6, "
-            "or a source build with its CMSIS-NN bindings."
+            f"Cortex-M's passes do not import ({first_line(error)}). Install ettap's "
+            "`cortex-m` extra. They also need executorch 1.6, or a source build with its CMSIS-NN "
+            "bindings."
         ) from error
 
 

@@ -12,6 +12,8 @@ import ettap
 from benchmarks.faults import Fault, planted
 from ettap import backends
 from ettap.api import lower
+from ettap.backends import backend_named
+from ettap.conformance.doctor import examine_backend
 from ettap.etrecord.etrecord import load_record
 from ettap.etrecord.plans import plan_of
 from ettap.etrecord.pte import emitted
@@ -281,3 +283,11 @@ def test_a_kernel_on_the_chip_is_held_against_its_reference(steps, verdict, tmp_
     report = ettap.analyze(files["etrecord"], outputs=run)
 
     assert report.verdict == verdict, report
+
+
+@pytest.mark.parametrize("name", ["cortex-m", "webgpu"])
+def test_doctor_names_the_runtime_that_is_missing(name):
+    health = examine_backend(backend := backend_named(name))
+
+    assert (health.lowers, health.runs) == (True, False)
+    assert health.next_step.startswith(f"The installed runtime does not have {backend.title}. Pass")

@@ -284,6 +284,7 @@ def test_what_a_decomposed_attention_loses_is_not_put_down_to_the_next_layer():
         ("efficientnet", "8a8w"),  # Its products of two activations are a third of a step off.
         ("roberta", "16a8w"),  # Its integer taps hold garbage, and one of them is an index.
         ("mobilenetv2", "16a4w"),  # Its short sums show that their low byte is dropped.
+        ("levit", "16a4w"),  # A tap on its split lacks the clipping that the readers have.
         ("edgenext", "16a8w"),  # The graph that the quantizer prepares cannot be copied.
     ],
 )

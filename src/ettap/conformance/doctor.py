@@ -8,7 +8,7 @@ import torch
 from ettap.backends import Backend
 from ettap.conformance.probes import RIGHT_DB, Siblings, probe_input
 from ettap.eager.metrics import compare
-from ettap.errors import EttapError, NoRuntimeError, first_line
+from ettap.errors import EttapError, NoRuntimeError, RuntimeNotInstalledError, first_line
 from ettap.lowering.lowering import Lowering
 from ettap.model.exported import exported_model
 from ettap.model.quantize import quantized, scheme_of
@@ -44,8 +44,13 @@ def examine_backend(backend: Backend) -> Health:
         (actual,) = run(program, inputs)
         sqnr = compare(reference=subject.exported.module()(*inputs).detach(), actual=actual).sqnr
     except EttapError as error:
+        # A .pte may name a backend as another, and has no name at all for a library of kernels.
+        if isinstance(error, RuntimeNotInstalledError) or (lowers and backend.kernels):
+            error = RuntimeNotInstalledError(backend.title, backend.runtime_hint)
         also = " Without it, ettap simulates the converted program."
-        is_simulated = backend.simulator is not None and isinstance(error, NoRuntimeError)
+        is_simulated = isinstance(error, NoRuntimeError) and bool(
+            backend.simulator or backend.kernels
+        )
         return Health(
             backend.name, lowers, False, " ".join(str(error).split()) + also * is_simulated
         )

@@ -200,7 +200,9 @@ def _bypass(
         needs_them = (direct.excess <= 1 < item.excess) or (item.is_disputed and agrees)
         is_handed_on = agrees and all(meter.authors.are_apart(n, value.node) for n in skipped)
         # PyTorch may refuse the tap's value, as an index out of range. Then it was not read.
-        if (seen.is_absent or with_taps is None) and item.excess <= 1:
+        is_unread = seen.is_absent or with_taps is None
+        # The reader clips an unclipped tap again, so only the tap's rounding can leave a mark.
+        if (is_unread or all(doubtful[name].is_unclipped for name in names)) and item.excess <= 1:
             return replace(item, ignores_skipped=True)
         if needs_them or is_handed_on or seen.is_present:
             # Any garbage lacks the signal, as a void tap does. So this one may have read other.

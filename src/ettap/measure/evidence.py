@@ -67,6 +67,8 @@ class Measurement:
     """Of a bypass: the doubtful taps whose error is seen in this value."""
     ignores_skipped: bool = False
     """Whether their error does not show in it as it would, or they tell nothing of its input."""
+    is_unclipped: bool = False
+    """Whether it is wrong only in lying past its quantized range, which no integer can hold."""
     is_disputed: bool = False
     """Whether it differs from PyTorch's where NaN or Inf is involved."""
     is_random: bool = False

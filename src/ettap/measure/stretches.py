@@ -226,6 +226,7 @@ class StretchMeter:
                 return item, found.noise_floor, None
         elif not _is_undefined(fed, reference[where], actual[where], float_type):
             loss = 10 ** (-local.sqnr / 20)
+            item = replace(item, is_unclipped=fused.lacks_only_clipping(actual, where))
             return replace(item, excess=found.excess, loss=loss), found.noise_floor, where
         lacks_nan = bool((reference.isnan() & actual.isfinite()).any())
         return replace(item, is_disputed=True, lacks_nan=lacks_nan), found.noise_floor, where

@@ -70,6 +70,15 @@ class FusedStretch:
                 return as_noise
         return found
 
+    def lacks_only_clipping(self, actual: Tensor, where: Tensor) -> bool:
+        """Whether these elements lie past the range of the result, where PyTorch's saturate."""
+        end = self._stretch[-1]
+        is_pair = is_dequantize(end) and is_static(end) and is_quantize(first_input(end))
+        if not (is_pair and first_input(end) in self._stretch):
+            return False
+        clipped = as_real(actual).clamp(*_range_of(end, self.values))
+        return torch.equal(clipped[where], as_real(self.values[end])[where])
+
     def values_with(self, node: Node, value: Any) -> Values:
         """The values that follow if `node` has this one."""
         changed = {node}

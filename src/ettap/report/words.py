@@ -179,15 +179,16 @@ def facts(report: "Report") -> Iterator[str]:
         yield f"On the emulated {each.core}: {each.verdict}{sqnr}."
     for method, outputs in report.outputs_by_method.items():
         yield f"Outputs of {method}: {_distance(outputs)}."
+    builds = f" Builds: {report.builds}." * bool(report.builds)
     if report.failure:
-        yield f"The program fails at {report.failure.stage}. Builds: {report.builds}. It said:"
+        yield f"The program fails at {report.failure.stage}.{builds} It said:"
         yield from (f"  {line}" for line in report.failure.message.splitlines())
     else:
         if not report.outputs_by_method:
             yield f"Outputs: {_distance(report.outputs)}."
         problems = report.outputs.problems if report.culprits else ()
         yield from (f"  The outputs {problem}." for problem in problems)
-        yield f"Fidelity: {report.fidelity}; {_FIDELITY[report.fidelity]}. Builds: {report.builds}."
+        yield f"Fidelity: {report.fidelity}; {_FIDELITY[report.fidelity]}.{builds}"
     if any(MODEL in culprit.advice for culprit in report.culprits):
         yield (
             f"{MODEL} is your .pt2, factory or `-- command`, with its flags. In Python, ettap.fix "
