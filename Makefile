@@ -4,6 +4,7 @@ VENV := .venv
 OLDEST := .venv-oldest
 EXPORTERS := .venv-exporters
 JOBS ?= 2
+IN_PARALLEL = -q -n $(JOBS) --dist worksteal
 # What Qualcomm's exporter of language models imports.
 QUALCOMM_LLAMA := accelerate datasets graphviz lm-eval peft sentencepiece soundfile transformers
 # MLX's generator writes what lowering needs, and then fails on a C++ template that the wheel lacks.
@@ -20,29 +21,29 @@ demo: $(VENV)/.ready
 	$(VENV)/bin/ettap demo
 
 test: $(VENV)/.ready
-	$(VENV)/bin/pytest -q -n $(JOBS) -m '(quick or not slow) and $(NO_EXTRAS)'
+	$(VENV)/bin/pytest $(IN_PARALLEL) -m '(quick or not slow) and $(NO_EXTRAS)'
 
 test-slow: $(VENV)/.ready
-	$(VENV)/bin/pytest -q -n $(JOBS) -m 'slow and not quick and $(NO_EXTRAS)'
+	$(VENV)/bin/pytest $(IN_PARALLEL) -m 'slow and not quick and $(NO_EXTRAS)'
 
 test-models: $(VENV)/.models
-	$(VENV)/bin/pytest -q -n $(JOBS) -m models -rP
+	$(VENV)/bin/pytest $(IN_PARALLEL) -m models -rP
 
 test-oldest: $(OLDEST)/.ready
-	$(OLDEST)/bin/pytest -q -n $(JOBS) -m core
+	$(OLDEST)/bin/pytest $(IN_PARALLEL) -m core
 
 # Installs Qualcomm's SDK, which accepts its AI Stack License. See docs/backends.md.
 test-backends: $(VENV)/.backends $(VENV)/vulkan/.ready
-	$(VENV)/bin/pytest -q -n $(JOBS) -m 'backends and not models'
+	$(VENV)/bin/pytest $(IN_PARALLEL) -m 'backends and not models'
 
 # XNNPACK's Arm kernels under QEMU. The emulator is installed into the environment.
 test-arm: $(VENV)/.ready
 	XDG_DATA_HOME=$(abspath $(VENV))/share $(VENV)/bin/ettap setup arm
-	$(VENV)/bin/pytest -q -n $(JOBS) -m arm
+	$(VENV)/bin/pytest $(IN_PARALLEL) -m arm
 
 # Other people's export commands, unedited. It downloads two small pretrained models.
 test-exporters: $(EXPORTERS)/.ready
-	$(EXPORTERS)/bin/pytest -q -n $(JOBS) -m exporters
+	$(EXPORTERS)/bin/pytest $(IN_PARALLEL) -m exporters
 
 test-browser: $(VENV)/.ready
 	@command -v chromium > /dev/null || { echo "Install chromium: apt-get install chromium"; exit 2; }

@@ -17,20 +17,6 @@ OPTIONS: dict[str, Any] = {
 """What ExecuTorch's LLM exporter lowers it with."""
 
 _TINY = {"dim": 64, "hidden_dim": 96, "n_heads": 4, "n_kv_heads": 2, "vocab_size": 50}
-_RENAMED = {
-    "model.": "",
-    "embed_tokens": "tok_embeddings",
-    "self_attn.q_proj": "attention.wq",
-    "self_attn.k_proj": "attention.wk",
-    "self_attn.v_proj": "attention.wv",
-    "self_attn.o_proj": "attention.wo",
-    "mlp.gate_proj": "feed_forward.w1",
-    "mlp.down_proj": "feed_forward.w2",
-    "mlp.up_proj": "feed_forward.w3",
-    "post_attention_layernorm": "ffn_norm",
-    "input_layernorm": "attention_norm",
-    "lm_head": "output",
-}
 
 
 def llama(layers: int, *, custom_ops: bool = True, **sizes: Any) -> nn.Module:
@@ -41,8 +27,7 @@ def llama(layers: int, *, custom_ops: bool = True, **sizes: Any) -> nn.Module:
         max_context_len=CONTEXT,
         use_kv_cache=True,
         enable_dynamic_shape=True,
-        use_hf_rope=True,
-        **(_TINY | sizes),
+        **(_TINY | {"use_hf_rope": True} | sizes),
     )
     model: nn.Module = construct_transformer(arguments)
     if custom_ops:
@@ -53,24 +38,10 @@ def llama(layers: int, *, custom_ops: bool = True, **sizes: Any) -> nn.Module:
 
 def pretrained(name: str, blocks: int | None = None) -> nn.Module:
     """With the weights of a Llama-architecture model from Hugging Face, or its first blocks."""
-    from transformers import AutoModelForCausalLM
+    from examples.llama_checkpoint import converted
 
-    source = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    config, source.model.layers = source.config, source.model.layers[:blocks]
-    model = llama(
-        len(source.model.layers),
-        dim=config.hidden_size,
-        hidden_dim=config.intermediate_size,
-        n_heads=config.num_attention_heads,
-        n_kv_heads=config.num_key_value_heads,
-        vocab_size=config.vocab_size,
-        rope_theta=config.rope_parameters["rope_theta"],
-    )
-    weights = {}
-    for key, value in source.state_dict().items():
-        for old, new in _RENAMED.items():
-            key = key.replace(old, new)
-        weights[key] = value
+    params, weights = converted(name, blocks)
+    model = llama(params.pop("n_layers"), **params)
     missing, unexpected = model.load_state_dict(weights, strict=False)
     assert not unexpected and all("cache" in key for key in missing), (missing, unexpected)
     return model

@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 
 import ettap
 from benchmarks.faults import Fault, planted
+from ettap import demo
 from ettap.cli import app
 from tests.support import wrong_cases
 from tests.support.lowering import inspector, lower_tapped
@@ -41,6 +42,15 @@ def test_a_healthy_pt2_with_its_own_inputs(pt2, tmp_path):
 
     assert (result.exit_code, result.stdout[:8]) == (0, "HEALTHY:")
     assert ettap.Report.load(tmp_path / "r.json").fidelity == "bitwise"
+
+
+def test_the_demo_names_its_softmax():
+    wrong_cases.skip_unless_wrong(*demo.build())
+
+    result = command("demo")
+
+    assert result.exit_code == 0, result.stderr
+    assert "FAULTY: attention.weigh, demo.py line" in result.stdout
 
 
 def test_a_faulty_model_from_a_factory():

@@ -9,6 +9,7 @@ test_install.py the README's commands.
 import contextlib
 import functools
 import io
+import json
 import math
 import re
 import runpy
@@ -49,6 +50,7 @@ PRINTED = {
     "kv_cache.py": r"^HEALTHY: All 7 observed values",
 }
 RUN_BY_A_PAGE = {"export.py": "README.md", "symptoms.py": "docs/symptoms.md"}
+CONVERTER = "llama_checkpoint.py"
 
 EXPORT = """
 import torch
@@ -181,7 +183,11 @@ def test_a_pages_code(page, tmp_path, monkeypatch):
 
 
 def test_every_example_is_run():
-    assert {script.name for script in ROOT.glob("examples/*.py")} == {*PRINTED, *RUN_BY_A_PAGE}
+    assert {script.name for script in ROOT.glob("examples/*.py")} == {
+        *PRINTED,
+        *RUN_BY_A_PAGE,
+        CONVERTER,
+    }
     for name, page in RUN_BY_A_PAGE.items():
         assert re.search(rf"^ettap .* examples/{name}", (ROOT / page).read_text(), re.MULTILINE)
 
@@ -193,6 +199,26 @@ def test_an_example(script, tmp_path, monkeypatch, capsys):
     runpy.run_path(str(script), run_name="__main__")
 
     assert re.search(PRINTED[script.name], capsys.readouterr().out, re.DOTALL)
+
+
+@pytest.mark.backends
+def test_the_converted_checkpoint_is_the_same_model(tmp_path, monkeypatch):
+    from executorch.examples.models.llama.llama_transformer import construct_transformer
+    from executorch.examples.models.llama.model_args import ModelArgs
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "vocab_size": 50, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.3}
+    original, tokens = LlamaForCausalLM(LlamaConfig(**sizes, **heads)), torch.arange(7)[None]
+    original.save_pretrained(tmp_path / "original")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", [CONVERTER, "original"])
+
+    runpy.run_path(str(ROOT / "examples" / CONVERTER), run_name="__main__")
+
+    converted = construct_transformer(ModelArgs(**json.loads(Path("params.json").read_text())))
+    converted.load_state_dict(torch.load("weights.pth"))
+    torch.testing.assert_close(converted(tokens), original(tokens).logits[:, -1])
 
 
 def test_every_link_leads_somewhere():

@@ -183,6 +183,7 @@ def test_the_comparator_refuses_a_dump_without_the_taps(tmp_path):
         foreign.calculate_numeric_gap(ettap.comparator())
 
 
+@pytest.mark.slow
 def test_the_record_is_enough_for_a_process_without_ettap(tmp_path):
     model, inputs = net()
     inspector(lower_tapped(model, inputs), inputs, tmp_path)

@@ -48,6 +48,7 @@ def test_only_an_edge_program_can_be_tapped():
         ettap.tap(torch.export.export(*net()))
 
 
+@pytest.mark.slow
 def test_what_the_llm_exporter_lowered():
     from executorch.extension.llm.export.builder import LLMEdgeManager
 

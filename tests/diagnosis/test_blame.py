@@ -76,6 +76,7 @@ def test_values_that_share_planned_memory_are_named():
     assert report.builds == 3
 
 
+@pytest.mark.slow
 def test_the_layer_that_breaks_lowering_with_nothing_delegated():
     def shift(self, x):
         oldest = self.second.clone()

@@ -199,6 +199,7 @@ def test_analyze_holds_an_output_against_its_own_tap(precision, tmp_path):
     assert ettap.analyze(tmp_path / "r", outputs=run, precision=precision).verdict == "faulty"
 
 
+@pytest.mark.slow
 def test_ablate_does_not_vouch_on_made_up_inputs():
     exported = torch.export.export(*mlp())
     exported.example_inputs = None

@@ -32,6 +32,7 @@ def test_the_lines_to_paste_mend_an_independent_lowering():
         torch.testing.assert_close(actual, model(*inputs))
 
 
+@pytest.mark.slow
 def test_with_a_metric_it_stops_once_that_is_met():
     model, inputs = mlp()
 
