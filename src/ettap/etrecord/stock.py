@@ -1,4 +1,8 @@
-"""An ETRecord from which the stock Inspector makes one true row for each tap."""
+"""An ETRecord from which the stock Inspector makes one true row for each tap.
+
+Its graph is the edge graph just before partitioning. Any method is saved as `forward`, the only
+one that the Inspector reads. Outputs are counted for kernels as well as for delegates.
+"""
 
 import itertools
 from collections.abc import Mapping, Sequence

@@ -173,7 +173,7 @@ def _split(scorer: Scorer, *, has_state: bool) -> tuple[Part, str]:
     )
     if loops or (count == _ENOUGH_TO_HOLD_BACK and not has_state):
         return "search", ""
-    why = f"that takes {_ENOUGH_TO_HOLD_BACK} calls, and there are {count}"
+    why = f"that takes {_ENOUGH_TO_HOLD_BACK} calls, and you gave {count}"
     why = "the calls are one sequence" if has_state else why
     return "all", f"No data was held back: {why}. The score may be lower on other data."
 

@@ -234,7 +234,7 @@ def harm_of(loss: Culprit) -> str:
 def decibels(sqnr: float) -> str:
     if math.isnan(sqnr):
         return "not compared"
-    return {math.inf: "exact", -math.inf: "-inf dB"}.get(sqnr, f"{sqnr:.1f} dB")
+    return {math.inf: "exact", -math.inf: "-inf dB"}.get(sqnr, f"{sqnr:z.1f} dB")
 
 
 def decibels_or_why(sqnr: float) -> str:

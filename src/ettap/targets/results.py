@@ -1,4 +1,8 @@
-"""What a run gives back, and the file that carries it to another machine."""
+"""What a run gives back, and the file that carries it to another machine.
+
+`_described` lays the file out. Version 1 has no hash of its inputs, so such a run is judged like
+another runtime's ETDump.
+"""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
