@@ -70,7 +70,8 @@ def advised(result, name):
 
 @pytest.mark.quick
 @pytest.mark.core
-def test_one_run_of_a_launched_script_answers_every_question(cache):
+def test_one_run_of_a_launched_script_answers_every_question(cache, monkeypatch):
+    monkeypatch.setattr("ettap.recording.command._LONG_SILENCE", 0)
     holds = "model.settings = {'token': sys.argv[3], 'key': os.environ['KEY']}"
     script(fault="planted(Fault('last'))", before=holds, after="open('runs', 'a').write('x')")
     Path("run.sh").write_text(
@@ -84,6 +85,7 @@ def test_one_run_of_a_launched_script_answers_every_question(cache):
     fixed = command(*advised(found, "fix"), "--save", "fix.json")
 
     assert (found.exit_code, fixed.exit_code) == (1, 0), found.output + fixed.output
+    assert found.stderr.count("The export has ended. Lowering it again with taps") == 1
     assert named(ettap.Report.load("r.json")) == [("last", "backend")]
     assert (Path("runs").read_text(), Path("model.pte").read_bytes()) == ("x", written)
     (recording,) = cache.rglob("*.ettap")

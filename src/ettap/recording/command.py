@@ -6,6 +6,7 @@ import shutil
 import site
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,6 +20,7 @@ from ettap.recording.exchange import (
     NOT_WATCHED,
     RECORDING,
     REQUEST,
+    SCRIPT_ENDED,
     STEP,
     SUMMARY,
     Summary,
@@ -29,6 +31,8 @@ from ettap.recording.exchange import (
 _HAS_EXECUTORCH = "import importlib.util as u, sys; sys.exit(u.find_spec('executorch') is None)"
 _BY_A_SIGNAL = 128
 _POLL, _GRACE = 0.02, 5.0
+_LONG_SILENCE = 30.0
+"""In seconds. A script that has ended, and does not exit, then seems to hang."""
 _MOST_ENTRIES = 20_000
 """Of the working folder's tree, which is searched for programs, the nearest first."""
 
@@ -99,9 +103,13 @@ def watched_run(
         paths = filter(None, [str(folder), os.environ.get("PYTHONPATH")])
         variables |= {_watch.VARIABLE: str(folder), "PYTHONPATH": os.pathsep.join(paths)}
 
+        def while_it_runs() -> None:
+            _explain_a_long_silence(folder)
+            meanwhile(folder)
+
         def run(request: WatchRequest) -> int:
             request.write(folder / REQUEST)
-            return _status_of(words, variables, lambda: meanwhile(folder))
+            return _status_of(words, variables, while_it_runs)
 
         status, crash = run(request), None
         if not fix and (crash := _crash_in(folder, status)):
@@ -130,6 +138,18 @@ def _status_of(words: list[str], variables: dict[str, str], meanwhile: Callable[
                 process.ends_within(_GRACE)
             raise
     return process.returncode
+
+
+def _explain_a_long_silence(folder: Path) -> None:
+    for place in numbered(folder, "process"):
+        ended, is_working = place / SCRIPT_ENDED, not (place / SUMMARY).exists()
+        if is_working and ended.exists() and time.time() - ended.stat().st_mtime > _LONG_SILENCE:
+            ended.unlink()
+            print(
+                "The export has ended. Lowering it again with taps, for the recording; "
+                "that can take several times as long ...",
+                file=sys.stderr,
+            )
 
 
 def _crash_in(folder: Path, status: int) -> tuple[int, int, str] | None:

@@ -12,6 +12,8 @@ from typing import Self
 
 REQUEST, FIX, NOT_WATCHED = "request", "fix", "not watched"
 STEP, SUMMARY, RECORDING, IMPORTS = "step", "summary", "recording", "imports"
+SCRIPT_ENDED = "script ended"
+"""Says that from now on the process works only for ettap."""
 HAS_ROOM = "has room"
 """Says that the model is so small that the memory of ettap's own imports does not matter."""
 

@@ -14,6 +14,7 @@ from ettap._logs import output_hidden
 from ettap.errors import EttapError, first_line
 from ettap.recording.exchange import (
     REQUEST,
+    SCRIPT_ENDED,
     STEP,
     SUMMARY,
     Summary,
@@ -71,6 +72,8 @@ class CommandProcess(WatchedProcess):
         if self._has_ended or os.getpid() != self._id or not self.folder.exists():
             return
         self._has_ended = True
+        with contextlib.suppress(OSError):  # Writing the recording will say what is wrong.
+            (self.folder / SCRIPT_ENDED).touch()
         try:
             with unheard(), output_hidden(), libraries_not_collected():
                 said = on_a_roomy_stack(summary)
