@@ -293,8 +293,7 @@ def environment(folder: Path) -> dict[str, str]:
     (settings := folder / "settings").mkdir(exist_ok=True)
     variables = os.environ | _QUIET | {"YOLO_CONFIG_DIR": str(settings)}
     variables["QNN_SDK_ROOT"] = os.environ.get("QNN_SDK_ROOT", "")  # A set-up may be later.
-    paths = str(folder), str(_ROOT / "src"), str(_ROOT), os.environ.get("PYTHONPATH")
-    variables["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    variables["PYTHONPATH"] = os.pathsep.join([str(folder), str(_ROOT / "src"), str(_ROOT)])
     variables["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     return variables
 

@@ -58,8 +58,7 @@ def _as_a_user_has_it(tmp_path_factory):
         patch.setenv("HF_HOME", os.environ.get("HF_HOME", f"{home}/huggingface"))
         for name in ("XDG_CACHE_HOME", "XDG_STATE_HOME", "XDG_DATA_HOME"):
             patch.setenv(name, str(tmp_path_factory.mktemp("home")))
-        for folder in (Path(__file__).parent / "support" / "startup", Path(__file__).parent.parent):
-            patch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+        patch.setenv("PYTHONPATH", str(Path(__file__).parent.parent), prepend=os.pathsep)
         yield
 
 

@@ -33,6 +33,7 @@ with open("model.pte", "wb") as file:
 @pytest.mark.parametrize("name", ["qnn", "openvino", "coreml", "vulkan", "tosa"])
 def test_a_recording_is_diagnosed_and_fixed(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
     Path("export.py").write_text(SCRIPT.format(name=running(name)))
     export = ("--", sys.executable, "export.py")
 
