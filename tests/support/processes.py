@@ -57,7 +57,9 @@ def processes_of(folder):
 
 
 def left_behind(folder):
-    return [*processes_of(folder), *(folder / "tmp").iterdir(), *folder.rglob("*.part")]
+    # Unlike rglob, os.walk bears a folder that the janitor removes meanwhile.
+    parts = [name for _, _, names in os.walk(folder) for name in names if name.endswith(".part")]
+    return [*processes_of(folder), *(folder / "tmp").iterdir(), *parts]
 
 
 def wait_until(is_so, seconds=120):

@@ -61,6 +61,29 @@ def test_a_signal_at_a_random_moment(seed, folder):
         assert (folder / "r.html").read_text().rstrip().endswith("</html>")
 
 
+SIGNAL_IN_TORCHS_START = """
+import signal, sys
+from ettap.cli import main
+
+def inside_the_call(frame, event, function, entered=[]):
+    if event == "c_call" and function.__name__ == "_c10d_init":
+        entered.append(True)
+    elif event == "call" and entered:
+        sys.setprofile(None)
+        signal.raise_signal(signal.SIGTERM)
+
+sys.setprofile(inside_the_call)
+main()
+"""
+
+
+def test_a_signal_while_torchs_native_code_starts_does_not_abort(folder):
+    process = started([sys.executable, "-c", SIGNAL_IN_TORCHS_START, "ablate", "m.pt2"], folder)
+    _, errors = process.communicate(timeout=60)
+
+    assert (process.returncode, left_behind(folder)) == (128 + signal.SIGTERM, []), errors
+
+
 LATE_SIGNAL = """
 import os, signal
 from ettap.cli import main

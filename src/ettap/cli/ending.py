@@ -9,7 +9,9 @@ import io
 import signal
 import sys
 import time
+import traceback
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 from ettap._processes import end_at_once
@@ -23,17 +25,33 @@ _ONE_KEYSTROKE = 1.0
 _signals: list[tuple[int, float]] = []
 
 
-def on_signals(handle: Callable[[], None]) -> None:
+def _stop_on_signals() -> None:
     """One that is ignored, as under nohup, stays so."""
 
-    def handler(number: int, frame: Any) -> None:
+    def handler(number: int, frame: FrameType | None) -> None:
         if not _signals or time.monotonic() - _signals[-1][1] > _ONE_KEYSTROKE:
             _signals.append((number, time.monotonic()))
-            handle()
+            _stop_once_it_is_safe(frame)
 
     for number in _ENDING:
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, handler)
+
+
+def _stop_once_it_is_safe(interrupted: FrameType | None) -> None:
+    """An exception during `import torch` can abort its native code, so that import ends first."""
+
+    def is_torchs_import(frame: FrameType) -> bool:
+        return frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "torch"
+
+    def stop_at_its_end(frame: FrameType, event: str, result: Any) -> None:
+        if event == "return" and is_torchs_import(frame):
+            stop_if_signalled()
+
+    if any(is_torchs_import(frame) for frame, _ in traceback.walk_stack(interrupted)):
+        sys.setprofile(stop_at_its_end)  # Python removes it as it raises.
+    else:
+        stop_if_signalled()
 
 
 def signalled_code() -> int:
@@ -59,7 +77,7 @@ def exit_code_of(command: Callable[[], int]) -> int:
     output = _forgiving("stdout")
     _forgiving("stderr")
     try:
-        on_signals(stop_if_signalled)
+        _stop_on_signals()
         code = command()
     except SystemExit as ending:
         code = ending.code if isinstance(ending.code, int) else 0
