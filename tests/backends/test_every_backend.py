@@ -14,6 +14,7 @@ from ettap import backends
 from ettap.api import lower
 from ettap.backends import backend_named
 from ettap.conformance.doctor import examine_backend
+from ettap.errors import RunError
 from ettap.etrecord.etrecord import load_record
 from ettap.etrecord.plans import plan_of
 from ettap.etrecord.pte import emitted
@@ -291,3 +292,14 @@ def test_doctor_names_the_runtime_that_is_missing(name):
 
     assert (health.lowers, health.runs) == (True, False)
     assert health.next_step.startswith(f"The installed runtime does not have {backend.title}. Pass")
+
+
+def test_doctor_does_not_take_a_kernels_failure_for_its_absence(monkeypatch):
+    def crash(program, inputs):
+        raise RunError("The runtime crashed.", "execute", "cortex_m::quantized_add failed")
+
+    monkeypatch.setattr("ettap.conformance.doctor.run", crash)
+
+    health = examine_backend(backend_named("cortex-m"))
+
+    assert (health.lowers, health.runs, health.next_step) == (True, False, "The runtime crashed.")

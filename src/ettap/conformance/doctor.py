@@ -8,11 +8,12 @@ import torch
 from ettap.backends import Backend
 from ettap.conformance.probes import RIGHT_DB, Siblings, probe_input
 from ettap.eager.metrics import compare
-from ettap.errors import EttapError, NoRuntimeError, RuntimeNotInstalledError, first_line
+from ettap.errors import EttapError, NoRuntimeError, RunError, RuntimeNotInstalledError, first_line
 from ettap.lowering.lowering import Lowering
 from ettap.model.exported import exported_model
 from ettap.model.quantize import quantized, scheme_of
 from ettap.partitioner_wrappers.tapping import TappingPartitioner
+from ettap.search.crash.missing import without_kernel
 from ettap.targets.api import run
 from ettap.targets.emulator import CORES, EVERY_CORE, EmulatedCore
 
@@ -45,7 +46,7 @@ def examine_backend(backend: Backend) -> Health:
         sqnr = compare(reference=subject.exported.module()(*inputs).detach(), actual=actual).sqnr
     except EttapError as error:
         # A .pte may name a backend as another, and has no name at all for a library of kernels.
-        if isinstance(error, RuntimeNotInstalledError) or (lowers and backend.kernels):
+        if isinstance(error, RuntimeNotInstalledError) or _lacks_its_kernels(backend, error):
             error = RuntimeNotInstalledError(backend.title, backend.runtime_hint)
         also = " Without it, ettap simulates the converted program."
         is_simulated = isinstance(error, NoRuntimeError) and bool(
@@ -61,6 +62,13 @@ def examine_backend(backend: Backend) -> Health:
         f"A small model comes out wrong ({sqnr:.0f} dB). Run `ettap check-backend {backend.name}`."
     )
     return Health(backend.name, True, True, "" if sqnr > RIGHT_DB else wrong)
+
+
+def _lacks_its_kernels(backend: Backend, error: EttapError) -> bool:
+    """The runtime lists no kernels, so only its refusal to load tells."""
+    if backend.kernels is None or not isinstance(error, RunError):
+        return False
+    return any(name.startswith(backend.kernels.namespace) for name in without_kernel(error.said))
 
 
 def examine_emulator() -> Iterator[Health]:
