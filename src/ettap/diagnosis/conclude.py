@@ -1,6 +1,7 @@
 """The last evidence of any diagnosis: the user's criteria, and the loss against the float model."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -32,6 +33,7 @@ def with_criteria(
     score: Score | None = None,
     language: LanguageProbe | None = None,
     program: ExportedProgram | None = None,
+    progress: Callable[[str], None] = lambda step: None,
 ) -> Evidence:
     """`model` is a name and its outputs in PyTorch; `actual` are those of what would ship.
 
@@ -43,6 +45,7 @@ def with_criteria(
         float_model = measured.graph.program
     losses = measure_losses(measured, float_model) if float_model else None
     if losses:
+        progress("Ranking what each layer loses against the float model")
         evidence = replace(
             evidence, losses=ranked(losses), reference_sqnr=losses.sqnr, unmatched=losses.unmatched
         )

@@ -421,10 +421,10 @@ def _with_the_graphs(
         evidence = replace(evidence, text=method.prompt.continued(actual))
         if cause := method.prompt.cause:
             evidence = evidence.with_(Comparison("state", float("nan"), cause=cause))
-    if method.float_model:
-        job.progress("Ranking what each layer loses against the float model")
     sides = method.float_model, (against, expected), actual
-    return with_criteria(evidence, measured, job.criteria, *sides, score, language, given.exported)
+    return with_criteria(
+        evidence, measured, job.criteria, *sides, score, language, given.exported, job.progress
+    )
 
 
 def _with_the_quantizer(evidence: Evidence, scheme: Pt2eScheme, subject: ExportedModel) -> Evidence:

@@ -11,7 +11,7 @@ import itertools
 import math
 import random
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Container, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 import torch
@@ -72,9 +72,7 @@ class FusedStretch:
 
     def lacks_only_clipping(self, actual: Tensor, where: Tensor) -> bool:
         """Whether these elements lie past the range of the result, where PyTorch's saturate."""
-        end = self._stretch[-1]
-        is_pair = is_dequantize(end) and is_static(end) and is_quantize(first_input(end))
-        if not (is_pair and first_input(end) in self._stretch):
+        if not _is_pair_in(self._stretch, end := self._stretch[-1]):
             return False
         clipped = as_real(actual).clamp(*_range_of(end, self.values))
         return torch.equal(clipped[where], as_real(self.values[end])[where])
@@ -186,6 +184,12 @@ def _size(error: Tensor) -> float:
     return float(error.abs().sum())
 
 
+def _is_pair_in(nodes: Container[Node], end: Node) -> bool:
+    """Whether `end` dequantizes, with a fixed scale, what another of these nodes has quantized."""
+    is_end = end in nodes and is_dequantize(end) and is_static(end)
+    return is_end and first_input(end) in nodes and is_quantize(first_input(end))
+
+
 def _before(pair: Node) -> Node:
     return first_input(first_input(pair))
 
@@ -206,8 +210,7 @@ def _optional_pairs(stretch: Sequence[Node], rounding: Rounding) -> list[Node]:
     return [
         node
         for node in stretch
-        if node in inside and is_dequantize(node) and is_static(node)
-        if first_input(node) in inside and is_quantize(first_input(node))
+        if _is_pair_in(inside, node)
         if any(op_name(user) in rounding.of(node).fuses_qdq_before for user in node.users)
         or (rounding.of(node).skips_rescaled_moves and _is_between_moves(node))
     ]
