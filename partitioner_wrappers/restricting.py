@@ -24,7 +24,7 @@ from ettap.passes.graph.nodes import (
     is_call,
     is_control_flow,
 )
-from ettap.passes.graph.units import Unit, units_of, units_with
+from ettap.passes.graph.units import Unit, constant_units, units_of, units_with
 from ettap.passes.selectors import Predicate, Selector, as_selector
 from ettap.passes.untag import untag
 
@@ -48,6 +48,12 @@ class Restricting(Wrapper):
     def kept_off(self, operators: Sequence[Node], units: Sequence[Unit]) -> Sequence[Unit]:
         """Which of the units that `inner` would delegate must not be."""
 
+    def constants_kept_off(
+        self, operators: Sequence[Node], units: Sequence[Unit]
+    ) -> Sequence[Unit]:
+        """Which units on constants alone must not be delegated. The others follow their readers."""
+        return []
+
     def ops_to_not_decompose(self, ep: ExportedProgram) -> Any:
         """Lowering ends by checking that none of these is left, but some have no decomposition."""
         ops, is_supported = self.inner.ops_to_not_decompose(ep)
@@ -65,7 +71,11 @@ class Restricting(Wrapper):
         constants = constant_nodes(program.graph, program.graph_signature)
         units = delegated_units(program, specs, self.rules_for)
         operators = all_operators(program.graph_module)
-        off = {node for unit in self.kept_off(operators, units) for node in unit}
+        tagged = constants & _tags(program.graph, specs).keys()
+        off = set[Node]().union(
+            *self.kept_off(operators, units),
+            *self.constants_kept_off(operators, constant_units(operators, tagged)),
+        )
         if not off:
             return specs
         kept: Specs = {}
@@ -98,6 +108,8 @@ class ExcludingPartitioner(Restricting):
 
     def kept_off(self, operators: Sequence[Node], units: Sequence[Unit]) -> Sequence[Unit]:
         return units_with(units, _with_branches(self.selector.select(operators).nodes))
+
+    constants_kept_off = kept_off
 
 
 class FlagBasedPartitioner(Restricting):

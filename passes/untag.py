@@ -1,5 +1,6 @@
 """Take nodes out of their partitions, and leave partitions that can still be lowered."""
 
+import math
 from collections.abc import Mapping, Set
 
 from torch.fx import Graph, Node
@@ -21,22 +22,29 @@ def untag(
     """Rewrite the tags of `graph`, and return the old tag of each new one.
 
     A partition must not wait for a node that waits for it, so it is split by how many of the nodes
-    in `off` lie on the longest path to each of its nodes. Weights follow their readers. The
-    nodes in `apart` stay delegated, in partitions of their own.
+    in `off` lie on the longest path to each of its nodes. A constant follows its first
+    reader. The nodes in `apart` stay delegated, in partitions of their own.
     """
     depth: dict[Node, int] = {}
     for node in graph.nodes:
         steps = (depth[n] + ((n in apart) != (node in apart)) for n in node.all_input_nodes)
         depth[node] = max(steps, default=0) + (node in off)
     place: dict[Node, tuple[str, int]] = {}
+    # Of each node that leaves: the depth of the first node in `off` that waits for it.
+    wanted_by: dict[Node, float] = {node: depth[node] for node in graph.nodes if node in off}
     for node in filter(tags.__contains__, reversed(graph.nodes)):
         readers = [place[user] for user in node.users if user in place]
         if node in off:
             continue
         if node in constants:
-            if readers or not any(user in tags for user in node.users):
-                own = [reader for reader in readers if reader[0] == tags[node]]
-                place[node] = min(own or readers, default=(tags[node], 0))
+            own = [reader for reader in readers if reader[0] == tags[node]]
+            first = min(own or readers, default=(tags[node], depth[node]))
+            wanted = min((wanted_by.get(user, math.inf) for user in node.users), default=math.inf)
+            is_read = bool(readers) or not any(user in tags for user in node.users)
+            if is_read and (first[1] < wanted or not is_call(node)):
+                place[node] = first
+            else:
+                wanted_by[node] = wanted
         elif (is_dequantize(node) or is_dynamic_quantization(node)) and all(
             place.get(user, ("", 0))[0] == tags[node] for user in node.users
         ):
@@ -46,7 +54,7 @@ def untag(
 
     members: dict[str, set[tuple[str, int] | None]] = {}
     for node, tag in tags.items():
-        if is_call(node) and node not in constants:
+        if is_call(node) and (node not in constants or node in off):
             members.setdefault(tag, set()).add(place.get(node))
     changed = {tag for tag, places in members.items() if len(places) > 1 or None in places}
     for node in filter(place.__contains__, graph.nodes):

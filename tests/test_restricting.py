@@ -12,7 +12,7 @@ from ettap import taps
 from ettap.passes.graph.nodes import module_of, op_name
 from ettap.passes.graph.stretches import computes
 from tests.support.lowering import delegates, lower, quantized, tapping
-from tests.support.nets import Function, mlp, net, residual
+from tests.support.nets import Function, mlp, net, residual, with_a_table
 from tests.support.random_graphs import lower_plainly, random_graphs, random_inputs
 from tests.support.reports import assert_healthy
 
@@ -77,6 +77,24 @@ def test_a_quantized_group_stays_whole_and_its_neighbours_stay_delegated():
         if row.computed_by == "portable" and "quantize" not in row.ops[0]
     }
     assert portable == {"stem.0", "stem.2", ""}  # XNNPACK has no such mean.
+
+
+@pytest.mark.parametrize(
+    "chosen, left",
+    [
+        (["table"], {"first", "act", "second"}),
+        (["first"], {"act", "second"}),
+        (["second"], {"table", "first", "act"}),
+        (["table", "act"], {"first", "second"}),
+    ],
+)
+def test_a_table_of_constants_leaves_if_it_is_chosen_or_its_first_reader_is(chosen, left):
+    model, inputs = with_a_table()
+
+    program = lower(model, inputs, [excluding(taps.modules(*chosen))])
+
+    assert {module.removesuffix(".fc") for module in delegated(program)} == left
+    assert_right(program, model, inputs)
 
 
 @pytest.mark.parametrize("when", ["edge", "exported"])

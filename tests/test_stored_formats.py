@@ -104,7 +104,7 @@ def test_a_stored_recording():
         assert ettap.fix(stored, trust=True).verified
 
 
-@pytest.mark.parametrize("stored", ["v1", "v2"])
+@pytest.mark.parametrize("stored", ["v1", "v2", "v3"])
 def test_a_stored_journal(stored, tmp_path):
     if not HAS_THEIR_VERSIONS:
         pytest.skip("A journal belongs to the versions that made its trials.")

@@ -13,7 +13,7 @@ from ettap.passes.graph.nodes import (
     is_quantization,
     is_quantize,
 )
-from ettap.passes.graph.stretches import is_epilogue, is_layer
+from ettap.passes.graph.stretches import calculates, is_epilogue, is_layer
 
 Unit = list[Node]
 
@@ -35,6 +35,17 @@ def units_of(nodes: Sequence[Node], rules_of: Callable[[Node], FusionRules]) -> 
     distinct = {id(unit): unit for unit in unit_of.values()}.values()
     units = [sorted(unit, key=position.__getitem__) for unit in distinct]
     return sorted(units, key=lambda unit: position[unit[-1]])
+
+
+def constant_units(operators: Sequence[Node], constants: Set[Node]) -> list[Unit]:
+    """Of operators on constants alone, those that calculate, as for a table of positions.
+
+    The others only move, cast or dequantize a weight, and cannot leave without its readers.
+    """
+    units = units_of(
+        [node for node in operators if node in constants], lambda node: FusionRules(())
+    )
+    return [unit for unit in units if any(map(calculates, unit))]
 
 
 def _bound_to(node: Node, rules: FusionRules) -> Iterator[Node]:

@@ -8,7 +8,7 @@ from benchmarks.faults import Fault, planted
 from ettap.eager.metrics import compare
 from tests.support import wrong_cases
 from tests.support.lowering import lower
-from tests.support.nets import mlp
+from tests.support.nets import mlp, with_a_table
 from tests.support.spoiling import Rewrite, aten
 
 
@@ -30,6 +30,15 @@ def test_the_lines_to_paste_mend_an_independent_lowering():
     for partitioner in (script["partitioner"], fix.partitioner):
         (actual,) = ettap.run(lower(model, inputs, [partitioner]), inputs)
         torch.testing.assert_close(actual, model(*inputs))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("module, kind", [("table", "operator"), ("first.fc", "weight")])
+def test_a_fault_in_or_after_a_table_of_constants_is_mended(module, kind):
+    with planted(Fault(module, kind, size=0.3)):
+        fix = ettap.fix(*with_a_table())
+
+    assert (fix.verified, fix.modules) == (True, (module,)), fix
 
 
 @pytest.mark.slow

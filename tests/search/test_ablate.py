@@ -12,13 +12,13 @@ from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPar
 from executorch.exir import ExecutorchBackendConfig
 
 import ettap
-from benchmarks.faults import backend_details
+from benchmarks.faults import Fault, backend_details, planted
 from ettap.passes.graph.nodes import op_name
 from ettap.search.outcome import Outcome, in_worker
 from ettap.workers.shared_value import SharedValue
 from tests.support import wrong_cases
 from tests.support.cluster import dask_client
-from tests.support.nets import mlp
+from tests.support.nets import mlp, with_a_table
 from tests.support.reports import named
 
 pytestmark = pytest.mark.slow
@@ -196,3 +196,28 @@ def test_on_a_dask_cluster_that_loses_its_worker(tmp_path):
         assert worker not in client.run(os.getpid).values()
     assert named(found) == [("bad", "backend")]
     assert len((tmp_path / "j").read_text().splitlines()) == 1 + found.trials
+
+
+@pytest.mark.parametrize(
+    "faults",
+    [
+        [("table", "operator")],
+        [("second.fc", "weight")],
+        [("table", "operator"), ("second.fc", "weight")],
+    ],
+)
+def test_a_table_of_constants_is_blamed_for_its_own_fault_and_no_other(faults):
+    with planted(*(Fault(module, kind, size=0.3) for module, kind in faults)):
+        found = ettap.ablate(*with_a_table())
+
+    assert {culprit.module for culprit in found.culprits} == dict(faults).keys(), found
+
+
+@pytest.mark.parametrize("search", [ettap.ablate, ettap.diagnose])
+def test_of_a_tables_operators_the_one_that_fails_is_named(search):
+    with lowering_with("sigmoid", lambda: 1 / 0):
+        found = search(*with_a_table())
+
+    assert [(culprit.module, culprit.ops) for culprit in found.culprits] == [
+        ("table", ("sigmoid",))
+    ]

@@ -16,7 +16,7 @@ from ettap.reproduction import folder, inline
 from ettap.reproduction.random_data import drawn_like
 from tests.support import wrong_cases
 from tests.support.lowering import quantized, same_bits
-from tests.support.nets import Function, mlp, net
+from tests.support.nets import Function, mlp, net, with_a_table
 
 pytestmark = pytest.mark.slow
 
@@ -64,6 +64,13 @@ def test_a_repro_fails_without_ettap_and_without_the_users_weights(tmp_path):
     )
     with pytest.raises(RuntimeError):
         bundle.verify_result_with_bundled_expected_output("forward", 0)
+
+
+def test_a_table_of_constants_is_cut_out_with_its_first_reader(tmp_path):
+    with planted(Fault("table", "operator")):
+        made = ettap.repro(*with_a_table(), tmp_path / "bug")
+
+    assert (made.modules, made.ops) == (("table", "first"), ("mul", "sigmoid", "mul"))
 
 
 def test_real_data_goes_in_only_if_asked_for(tmp_path):

@@ -121,3 +121,18 @@ def decode_loop(steps=(3, 1, 1)):
     tokens = torch.export.Dim("tokens", max=7)
     calls = [(torch.randn(len(at), 8), at) for at in torch.arange(sum(steps)).split(steps)]
     return Decoder(), calls, ({0: tokens}, {0: tokens})
+
+
+def with_a_table():
+    """As in a language model, whose blocks all read the sines of the positions."""
+
+    def forward(self, x):
+        table = self.table(self.angles.weight)
+        return self.second(self.act(self.first(x, table)), table)
+
+    def block():
+        return Function(lambda self, x, table: self.fc(x * table), fc=nn.Linear(8, 8))
+
+    table = Function(lambda self, angles: torch.sigmoid(angles * angles))
+    parts = {"angles": nn.Linear(8, 4), "table": table, "act": nn.Tanh()}
+    return Function(forward, first=block(), second=block(), **parts), (torch.randn(4, 8),)

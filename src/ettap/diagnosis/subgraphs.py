@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Sequence, Set
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 from torch.export import ExportedProgram
@@ -53,6 +54,19 @@ class SubgraphExtractor:
         computed = [node for node in self.graph.operators if node not in self.graph.constants]
         units = units_of(computed, lambda node: job.lowering.backend.fusion)
         return [unit for unit in units if any(map(is_tensor, unit))]
+
+    def constants_named(self, names: Collection[str]) -> list[Node]:
+        constant = filter(self.graph.constants.__contains__, self.graph.operators)
+        return [node for node in constant if edge_name(node) in names]
+
+    def readers_of(self, constants: Collection[Node], units: Sequence[Unit]) -> list[Unit]:
+        """A cut has an operator on constants alone only if it has one of these."""
+        following = set(constants)
+        for node in filter(self.graph.constants.__contains__, self.graph.operators):
+            if not following.isdisjoint(node.all_input_nodes):
+                following.add(node)
+        readers = {user for node in following for user in node.users}
+        return [unit for unit in units if not readers.isdisjoint(unit)]
 
     def cut(self, nodes: Collection[Node], *, shielded: bool = False) -> ExportedProgram:
         return extract(nodes, self.value_of, self.graph.constants, shielded=shielded)[0]
@@ -124,6 +138,8 @@ def smallest_failing_part(
         return tried[nodes]
 
     own = [unit for unit in units if any(edge_name(n) in culprit.nodes for n in layers_in(unit))]
+    table = [] if own else cutter.constants_named(culprit.nodes)
+    own = own or cutter.readers_of(table, units)[:1]
     around, step = own, 1
     while around and not failing(around):
         wider = _widened(around, units, step)
@@ -136,9 +152,9 @@ def smallest_failing_part(
     least = smallest_failing(
         around, lambda sets: [any(u in own for u in s) and bool(failing(s)) for s in sets]
     )
-    found, last = failing(least), [unit for unit in least if unit in own][-1]
+    found, last = failing(least), table or [unit for unit in least if unit in own][-1]
     assert found is not None
-    return FailingSubgraph(*found, [node for unit in least for node in unit], last, len(tried))
+    return FailingSubgraph(*found, list(chain(table, *least)), last, len(tried))
 
 
 def _widened(chosen: Sequence[Unit], units: Sequence[Unit], reach: int) -> list[Unit]:

@@ -31,6 +31,7 @@ from ettap.report.fix_file import Change, FixFile, MethodFix
 from ettap.report.report import Report
 from ettap.report.words import decibels
 from ettap.search.ablate import delegable_units, trials_of
+from ettap.search.tables import tables_of
 
 _MOST_ROUNDS = 8
 
@@ -152,7 +153,8 @@ class _Search:
 
     @cached_property
     def _graph(self) -> tuple[list[Node], list[Unit]]:
-        return all_operators(self.trials.edge.graph_module), delegable_units(self.trials)
+        edge = self.trials.edge
+        return all_operators(edge.graph_module), [*tables_of(edge), *delegable_units(self.trials)]
 
     def plan(self, remedies: list[Remedy]) -> Plan:
         needs_graph = any(remedy.is_by_node for remedy in remedies)

@@ -24,7 +24,8 @@ from ettap.search.bisection import smallest_failing
 from ettap.search.crash import checks
 from ettap.search.outcome import Outcome
 from ettap.search.schedule import OutdatedJournalError, Schedule
-from ettap.search.trial import DEFAULT_TIMEOUT, Trials
+from ettap.search.tables import in_place_of, table_at_fault
+from ettap.search.trial import DEFAULT_TIMEOUT, Trials, negated
 
 _MOST_CULPRITS = 8
 _DISAGREES = "a worker lowers the model otherwise"
@@ -198,10 +199,14 @@ def _culprits(
         (outcome,) = search.outcomes([failing])
         company = "with only what it needs" if rest else "alone"
         witness = f"delegated {company} it does this, and on portable kernels it does not"
-        culprits.append(
-            culprit_on_a_backend(search.schedule.trials, guilty, outcome, witness, rest)
-        )
-        left = [unit for unit in left if unit is not guilty]
+        culprit = culprit_on_a_backend(search.schedule.trials, guilty, outcome, witness, rest)
+        if table := search.table_at_fault(failing, whole):
+            culprits.append(in_place_of(culprit, table))
+            search = search.without([table])
+            search.confirm(failing)
+        else:
+            culprits.append(culprit)
+            left = [unit for unit in left if unit is not guilty]
     search.confirm(left)
     return tuple(culprits), tuple(doubts)
 
@@ -211,13 +216,21 @@ class _Search:
     """The trials of one ablation, by sets of units."""
 
     schedule: Schedule
+    tables_off: tuple[Unit, ...] = ()
+    """In every trial."""
+
+    def without(self, tables: Sequence[Unit]) -> "_Search":
+        return replace(self, tables_off=(*self.tables_off, *tables))
+
+    def _trial_of(self, units: Sequence[Unit]) -> set[str]:
+        return _names(units) | negated(self.tables_off)
 
     def outcomes(self, sets: Sequence[Sequence[Unit]]) -> list[Outcome]:
-        return self.schedule.outcomes(list(map(_names, sets)))
+        return self.schedule.outcomes(list(map(self._trial_of, sets)))
 
     def confirm(self, *sets: Sequence[Unit]) -> None:
         for units in sets:
-            self.schedule.confirm(_names(units))
+            self.schedule.confirm(self._trial_of(units))
 
     def fail(self, sets: Sequence[Sequence[Unit]], like: Outcome) -> list[bool]:
         return [outcome.kind == like.kind for outcome in self.outcomes(sets)]
@@ -239,6 +252,12 @@ class _Search:
             list(dict.fromkeys(kinds)), lambda sets: self.fail(list(map(having, sets)), like), width
         )
         return smallest_failing(having(ops), lambda sets: self.fail(sets, like), width)
+
+    def table_at_fault(self, failing: list[Unit], like: Outcome) -> Unit | None:
+        def passes_without(tables: list[Unit]) -> bool:
+            return self.without(tables).passes(failing, like)
+
+        return table_at_fault(self.schedule.trials.edge, failing, passes_without)
 
 
 def _names(units: Sequence[Unit]) -> set[str]:

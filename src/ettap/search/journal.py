@@ -15,8 +15,8 @@ from ettap._limits import REPORT_FILE
 from ettap.errors import EttapError
 from ettap.search.outcome import Outcome
 
-_FORMAT, _VERSION = "ettap-journal", 2
-"""Version 1 lacks `settings`."""
+_FORMAT, _VERSION = "ettap-journal", 3
+"""Version 1 lacks `settings`. Before 3, no trial names a node that it keeps off."""
 
 
 class SearchDigests(NamedTuple):

@@ -37,6 +37,7 @@ from ettap.targets.target import Target
 from ettap.workers.shared_value import NotSentError, SharedValue
 
 DEFAULT_TIMEOUT = 600.0
+_NOT = "~"
 _NOT_SENT = ("expected", "partitions", "made")
 _LOWERING_HERE = threading.Lock()
 
@@ -155,7 +156,8 @@ class Trials:
     def program(self, delegated: Set[str] | None = None) -> ExecutorchProgramManager:
         if delegated is None:
             return self.lowering.program({self.method: self.exported})
-        if not delegated <= {node.name for node in all_operators(self.edge.graph_module)}:
+        known = {node.name for node in all_operators(self.edge.graph_module)}
+        if not known.issuperset(name.removeprefix(_NOT) for name in delegated):
             raise EttapError(
                 "A worker lowers the model otherwise. Install the same versions on it."
             )
@@ -232,8 +234,16 @@ def _trial(trials: Trials, delegated: Set[str] | None) -> Outcome:
     return trials.judged(trials.run(trials.program(delegated)))
 
 
+def negated(tables: Sequence[Unit]) -> set[str]:
+    """The names that keep these units on constants alone out of a trial."""
+    return {_NOT + node.name for table in tables for node in table}
+
+
 class AllowlistPartitioner(Restricting):
-    """A partitioner that delegates only the units that have one of these nodes."""
+    """A partitioner that delegates only the units that have one of these nodes.
+
+    A unit on constants alone follows its readers, unless its names are there `negated`.
+    """
 
     def __init__(self, inner: Partitioner, names: Set[str]) -> None:
         super().__init__(inner)
@@ -241,3 +251,8 @@ class AllowlistPartitioner(Restricting):
 
     def kept_off(self, operators: Sequence[Node], units: Sequence[Unit]) -> Sequence[Unit]:
         return [unit for unit in units if self._names.isdisjoint(node.name for node in unit)]
+
+    def constants_kept_off(
+        self, operators: Sequence[Node], units: Sequence[Unit]
+    ) -> Sequence[Unit]:
+        return [unit for unit in units if not self._names.isdisjoint(negated([unit]))]

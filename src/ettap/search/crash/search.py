@@ -8,11 +8,13 @@ An error's words and frames only choose the trials. A delegated layer is blamed 
 - taps are not the cause. Either the untapped program fails too, or the layer has no tap, or the
   error names it both with its tap and when its value stays in the delegate.
 
+If it passes without a table of constants that it reads, that table is blamed in its place.
+
 A portable kernel is blamed if no delegate takes its node, and it fails with nothing delegated.
 """
 
 from collections.abc import Iterator, Sequence, Set
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from executorch.exir import ExecutorchProgramManager
@@ -38,7 +40,8 @@ from ettap.search.crash.location import FailureLocation, location_in_log
 from ettap.search.crash.narrow import failing_alone
 from ettap.search.crash.split_delegates import SHIELD, Arrangement, shield_of, tried_apart
 from ettap.search.outcome import Outcome
-from ettap.search.trial import Trials
+from ettap.search.tables import in_place_of, table_at_fault
+from ettap.search.trial import Trials, negated
 from ettap.targets.session import Session
 
 _KERNEL_FAILED = "KernelCall failed"
@@ -76,7 +79,9 @@ class CrashSearch:
         if unit is None or not self._is_confirmed(unit):
             return None
         witness = "as a delegate of its own, without taps, it fails in the same way"
-        return culprit_on_a_backend(self._trials, unit, Outcome(self._failed.stage), witness)
+        culprit = culprit_on_a_backend(self._trials, unit, Outcome(self._failed.stage), witness)
+        table = table_at_fault(self._trials.edge, [unit], partial(self._passes_without, unit))
+        return in_place_of(culprit, table) if table else culprit
 
     def fails_undelegated(self) -> bool:
         """In the same way."""
@@ -151,6 +156,11 @@ class CrashSearch:
         self._place = place if is_alike else FailureLocation()
         self._said, self._had_company = outcome.message, len(groups) > 1
         return is_alike
+
+    def _passes_without(self, unit: Unit, tables: list[Unit]) -> bool:
+        arrangement = Arrangement([_names([unit]) | negated(tables)])
+        outcome, _ = tried_apart(self._trials, arrangement, self._failed.stage, is_silent=False)
+        return outcome.kind == "passed"
 
     def _hidden(self, unit: Unit) -> list[Node]:
         """Its values that other units read, and that leave the delegate only through a tap."""
