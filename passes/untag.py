@@ -38,7 +38,10 @@ def untag(
             continue
         if node in constants:
             own = [reader for reader in readers if reader[0] == tags[node]]
-            first = min(own or readers, default=(tags[node], depth[node]))
+            # From another partition, it could reach a reader that this one waits for.
+            may_move = len(readers) == len(node.users) and len({tag for tag, _ in readers}) == 1
+            followed = own or (readers if may_move or not is_call(node) else [])
+            first = min(followed, default=(tags[node], depth[node]))
             wanted = min((wanted_by.get(user, math.inf) for user in node.users), default=math.inf)
             is_read = bool(readers) or not any(user in tags for user in node.users)
             if is_read and (first[1] < wanted or not is_call(node)):
