@@ -18,6 +18,7 @@ from ettap.model.criteria import Criteria
 from ettap.partitioner_wrappers.wrapper import unwrapped
 from ettap.passes.extract import extract
 from ettap.passes.graph.nodes import is_tensor, module_of
+from ettap.passes.graph.stretches import stretch_of
 from ettap.passes.graph.units import Unit, layers_in, units_of
 from ettap.passes.restore_quantization import edge_name
 from ettap.report.types import Culprit
@@ -61,12 +62,8 @@ class SubgraphExtractor:
 
     def readers_of(self, constants: Collection[Node], units: Sequence[Unit]) -> list[Unit]:
         """A cut has an operator on constants alone only if it has one of these."""
-        following = set(constants)
-        for node in filter(self.graph.constants.__contains__, self.graph.operators):
-            if not following.isdisjoint(node.all_input_nodes):
-                following.add(node)
-        readers = {user for node in following for user in node.users}
-        return [unit for unit in units if not readers.isdisjoint(unit)]
+        computed, wanted = set(self.graph.operators) - self.graph.constants, set(constants)
+        return [u for u in units if any(wanted.intersection(stretch_of(n, computed)) for n in u)]
 
     def cut(self, nodes: Collection[Node], *, shielded: bool = False) -> ExportedProgram:
         return extract(nodes, self.value_of, self.graph.constants, shielded=shielded)[0]
